@@ -1,0 +1,150 @@
+// Checks Python arguments against a kernel's parameters, and writes them as the kernel reads them.
+// Tensors are read through their Python methods, so no torch header or library is involved.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <vidrial/abi.h>
+
+#include <climits>
+#include <cstdint>
+#include <cstring>
+#include <string>
+
+#include "driver.h"
+
+namespace vidrial::launcher {
+
+namespace py = pybind11;
+
+enum class Kind { global, tma, integer, real, boolean };
+
+struct Parameter {
+  std::string label;  // for error messages
+  Kind kind;
+  int offset;
+  py::object dtype;
+  int item_bytes, rank, vector, box_rows, swizzle_bytes;
+
+  bool is_tensor() const { return kind == Kind::global || kind == Kind::tma; }
+};
+
+struct TensorNames {
+  static py::handle intern(const char* name) { return PyUnicode_InternFromString(name); }
+  py::handle data_ptr = intern("data_ptr"), dtype = intern("dtype"), shape = intern("shape"),
+             stride = intern("stride"), get_device = intern("get_device");
+};
+
+inline py::object call_method(py::handle object, py::handle name) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+inline std::string text_of(py::handle object) { return py::str(object); }
+
+inline abi::Tensor read_tensor(const Parameter& parameter, py::handle tensor, int device) {
+  static const TensorNames names;
+  abi::Tensor raw{};
+  if (tensor.is_none() && parameter.kind == Kind::global) return raw;
+
+  const py::object dtype = py::getattr(tensor, names.dtype, py::none());
+  if (!dtype.is(parameter.dtype)) {
+    throw py::type_error(parameter.label + " must be a tensor of " + text_of(parameter.dtype) +
+                         ", not " + text_of(dtype.is_none() ? py::type::of(tensor) : dtype));
+  }
+  if (call_method(tensor, names.get_device).cast<int>() != device) {
+    throw py::value_error(parameter.label + " must be on cuda:" + std::to_string(device) +
+                          ", not on " + text_of(tensor.attr("device")));
+  }
+  const py::tuple shape = py::getattr(tensor, names.shape);
+  const py::tuple stride = call_method(tensor, names.stride);
+  if (int(shape.size()) != parameter.rank) {
+    throw py::value_error(parameter.label + " must have " + std::to_string(parameter.rank) +
+                          " dimensions, but its shape is " + text_of(shape));
+  }
+  raw.data = reinterpret_cast<void*>(call_method(tensor, names.data_ptr).cast<uintptr_t>());
+  for (int dim = 0; dim < parameter.rank; ++dim) {
+    const long long size = shape[dim].cast<long long>();
+    if (size > INT_MAX) throw py::value_error(parameter.label + " has a size of 2^31 or more");
+    raw.shape[dim] = size;
+    // PyTorch leaves the stride of a dimension of size 1 arbitrary.
+    raw.stride[dim] = size == 1 ? 0 : stride[dim].cast<long long>();
+  }
+  return raw;
+}
+
+// Whether the last dimension is contiguous, and every row starts on a multiple of `bytes`.
+inline bool rows_are_aligned(const Parameter& parameter, const abi::Tensor& raw, int bytes) {
+  const int last = parameter.rank - 1;
+  bool aligned = reinterpret_cast<uintptr_t>(raw.data) % bytes == 0;
+  for (int dim = 0; dim < last; ++dim) aligned &= raw.stride[dim] * parameter.item_bytes % bytes == 0;
+  return aligned && (raw.shape[last] <= 1 || raw.stride[last] == 1);
+}
+
+// Whether the kernel can use the tensor where it lies. If not, an aligned copy will do.
+inline bool fits(const Parameter& parameter, const abi::Tensor& raw) {
+  if (parameter.kind == Kind::tma) {
+    for (int dim = 0; dim < parameter.rank; ++dim) {
+      if (raw.shape[dim] == 0) throw py::value_error(parameter.label + " is empty: TMA needs data");
+    }
+    return rows_are_aligned(parameter, raw, 16);
+  }
+  if (parameter.vector == 1) return true;
+  if (raw.shape[parameter.rank - 1] % parameter.vector != 0) {
+    throw py::value_error(parameter.label + " must have a last size that is a multiple of " +
+                          std::to_string(parameter.vector) + ", not " +
+                          std::to_string(raw.shape[parameter.rank - 1]));
+  }
+  return rows_are_aligned(parameter, raw, parameter.vector * parameter.item_bytes);
+}
+
+inline void write_tma(const Parameter& parameter, const abi::Tensor& raw, abi::TmaTensor& tma) {
+  cuuint64_t sizes[abi::max_rank], strides[abi::max_rank];
+  cuuint32_t box[abi::max_rank], steps[abi::max_rank];
+  for (int axis = 0; axis < abi::max_rank; ++axis) {
+    const int dim = parameter.rank - 1 - axis;  // TMA counts from the innermost dimension
+    sizes[axis] = dim >= 0 ? raw.shape[dim] : 1;
+    strides[axis] = dim >= 0 ? raw.stride[dim] * parameter.item_bytes : 0;
+    box[axis] = steps[axis] = 1;
+  }
+  box[0] = parameter.swizzle_bytes / parameter.item_bytes;
+  box[1] = parameter.box_rows;
+
+  // Copies only move bits, so any type of the right width will do.
+  const CUtensorMapDataType type = parameter.item_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : parameter.item_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                   : parameter.item_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                                                               : CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  const CUtensorMapSwizzle swizzle = parameter.swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : parameter.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                                     : CU_TENSOR_MAP_SWIZZLE_32B;
+  const Driver& driver = Driver::get();
+  driver.check(driver.cuTensorMapEncodeTiled(
+                   reinterpret_cast<CUtensorMap*>(tma.map), type, abi::max_rank, raw.data, sizes,
+                   strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+               "make a tensor map for", parameter.label);
+  std::memcpy(tma.shape, raw.shape, sizeof(raw.shape));
+}
+
+template <class T>
+void write_as(const Parameter& parameter, py::handle number, void* to) {
+  py::detail::make_caster<T> caster;
+  // Floats also take integers. Nothing else is converted, so nothing is truncated.
+  if (!caster.load(number, std::is_floating_point_v<T>)) {
+    throw py::type_error(parameter.label + " must be a number that fits " +
+                         text_of(parameter.dtype) + ", not " + std::string(py::repr(number)));
+  }
+  *static_cast<T*>(to) = static_cast<T>(caster);
+}
+
+inline void write_number(const Parameter& parameter, py::handle number, void* to) {
+  const bool wide = parameter.item_bytes == 8;
+  if (parameter.kind == Kind::boolean) return write_as<bool>(parameter, number, to);
+  if (parameter.kind == Kind::real) {
+    return wide ? write_as<double>(parameter, number, to) : write_as<float>(parameter, number, to);
+  }
+  return wide ? write_as<int64_t>(parameter, number, to) : write_as<int32_t>(parameter, number, to);
+}
+
+}  // namespace vidrial::launcher

@@ -1,0 +1,72 @@
+// Threads, warps and warpgroups: who am I, and how we meet.
+#pragma once
+
+#include <cuda/std/cstdint>
+
+#define VIDRIAL_FN __device__ __forceinline__
+
+namespace vidrial {
+
+using cuda::std::int64_t;
+using cuda::std::uint32_t;
+using cuda::std::uint64_t;
+
+inline constexpr int warp_threads = 32;
+inline constexpr int warpgroup_threads = 128;
+
+// Lane 0's value. The compiler then knows that a branch on it cannot split the warp.
+VIDRIAL_FN int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+VIDRIAL_FN bool any_lane(bool condition) { return __any_sync(~0u, condition); }
+
+VIDRIAL_FN int lane_index() { return threadIdx.x % warp_threads; }
+VIDRIAL_FN int warp_index() { return uniform(threadIdx.x / warp_threads); }
+VIDRIAL_FN int warpgroup_index() { return uniform(threadIdx.x / warpgroup_threads); }
+
+namespace arch {
+
+VIDRIAL_FN uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// True in one lane of a converged warp, the same lane every time.
+VIDRIAL_FN bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+// Named barrier 0 belongs to __syncthreads.
+VIDRIAL_FN void named_barrier_wait(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+VIDRIAL_FN void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+template <int Registers>
+VIDRIAL_FN void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+VIDRIAL_FN void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+// Keeps the compiler from moving a read or a write of the register across this point.
+VIDRIAL_FN void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+VIDRIAL_FN void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// Leaves the register with an unspecified value, at no cost.
+VIDRIAL_FN void forget(float& value) { asm volatile("" : "=f"(value)::"memory"); }
+
+VIDRIAL_FN uint64_t nanoseconds() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+}  // namespace arch
+}  // namespace vidrial

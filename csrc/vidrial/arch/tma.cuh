@@ -1,0 +1,45 @@
+// The tensor memory accelerator. Coordinates run from the innermost dimension outwards.
+#pragma once
+
+#include <vidrial/abi.h>
+
+#include <vidrial/arch/mbarrier.cuh>
+
+namespace vidrial::arch {
+
+// The launcher pads every map to the largest rank, so one form of each instruction serves all.
+using TmaCoordinates = int[abi::max_rank];
+
+VIDRIAL_FN void tma_load(uint32_t to, const void* map, const TmaCoordinates& at, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
+      "l"(map), "r"(done.address()), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+      : "memory");
+}
+
+VIDRIAL_FN void tma_store(const void* map, const TmaCoordinates& at, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::
+          "l"(map),
+      "r"(from), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+      : "memory");
+}
+
+VIDRIAL_FN void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns once this thread's committed stores have read their shared memory.
+VIDRIAL_FN void tma_wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+VIDRIAL_FN void tma_prefetch_map(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+// Makes this thread's ordinary writes to shared memory visible to TMA and WGMMA.
+VIDRIAL_FN void fence_shared_for_async() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+}  // namespace vidrial::arch

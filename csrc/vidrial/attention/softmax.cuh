@@ -1,0 +1,107 @@
+// Softmax over rows whose scores arrive one tile at a time.
+#pragma once
+
+#include <vidrial/core/reduce.cuh>
+
+namespace vidrial::attention {
+
+// Weights are 2^((score - anchor) * scale). A row's anchor is its maximum at some earlier time, and
+// moves only when a weight would pass 2^8. Most tiles therefore need no exchange between threads
+// and no rescaling of the output. A row's result does not depend on the other rows.
+template <class P>
+class OnlineSoftmax {
+  using Scores = Fragment<float, P>;
+  using Rows = PerRow<float, P>;
+
+ public:
+  // `scale` is positive, and includes log2(e).
+  VIDRIAL_FN explicit OnlineSoftmax(float scale) : scale(scale) {}
+
+  // Turns the first tile of scores into weights, forgetting earlier rows.
+  VIDRIAL_FN void start(Scores& scores) {
+    anchor = Rows(-infinity), sum = Rows(0);
+    move_anchors(scores);
+    exponentiate(scores);
+  }
+
+  // Turns a further tile into weights. Call `rescale` before adding them to the output.
+  template <bool Lazy> VIDRIAL_FN void extend(Scores& scores) {
+    moved = false;
+    if (!Lazy || any_lane(may_pass_limit(scores))) move_anchors(scores);
+    exponentiate(scores);
+  }
+
+  template <class Output>
+  VIDRIAL_FN void rescale(Output& output) const {
+    if (moved) scale_rows(output, correction);
+  }
+
+  struct Totals {
+    Rows reciprocal, log_sum_exp;
+  };
+
+  // A row with no key has a reciprocal of 0 and a log-sum-exp of -inf.
+  VIDRIAL_FN Totals totals() const {
+    constexpr float ln2 = 0.69314718056f;
+    const Rows total = combine_threads<P>(sum, Sum{});
+    Totals result;
+    for_each_row<P>([&](Element row) {
+      result.reciprocal[row] = total[row] == 0 ? 0 : __fdividef(1, total[row]);
+      result.log_sum_exp[row] = fmaf(anchor[row], scale * ln2, __logf(total[row]));
+    });
+    return result;
+  }
+
+ private:
+  static constexpr float headroom = 8;
+  // Beyond this, rounding anchor * scale would show in the weights, and in the end overflow them.
+  static constexpr float largest_fused_offset = 1024;
+  static constexpr int always = cuda::std::numeric_limits<int>::min();
+
+  // Compares bit patterns, for Hopper has a three-way maximum only on integers. They order like
+  // the floats against a limit that is not negative; other rows have the limit `always`.
+  VIDRIAL_FN bool may_pass_limit(const Scores& scores) const {
+    PerRow<int, P> top(always);
+    for_each_element<P>([&](Element e) { top[e] = max(top[e], __float_as_int(scores[e])); });
+    bool passes = false;
+    for_each_row<P>([&](Element row) { passes |= top[row] >= limit_bits[row]; });
+    return passes;
+  }
+
+  VIDRIAL_FN void move_anchors(Scores& scores) {
+    const Rows top = reduce_rows(scores, Max{});
+    const float slack = fminf(__fdividef(headroom, scale), 1e38f);
+    Rows unfused;
+    bool any_moves = false, any_unfused = false;
+    for_each_row<P>([&](Element row) {
+      const bool moves = top[row] > __fadd_rd(anchor[row], slack);
+      correction[row] = moves ? fast_exp2((anchor[row] - top[row]) * scale) : 1;
+      anchor[row] = moves ? top[row] : anchor[row];
+      sum[row] *= correction[row];
+
+      const bool fused = fabsf(anchor[row] * scale) <= largest_fused_offset;
+      const float limit = __fadd_rd(anchor[row], slack);
+      offset[row] = fused ? anchor[row] * scale : 0;
+      unfused[row] = fused || anchor[row] == -infinity ? 0 : anchor[row];
+      limit_bits[row] = fused && limit > 0 ? __float_as_int(limit) : always;
+      any_moves |= moves, any_unfused |= unfused[row] != 0;
+    });
+    moved = any_lane(any_moves);
+    if (any_lane(any_unfused)) for_each_element<P>([&](Element e) { scores[e] -= unfused[e]; });
+  }
+
+  VIDRIAL_FN void exponentiate(Scores& scores) {
+    for_each_element<P>(
+        [&](Element e) { scores[e] = fast_exp2(fmaf(scores[e], scale, -offset[e])); });
+    fold_rows(sum, scores, Sum{});
+    pin(scores);  // or the compiler moves this work out from under the product that hides it
+  }
+
+  float scale;
+  Rows anchor, offset, correction;
+  Rows sum;  // of this thread's weights only
+  PerRow<int, P> limit_bits;
+  bool moved;
+};
+
+}  // namespace vidrial::attention

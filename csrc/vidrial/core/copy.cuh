@@ -1,0 +1,150 @@
+// load(fragment, memory) and store(memory, fragment), as wide as the layouts on both sides allow.
+#pragma once
+
+#include <vidrial/arch/matrix_copy.cuh>
+#include <vidrial/core/fragment.cuh>
+#include <vidrial/core/global.cuh>
+#include <vidrial/core/shared_tile.cuh>
+
+namespace vidrial {
+namespace detail {
+
+template <class T, int Count>
+struct alignas(Count * sizeof(T)) Vector {
+  T values[Count];
+};
+
+template <class T, class P, int Contiguous>
+inline constexpr int vector_width = cute::gcd(cute::gcd(P::run, Contiguous), int(16 / sizeof(T)));
+
+// Calls f(registers, place) for each vector of a fragment.
+template <int Width, class P, class T, class F>
+VIDRIAL_FN void for_each_vector(T* values, F&& f) {
+  unroll<P::values / Width>([&](int i) { f(values + i * Width, place_of<P>({i * Width, 0})); });
+}
+
+template <int Width, class T>
+VIDRIAL_FN void read_vector(T* registers, const T* memory) {
+  const auto vector = *reinterpret_cast<const Vector<T, Width>*>(memory);
+  memcpy(registers, &vector, sizeof(vector));
+}
+
+template <int Width, class T>
+VIDRIAL_FN void write_vector(T* memory, const T* registers) {
+  Vector<T, Width> vector;
+  memcpy(&vector, registers, sizeof(vector));
+  *reinterpret_cast<Vector<T, Width>*>(memory) = vector;
+}
+
+template <class T, class View>
+VIDRIAL_FN T* shared_pointer(View view, Place p) {
+  return static_cast<T*>(__cvta_shared_to_generic(view.address(p.row, p.col)));
+}
+
+template <class T, class P, class View>
+constexpr bool moves_as_matrices() {
+  if constexpr (sizeof(T) == 2 && View::row_major && P::rows % 16 == 0 && P::cols % 16 == 0) {
+    return is_same_v<P, MmaPartition<P::rows, P::cols>>;
+  }
+  return false;
+}
+
+// Calls f(words, address) for each ldmatrix or stmatrix. Row r of matrix m starts at value 2m of
+// lane 4r, so the partition itself says which address a lane must give.
+template <class P, class Word, class View, class F>
+VIDRIAL_FN void for_each_four_matrices(Word* words, View view, F&& f) {
+  const unsigned lane = lane_index();
+  const Place row = P::origin(P::thread() - lane + lane % 8 * 4), matrix = P::offset(lane / 8 * 2);
+  unroll<P::values / 8>([&](int i) {
+    f(words + 4 * i, view.address(row.row + matrix.row, matrix.col + P::offset(8 * i).col));
+  });
+}
+
+}  // namespace detail
+
+// Elements past the tensor's edge become `outside`.
+template <class T, class P, class U, int Vector>
+VIDRIAL_FN void load(Fragment<T, P>& x, GlobalView<U, Vector> from,
+                     cuda::std::type_identity_t<T> outside = {}) {
+  static_assert(is_same_v<T, remove_const_t<U>>, "load does not convert: use convert<T>");
+  constexpr int width = detail::vector_width<T, P, Vector>;
+  fill(x, outside);
+  detail::for_each_vector<width, P>(x.values, [&](T* registers, Place p) {
+    if (from.contains(p)) detail::read_vector<width>(registers, &from[p]);
+  });
+}
+
+template <class T, class P, int Vector>
+VIDRIAL_FN void store(GlobalView<T, Vector> to, const Fragment<T, P>& x) {
+  constexpr int width = detail::vector_width<T, P, Vector>;
+  detail::for_each_vector<width, P>(x.values, [&](const T* registers, Place p) {
+    if (to.contains(p)) detail::write_vector<width>(&to[p], registers);
+  });
+}
+
+// Writes one value a row into a column. Of the threads that share a row, the first writes.
+template <class P, class T>
+VIDRIAL_FN void store_rows(GlobalView<T, 1> to, const PerRow<T, P>& x) {
+  for_each_row<P>([&](Element e) {
+    const Place p{place_of<P>(e).row, 0};
+    if (P::origin().col == 0 && to.contains(p)) to[p] = x[e];
+  });
+}
+
+template <class T, class P, int Rows, int Cols, class Offsets, int Swizzle>
+VIDRIAL_FN void load(Fragment<T, P>& x, SharedView<T, Rows, Cols, Offsets, Swizzle> from) {
+  static_assert(P::rows == Rows && P::cols == Cols, "the fragment and the view differ in shape");
+  if constexpr (detail::moves_as_matrices<T, P, decltype(from)>()) {
+    detail::for_each_four_matrices<P>(
+        x.words(), from, [](uint32_t* words, uint32_t at) { arch::load_matrices(words, at); });
+  } else {
+    constexpr int width = detail::vector_width<T, P, decltype(from)::row_major ? Swizzle : 1>;
+    detail::for_each_vector<width, P>(x.values, [&](T* registers, Place p) {
+      detail::read_vector<width>(registers, detail::shared_pointer<T>(from, p));
+    });
+  }
+}
+
+template <class T, class P, int Rows, int Cols, class Offsets, int Swizzle>
+VIDRIAL_FN void store(SharedView<T, Rows, Cols, Offsets, Swizzle> to, const Fragment<T, P>& x) {
+  static_assert(P::rows == Rows && P::cols == Cols, "the fragment and the view differ in shape");
+  if constexpr (detail::moves_as_matrices<T, P, decltype(to)>()) {
+    detail::for_each_four_matrices<P>(
+        x.words(), to, [](const uint32_t* words, uint32_t at) { arch::store_matrices(at, words); });
+  } else {
+    constexpr int width = detail::vector_width<T, P, decltype(to)::row_major ? Swizzle : 1>;
+    detail::for_each_vector<width, P>(x.values, [&](const T* registers, Place p) {
+      detail::write_vector<width>(detail::shared_pointer<T>(to, p), registers);
+    });
+  }
+}
+
+// The four lanes that share an accumulator's row trade their pairs of columns, so that each holds
+// runs of eight and can store 16 bytes at once. Columns are padded to a multiple of 32 with zeros.
+template <class T, class P>
+VIDRIAL_FN auto widen(const Fragment<T, P>& x) {
+  static_assert(sizeof(T) == 2 && is_same_v<P, MmaPartition<P::rows, P::cols>>);
+  constexpr int rows = P::rows, blocks = ceil_div(P::cols, 32);
+  using Wide = Partition<rows, 32 * blocks, Layout<Ints<4, 8, rows / 16>, Ints<8 * rows, 1, 16>>,
+                         Layout<Ints<8, 2, blocks>, Ints<rows, 8, 32 * rows>>>;
+  using PairOfRowOfBlock = Layout<Shape<Int<4>, Ints<2, blocks>>, Stride<Int<2>, Ints<1, 8>>>;
+  Fragment<T, Wide> wide;
+  unroll<2 * blocks>([&](int run) {
+    uint32_t* words = wide.words() + 4 * run;
+    unroll<4>([&](int pair) {
+      const int source = PairOfRowOfBlock{}(pair, run);
+      words[pair] = source < P::values / 2 ? x.words()[source] : 0;
+    });
+    // A 4 x 4 transpose, one bit of the index at a time.
+    unroll<4>([&](int step) {
+      const int bit = 1 + step / 2, low = step % 2 * (3 - bit), high = low + bit;
+      const bool upper = lane_index() & bit;
+      const uint32_t traded = __shfl_xor_sync(~0u, upper ? words[low] : words[high], bit);
+      words[low] = upper ? traded : words[low];
+      words[high] = upper ? words[high] : traded;
+    });
+  });
+  return wide;
+}
+
+}  // namespace vidrial

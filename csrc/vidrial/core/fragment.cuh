@@ -1,0 +1,112 @@
+// Fragments: one thread's share of a tile, in registers.
+#pragma once
+
+#include <vidrial/core/partition.cuh>
+
+namespace vidrial {
+
+// Names one of a thread's values. It indexes every fragment and PerRow of the same partition.
+struct Element {
+  int value, slot;
+};
+
+template <class T, class P>
+struct Fragment {
+  using Partition = P;
+  alignas(4) T values[P::values];
+
+  VIDRIAL_FN T& operator[](Element e) { return values[e.value]; }
+  VIDRIAL_FN const T& operator[](Element e) const { return values[e.value]; }
+  VIDRIAL_FN uint32_t* words() { return reinterpret_cast<uint32_t*>(values); }
+  VIDRIAL_FN const uint32_t* words() const { return reinterpret_cast<const uint32_t*>(values); }
+};
+
+// One value for each row in which this thread holds elements.
+template <class T, int Slots>
+struct RowValues {
+  T values[Slots];
+
+  VIDRIAL_FN RowValues() {}
+  VIDRIAL_FN explicit RowValues(T value) {
+    unroll<Slots>([&](int slot) { values[slot] = value; });
+  }
+  VIDRIAL_FN T& operator[](Element e) { return values[e.slot]; }
+  VIDRIAL_FN const T& operator[](Element e) const { return values[e.slot]; }
+};
+
+template <class T, class P>
+using PerRow = RowValues<T, P::slots>;
+
+template <class P, class F>
+VIDRIAL_FN void for_each_element(F&& f) {
+  unroll<P::values>([&](int value) { f(Element{value, P::slot_of(value)}); });
+}
+
+namespace detail {
+
+template <class P>
+struct FirstValues {
+  int of_slot[P::slots];
+  constexpr FirstValues() : of_slot() {
+    for (int value = P::values - 1; value >= 0; --value) of_slot[P::slot_of(value)] = value;
+  }
+};
+
+}  // namespace detail
+
+// Visits this thread's first element in each of its rows.
+template <class P, class F>
+VIDRIAL_FN void for_each_row(F&& f) {
+  constexpr detail::FirstValues<P> first;
+#pragma unroll
+  for (int slot = 0; slot < P::slots; ++slot) f(Element{first.of_slot[slot], slot});
+}
+
+template <class P>
+VIDRIAL_FN Place place_of(Element e) {
+  return {P::origin().row + P::offset(e.value).row, P::origin().col + P::offset(e.value).col};
+}
+
+template <class T, class P>
+VIDRIAL_FN void fill(Fragment<T, P>& x, T value) {
+  for_each_element<P>([&](Element e) { x[e] = value; });
+}
+
+template <class To, class From, class P>
+VIDRIAL_FN Fragment<To, P> convert(const Fragment<From, P>& x) {
+  Fragment<To, P> y;
+  constexpr bool half = is_same_v<To, bfloat16> || is_same_v<To, float16>;
+  if constexpr (half && is_same_v<From, float> && P::values % 2 == 0) {
+    unroll<P::values / 2>(
+        [&](int i) { y.words()[i] = arch::pack<To>(x.values[2 * i], x.values[2 * i + 1]); });
+  } else {
+    for_each_element<P>([&](Element e) { y[e] = static_cast<To>(x[e]); });
+  }
+  return y;
+}
+
+template <class P>
+VIDRIAL_FN void scale_rows(Fragment<float, P>& x, const PerRow<float, P>& factor) {
+  for_each_element<P>([&](Element e) { x[e] *= factor[e]; });
+}
+
+// Replaces each row's elements from column end_of(row) on.
+template <class T, class P, class F>
+VIDRIAL_FN void fill_from_column(Fragment<T, P>& x, T filler, F&& end_of) {
+  // Relative to the thread's origin, each element costs one comparison with a constant.
+  PerRow<int, P> end;
+  for_each_row<P>([&](Element e) { end[e] = end_of(place_of<P>(e).row) - P::origin().col; });
+  for_each_element<P>([&](Element e) { x[e] = P::offset(e.value).col < end[e] ? x[e] : filler; });
+}
+
+// Keeps the compiler from moving work on the fragment across this point.
+template <class T, class P>
+VIDRIAL_FN void pin(Fragment<T, P>& x) {
+  if constexpr (is_same_v<T, float>) {
+    for_each_element<P>([&](Element e) { arch::pin(x[e]); });
+  } else {
+    unroll<sizeof(x.values) / 4>([&](int i) { arch::pin(x.words()[i]); });
+  }
+}
+
+}  // namespace vidrial

@@ -1,0 +1,83 @@
+// Matrix products on Hopper's tensor cores, for one warpgroup.
+#pragma once
+
+#include <vidrial/arch/wgmma.cuh>
+#include <vidrial/core/fragment.cuh>
+#include <vidrial/core/shared_tile.cuh>
+
+namespace vidrial {
+
+inline constexpr int mma_rows = 64, mma_depth = 16;
+
+template <class T, int Cols>
+using MmaFragment = Fragment<T, MmaPartition<mma_rows, Cols>>;
+
+template <int Cols>
+using Accumulator = MmaFragment<float, Cols>;
+
+namespace detail {
+
+// The two strides of a descriptor, for a view whose columns are K. The hardware steps over groups
+// of eight swizzled lines, and, when those lines run along M or N, also from panel to panel.
+template <class View>
+inline constexpr int descriptor_stride = View::row_major ? View::bytes_to(8, 0)
+                                                         : View::bytes_to(0, 8);
+template <class View>
+inline constexpr int descriptor_leading = View::row_major ? 16 : View::bytes_to(View::panel, 0);
+
+template <class View>
+VIDRIAL_FN arch::MatrixDescriptor descriptor_of(View view) {
+  return {view.origin, descriptor_leading<View>, descriptor_stride<View>, View::swizzle_bytes};
+}
+
+template <bool Add, class P, class A, class T, int N, int K, class Offsets, int Swizzle>
+VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a,
+                              SharedView<T, N, K, Offsets, Swizzle> b) {
+  using B = decltype(b);
+  static_assert(is_same_v<P, MmaPartition<mma_rows, N>>, "c must be an Accumulator<N>");
+  static_assert(N % 8 == 0 && N <= 256 && K % mma_depth == 0,
+                "N must be a multiple of 8 up to 256, and K a multiple of 16");
+  constexpr bool a_in_registers = is_same_v<A, MmaFragment<T, K>>;
+  if constexpr (a_in_registers) pin(a);
+  // Telling the compiler that the old values are dead frees their registers until here.
+  for_each_element<P>([&](Element e) { Add ? arch::pin(c[e]) : arch::forget(c[e]); });
+
+  arch::wgmma_begin();
+  unroll<K / mma_depth>([&](int step) {
+    const uint64_t b_step = descriptor_of(b).at(B::bytes_to(0, step * mma_depth));
+    if constexpr (a_in_registers) {
+      arch::Wgmma<N>::template from_registers<T, !B::row_major>(c.values, a.words() + 4 * step,
+                                                                b_step, Add || step > 0);
+    } else {
+      static_assert(A::rows == mma_rows && A::cols == K, "a must be 64 x K");
+      const uint64_t a_step = descriptor_of(a).at(A::bytes_to(0, step * mma_depth));
+      arch::Wgmma<N>::template from_shared<T, !A::row_major, !B::row_major>(
+          c.values, a_step, b_step, Add || step > 0);
+    }
+  });
+  arch::wgmma_commit();
+}
+
+}  // namespace detail
+
+// Starts c = a b^T. `a` (64 x K) is a fragment or a shared view, and `b` (N x K) a shared view;
+// either view may be transposed. All three stay in use until gemm_wait.
+template <class P, class A, class B>
+VIDRIAL_FN void gemm(Fragment<float, P>& c, A&& a, B b) {
+  detail::start_product<false>(c, a, b);
+}
+
+// Starts c += a b^T.
+template <class P, class A, class B>
+VIDRIAL_FN void gemm_add(Fragment<float, P>& c, A&& a, B b) {
+  detail::start_product<true>(c, a, b);
+}
+
+// Waits for the product into `c`, leaving the `Later` products started after it in flight.
+template <int Later = 0, class P>
+VIDRIAL_FN void gemm_wait(Fragment<float, P>& c) {
+  arch::wgmma_wait<Later>();
+  pin(c);
+}
+
+}  // namespace vidrial

@@ -1,0 +1,37 @@
+// The part of CuTe that the core uses: layouts and swizzles. Its MMA and copy atoms stay out,
+// because they would quadruple the time to compile a kernel.
+#pragma once
+
+#include <cute/layout.hpp>
+#include <cute/swizzle.hpp>
+#include <vidrial/arch/math.cuh>
+
+namespace vidrial {
+
+using cuda::std::conditional_t;
+using cuda::std::is_same_v;
+using cuda::std::remove_const_t;
+using cute::Int;
+using cute::Layout;
+using cute::Shape;
+using cute::Stride;
+
+template <int... Values>
+using Ints = cute::tuple<Int<Values>...>;
+
+constexpr VIDRIAL_FN int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr VIDRIAL_FN int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+// A position in a tile.
+struct Place {
+  int row, col;
+};
+
+// Calls f(0), ..., f(Count - 1), unrolled, so that arrays indexed by it stay in registers.
+template <int Count, class F>
+VIDRIAL_FN void unroll(F&& f) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) f(i);
+}
+
+}  // namespace vidrial

@@ -1,0 +1,99 @@
+// A ring of shared tiles that one thread fills by TMA and whole warps consume.
+#pragma once
+
+#include <vidrial/core/tma.cuh>
+
+namespace vidrial {
+
+struct NoNote {};
+
+// A Note is a small struct that travels with each tile, such as what the tile is for.
+template <class Tile, int Stages, class Note = NoNote>
+struct Ring {
+  Tile tiles[Stages];
+  arch::Barrier full[Stages], empty[Stages];
+  Note notes[Stages];
+
+  // For one thread, before a __syncthreads. `warps` read each tile.
+  VIDRIAL_FN void init(int warps) {
+    unroll<Stages>([&](int stage) {
+      full[stage].init(1);
+      empty[stage].init(warps);
+    });
+    arch::fence_shared_for_async();
+  }
+};
+
+namespace detail {
+
+// Counts through two laps of a ring, which is all that a barrier's parity can tell apart.
+template <int Stages>
+struct Cursor {
+  unsigned count = 0;
+
+  VIDRIAL_FN int stage() const { return count % Stages; }
+  VIDRIAL_FN int parity() const { return count / Stages; }
+  VIDRIAL_FN void advance(int steps) { count = (count + steps) % (2 * Stages); }
+};
+
+}  // namespace detail
+
+template <class Tile, int Stages, class Note>
+class RingWriter {
+ public:
+  VIDRIAL_FN explicit RingWriter(Ring<Tile, Stages, Note>& ring) : ring(ring) {}
+
+  // Waits for a free stage, and starts loading the tile at `corner` into it.
+  template <class T, int Rank, int Rows, int Cols>
+  VIDRIAL_FN void push(const Tma<T, Rank, Rows, Cols>& from, const int (&corner)[Rank],
+                       const Note& note = {}) {
+    const int stage = claim(note);
+    ring.full[stage].arrive_expecting(from.bytes);
+    from.load(ring.tiles[stage].view(), corner, ring.full[stage]);
+  }
+
+  // Sends a note with no tile, such as "no more work".
+  VIDRIAL_FN void push_note(const Note& note) { ring.full[claim(note)].arrive(); }
+
+ private:
+  VIDRIAL_FN int claim(const Note& note) {
+    const int stage = cursor.stage();
+    ring.empty[stage].wait(cursor.parity() ^ 1);
+    if constexpr (!is_same_v<Note, NoNote>) ring.notes[stage] = note;
+    cursor.advance(1);
+    return stage;
+  }
+
+  Ring<Tile, Stages, Note>& ring;
+  detail::Cursor<Stages> cursor;
+};
+
+// Reads every Step-th tile from `first` on, so that Step readers can deal a ring among them.
+template <class R, int Step = 1>
+class RingReader;
+
+template <class Tile, int Stages, class Note, int Step>
+class RingReader<Ring<Tile, Stages, Note>, Step> {
+  static_assert(Stages % Step == 0, "each stage must always go to the same reader");
+
+ public:
+  VIDRIAL_FN explicit RingReader(Ring<Tile, Stages, Note>& ring, unsigned first = 0)
+      : ring(ring), cursor{first} {}
+
+  VIDRIAL_FN void wait() const { ring.full[cursor.stage()].wait(cursor.parity()); }
+  VIDRIAL_FN auto tile() const { return ring.tiles[cursor.stage()].view(); }
+  VIDRIAL_FN const Note& note() const { return ring.notes[cursor.stage()]; }
+
+  // This warp is done with the tile.
+  VIDRIAL_FN void pop() {
+    __syncwarp();
+    if (lane_index() == 0) ring.empty[cursor.stage()].arrive();
+    cursor.advance(Step);
+  }
+
+ private:
+  Ring<Tile, Stages, Note>& ring;
+  detail::Cursor<Stages> cursor;
+};
+
+}  // namespace vidrial

@@ -1,0 +1,57 @@
+// Warp specialisation: one thread loads, and whole warpgroups compute.
+#pragma once
+
+#include <vidrial/core/layout.cuh>
+
+namespace vidrial {
+
+template <int Consumers>
+struct Roles {
+  static_assert(1 <= Consumers && Consumers <= 4);
+  static constexpr int threads = (Consumers + 1) * warpgroup_threads;
+  static constexpr int consumer_warps = Consumers * warpgroup_threads / warp_threads;
+
+  // The block starts with equal shares of the register file, in steps of 8. The producer then keeps
+  // what the consumers cannot use. Asking for more than the pool would wait for ever.
+  static constexpr int pool = 65536 / threads / 8 * 8 * (Consumers + 1);
+  static constexpr int consumer_registers = (pool - 24) / Consumers / 8 * 8;
+  static constexpr int producer_registers = pool - Consumers * consumer_registers;
+  static constexpr bool trades_registers = Consumers > 1;
+
+  // Calls produce() in one thread and consume(number) in each consumer warpgroup.
+  template <class Produce, class Consume>
+  static VIDRIAL_FN void split(Produce&& produce, Consume&& consume) {
+    const int warpgroup = warpgroup_index();
+    if (warpgroup == 0) {
+      if constexpr (trades_registers) arch::shrink_registers<producer_registers>();
+      if (warp_index() == 0 && arch::elect_one()) produce();
+    } else {
+      if constexpr (trades_registers) arch::grow_registers<consumer_registers>();
+      consume(warpgroup - 1);
+    }
+  }
+};
+
+// Makes warpgroups start their products in rotation, so that one's softmax or epilogue runs under
+// another's products. Each must take the same number of turns. With one player it does nothing.
+template <int Players>
+class Turns {
+ public:
+  VIDRIAL_FN explicit Turns(int player) : player(player) {
+    if (player == Players - 1) pass();
+  }
+
+  VIDRIAL_FN void wait() const {
+    if constexpr (Players > 1) arch::named_barrier_wait(1 + player, 2 * warpgroup_threads);
+  }
+
+  VIDRIAL_FN void pass() const {
+    const int next = player == Players - 1 ? 0 : player + 1;
+    if constexpr (Players > 1) arch::named_barrier_arrive(1 + next, 2 * warpgroup_threads);
+  }
+
+ private:
+  int player;
+};
+
+}  // namespace vidrial

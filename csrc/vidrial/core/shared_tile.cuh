@@ -1,0 +1,69 @@
+// Tiles in shared memory, laid out as TMA writes them and as the tensor cores read them.
+#pragma once
+
+#include <vidrial/core/layout.cuh>
+
+namespace vidrial {
+
+// A tile is stored as panels of whole rows, each row as wide as the swizzle.
+template <class T, int Cols>
+inline constexpr int swizzle_bytes_for = Cols * sizeof(T) % 128 == 0  ? 128
+                                         : Cols * sizeof(T) % 64 == 0 ? 64
+                                                                      : 32;
+
+// Rows x Cols elements of a shared tile. Offsets maps (row, col) to elements before the swizzle.
+template <class T, int Rows, int Cols, class OffsetLayout, int SwizzleBytes>
+struct SharedView {
+  using Offsets = OffsetLayout;
+  // The hardware swizzles 16-byte pieces of the address itself, so a view needs only its origin.
+  using Swizzle = cute::Swizzle<cute::log_2(unsigned(SwizzleBytes / 16)), 4, 3>;
+  static constexpr int rows = Rows, cols = Cols, swizzle_bytes = SwizzleBytes;
+  static constexpr int panel = SwizzleBytes / sizeof(T);
+  static constexpr bool row_major = Offsets{}(0, 1) == 1;
+
+  uint32_t origin;
+
+  static constexpr VIDRIAL_FN int bytes_to(unsigned row, unsigned col) {
+    return Offsets{}(row, col) * sizeof(T);
+  }
+  VIDRIAL_FN uint32_t address(int row, int col) const {
+    return Swizzle::apply(origin + bytes_to(row, col));
+  }
+
+  // Group number `index` of Count rows.
+  template <int Count>
+  VIDRIAL_FN auto row_group(int index) const {
+    static_assert(Rows % Count == 0 && Count % (row_major ? 8 : panel) == 0,
+                  "a group must hold whole swizzle patterns");
+    return SharedView<T, Count, Cols, Offsets, SwizzleBytes>{origin + bytes_to(index * Count, 0)};
+  }
+
+  template <int Count>
+  VIDRIAL_FN auto first_cols() const {
+    static_assert(Count <= Cols);
+    return SharedView<T, Rows, Count, Offsets, SwizzleBytes>{origin};
+  }
+
+  VIDRIAL_FN auto transposed() const {
+    using Swapped = decltype(cute::select<1, 0>(Offsets{}));
+    return SharedView<T, Cols, Rows, Swapped, SwizzleBytes>{origin};
+  }
+};
+
+template <class T, int Rows, int Cols>
+struct SharedTile {
+  static_assert(Rows % 8 == 0 && Cols * sizeof(T) % 32 == 0,
+                "a shared tile needs a multiple of 8 rows, each a multiple of 32 bytes");
+  static constexpr int swizzle_bytes = swizzle_bytes_for<T, Cols>;
+  static constexpr int panel = swizzle_bytes / sizeof(T);
+  using Offsets = Layout<Shape<Int<Rows>, Ints<panel, Cols / panel>>,
+                         Stride<Int<panel>, Ints<1, Rows * panel>>>;
+  using View = SharedView<T, Rows, Cols, Offsets, swizzle_bytes>;
+
+  // The swizzle pattern repeats every eight rows.
+  alignas(8 * swizzle_bytes) T data[Rows * Cols];
+
+  VIDRIAL_FN View view() const { return {arch::shared_address(data)}; }
+};
+
+}  // namespace vidrial

@@ -1,0 +1,39 @@
+import enum
+from typing import Any
+
+import torch
+
+class Kind(enum.Enum):
+    GLOBAL = ...
+    TMA = ...
+    INTEGER = ...
+    REAL = ...
+    BOOLEAN = ...
+
+class Parameter:
+    def __init__(
+        self,
+        label: str,
+        kind: Kind,
+        offset: int,
+        dtype: torch.dtype,
+        item_bytes: int,
+        rank: int,
+        vector: int,
+        box_rows: int,
+        swizzle_bytes: int,
+    ) -> None: ...
+
+class Kernel:
+    def __init__(
+        self,
+        name: str,
+        cubin: bytes,
+        threads: int,
+        shared_bytes: int,
+        argument_bytes: int,
+        parameters: list[Parameter],
+    ) -> None: ...
+    def launch(
+        self, device: int, stream: int, grid: tuple[int, ...], arguments: tuple[Any, ...]
+    ) -> list[int]: ...

@@ -1,0 +1,99 @@
+"""Where headers are, and a digest of the ones that a source reaches."""
+
+import functools
+import hashlib
+import importlib.util
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from torch_vidrial import settings
+
+_INCLUDE = re.compile(rb'#[ \t]*include[ \t]*([<"])([^>"\n]+)[>"]')
+
+
+class MissingHeadersError(RuntimeError):
+    pass
+
+
+@functools.cache
+def own_dir() -> Path:
+    """The folder that holds vidrial/: inside the package once installed, csrc/ in a checkout."""
+    package = Path(__file__).resolve().parent.parent
+    installed = package / "include"
+    return installed if (installed / "vidrial").is_dir() else package.parent / "csrc"
+
+
+def _wheel_dirs(package: str, below: str) -> Iterator[Path]:
+    spec = importlib.util.find_spec(package)
+    for root in (spec and spec.submodule_search_locations) or []:
+        yield Path(root, below)
+
+
+def _find(marker: str, candidates: Sequence[Path], requirement: str) -> Path:
+    for folder in candidates:
+        if (folder / marker).is_file():
+            return folder
+    raise MissingHeadersError(f"the header {marker} was not found: pip install '{requirement}'")
+
+
+@functools.cache
+def toolchain_dirs() -> tuple[Path, ...]:
+    """CuTe, CCCL and CUDA, each from its wheel or else from an installed toolkit."""
+    toolkit = settings.toolkit_dir() / "include"
+    cuda = [*_wheel_dirs("nvidia", "cu13/include"), toolkit]
+    cutlass = [*_wheel_dirs("cutlass_library", "source/include"), toolkit]
+    return (
+        _find("cute/layout.hpp", cutlass, "nvidia-cutlass==4.2.*"),
+        _find("cuda/std/cstdint", [d / "cccl" for d in cuda], "nvidia-cuda-cccl==13.0.*"),
+        _find("cuda_bf16.h", cuda, "nvidia-cuda-runtime>=13,<14"),
+    )
+
+
+def _read(path: str) -> tuple[bytes, list[tuple[bytes, bytes]]]:
+    content = Path(path).read_bytes()
+    return hashlib.sha256(content).digest(), _INCLUDE.findall(content)
+
+
+def _walk(
+    includes: Sequence[tuple[bytes, bytes]], folders: Sequence[Path]
+) -> tuple[set[bytes], set[bytes]]:
+    """Digests of the headers reached within `folders`, and the names that lead outside them.
+
+    Every #include counts, whatever #if surrounds it: too many headers is safe, too few is not.
+    """
+    digests, outside, visited = set(), set(), set()
+    pending: list[tuple[str | None, bytes]] = [(None, name) for _, name in includes]
+    while pending:
+        beside, name = entry = pending.pop()
+        if entry in visited:
+            continue
+        visited.add(entry)
+        roots = [beside, *folders] if beside else folders
+        paths = (os.path.join(root, os.fsdecode(name)) for root in roots)
+        path = next(filter(os.path.isfile, paths), None)
+        if path is None:
+            outside.add(name)
+            continue
+        digest, nested = _read(path)
+        digests.add(name + b":" + digest)
+        folder = os.path.realpath(os.path.dirname(path))
+        pending += [(folder if quote == b'"' else None, inner) for quote, inner in nested]
+    return digests, outside
+
+
+def _combine(parts: set[bytes]) -> str:
+    return hashlib.sha256(b"\n".join(sorted(parts))).hexdigest()
+
+
+@functools.cache
+def _toolchain_digest(names: frozenset[bytes]) -> str:
+    # Hundreds of files that only an install changes, so a process reads them once.
+    return _combine(_walk([(b"<", name) for name in names], toolchain_dirs())[0])
+
+
+def digest(source: str, folders: Sequence[Path]) -> str:
+    """Changes with the content of any header that `source` reaches, and not with their location."""
+    digests, outside = _walk(_INCLUDE.findall(source.encode()), folders)
+    return _combine(digests | {_toolchain_digest(frozenset(outside)).encode()})

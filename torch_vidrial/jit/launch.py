@@ -1,0 +1,72 @@
+"""Launching a binary on PyTorch's current stream."""
+
+from typing import Any
+
+import torch
+
+from torch_vidrial import _launcher
+from torch_vidrial.jit.binary import Binary
+
+_NUMBER_KINDS = {
+    "bool": _launcher.Kind.BOOLEAN,
+    "int32": _launcher.Kind.INTEGER,
+    "int64": _launcher.Kind.INTEGER,
+    "float32": _launcher.Kind.REAL,
+    "float64": _launcher.Kind.REAL,
+}
+_TENSOR_KINDS = {"global": _launcher.Kind.GLOBAL, "tma": _launcher.Kind.TMA}
+
+
+def _parameter(label: str, facts: dict[str, Any]) -> _launcher.Parameter:
+    kind = _TENSOR_KINDS.get(facts["kind"], _NUMBER_KINDS.get(facts["dtype"]))
+    if kind is None:
+        raise TypeError(f"{label} is {facts['dtype']}: pass one of {', '.join(_NUMBER_KINDS)}")
+    dtype = getattr(torch, facts["dtype"])
+    return _launcher.Parameter(
+        label,
+        kind,
+        facts["offset"],
+        dtype,
+        dtype.itemsize,
+        rank=facts.get("rank", 0),
+        vector=facts.get("vector", 1),
+        box_rows=facts.get("box_rows", 0),
+        swizzle_bytes=facts.get("swizzle_bytes", 0),
+    )
+
+
+def _aligned_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values in contiguous rows that start on 16 bytes."""
+    cols = tensor.shape[-1]
+    padding = -cols % (16 // tensor.element_size())
+    return tensor.new_empty((*tensor.shape[:-1], cols + padding))[..., :cols].copy_(tensor)
+
+
+class Launcher:
+    def __init__(self, binary: Binary) -> None:
+        facts = binary.facts
+        self._writable = [parameter.get("writable") for parameter in facts["parameters"]]
+        self._kernel = _launcher.Kernel(
+            binary.name,
+            binary.cubin,
+            facts["threads"],
+            facts["shared_bytes"],
+            facts["argument_bytes"],
+            [
+                _parameter(f"argument {position} of {binary.name}", parameter)
+                for position, parameter in enumerate(facts["parameters"])
+            ],
+        )
+
+    def __call__(self, device: int, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
+        """`grid` has three sizes. A tensor whose layout the kernel cannot use goes by a copy."""
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        misfits = self._kernel.launch(device, stream, grid, arguments)
+        if not misfits:
+            return
+        copied = tuple(_aligned_copy(a) if i in misfits else a for i, a in enumerate(arguments))
+        if self._kernel.launch(device, stream, grid, copied):
+            raise ValueError("a Global's Vector must span a power of two of bytes, at most 16")
+        for position in misfits:
+            if self._writable[position]:
+                arguments[position].copy_(copied[position])

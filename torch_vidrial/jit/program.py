@@ -1,0 +1,128 @@
+"""The source text and the flags of one kernel in one config."""
+
+import dataclasses
+import hashlib
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_vidrial import settings
+from torch_vidrial.jit import headers, nvrtc
+from torch_vidrial.jit.target import Target
+
+_CPP_TYPES = {
+    torch.bfloat16: "vidrial::bfloat16",
+    torch.float16: "vidrial::float16",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.bool: "bool",
+    torch.uint8: "unsigned char",
+    torch.int8: "signed char",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "vidrial::int64_t",
+}
+
+_SOURCE = """\
+#include <vidrial/core/entry.cuh>
+#include "{header}"
+
+namespace vidrial_jit {{
+struct Config {{
+{members}
+}};
+}}
+
+using VidrialKernel = {struct}<vidrial_jit::Config>;
+using VidrialEntry = vidrial::detail::Entry<VidrialKernel>;
+static_assert(VidrialEntry::shared_bytes <= {shared_bytes},
+              "this config needs more than the GPU's {shared_bytes} bytes of shared memory");
+
+extern "C" {{
+__device__ constinit vidrial::detail::Text facts_of_{name} = VidrialEntry::facts();
+
+__global__ void __launch_bounds__(VidrialKernel::threads, VidrialEntry::blocks_per_sm)
+{name}(const __grid_constant__ VidrialEntry::Arguments arguments) {{
+  VidrialEntry::run(arguments);
+}}
+}}
+"""
+
+
+def _member(name: str, value: object) -> str:
+    if isinstance(value, torch.dtype) and value in _CPP_TYPES:
+        return f"using {name} = {_CPP_TYPES[value]};"
+    if isinstance(value, bool):
+        return f"static constexpr bool {name} = {str(value).lower()};"
+    if isinstance(value, int) and -(2**31) <= value < 2**31:
+        return f"static constexpr int {name} = {value};"
+    if isinstance(value, float) and math.isfinite(value):
+        return f"static constexpr float {name} = {value!r};"
+    raise TypeError(
+        f"the config field {name} = {value!r} has no C++ form: "
+        "use a bool, a 32-bit int, a finite float or a common torch.dtype"
+    )
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    source: str
+    flags: tuple[str, ...]
+    folders: tuple[Path, ...]
+    config: str  # for people to read
+
+    def key(self) -> str:
+        """A hash of all that decides the binary. It reads the headers as they are now."""
+        parts = (self.source, self.flags, nvrtc.version(), headers.digest(self.source, self.folders))
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+    def request(self) -> tuple[str, str, list[str]]:
+        """The arguments of nvrtc.compile_source."""
+        includes = [f"-I{folder}" for folder in (*self.folders, *headers.toolchain_dirs())]
+        return self.name, self.source, [*self.flags, *includes]
+
+
+@dataclass(frozen=True)
+class Template:
+    """A C++ struct template over a Config, with a `threads` constant and a static `run`."""
+
+    name: str
+    header: Path
+    struct: str
+
+    def program(self, target: Target, *config: Any) -> Program:
+        """`config` is dataclass instances, whose fields together make the Config."""
+        members = [
+            _member(field.name, getattr(part, field.name))
+            for part in config
+            for field in dataclasses.fields(part)
+        ]
+        own = headers.own_dir()
+        # A header must be reached by one name only, and without its location entering the key.
+        folder = own if self.header.is_relative_to(own) else self.header.parent
+        name = f"vidrial_{self.name}"
+        source = _SOURCE.format(
+            name=name,
+            header=self.header.relative_to(folder),
+            struct=self.struct,
+            members="\n".join(f"  {member}" for member in members),
+            shared_bytes=target.shared_bytes,
+        )
+        flags = [
+            f"--gpu-architecture={target.arch}",
+            "-std=c++20",
+            "-default-device",
+            "-DNDEBUG",
+            "--ptxas-options=-v",
+            "--no-cache",  # a hit in NVRTC's own cache would skip ptxas, and so its report
+        ]
+        if settings.line_info():
+            flags.append("-lineinfo")
+        if settings.barrier_timeout():
+            flags.append("-DVIDRIAL_BARRIER_TIMEOUT_NS=1000000000")
+        description = "\n".join(map(repr, config))
+        return Program(name, source, tuple(flags), tuple(dict.fromkeys((own, folder))), description)

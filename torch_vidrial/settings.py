@@ -1,0 +1,47 @@
+"""Every environment variable that the package reads. Each is read when it is needed."""
+
+import os
+from pathlib import Path
+
+
+def _switch(name: str) -> bool:
+    value = os.environ.get(name, "").strip().lower()
+    if value in ("1", "true", "yes", "on"):
+        return True
+    if value in ("", "0", "false", "no", "off"):
+        return False
+    raise ValueError(f"{name} must be 0 or 1, not {os.environ[name]!r}")
+
+
+def _folder(name: str) -> Path | None:
+    value = os.environ.get(name)
+    return Path(value).expanduser() if value else None
+
+
+def strict() -> bool:
+    """Whether a CUDA call that no kernel covers is an error."""
+    return _switch("TORCH_VIDRIAL_STRICT")
+
+
+def cache_dir() -> Path:
+    user_cache = _folder("XDG_CACHE_HOME") or Path(os.path.expanduser("~/.cache"))
+    return _folder("TORCH_VIDRIAL_CACHE") or user_cache / "torch_vidrial"
+
+
+def line_info() -> bool:
+    """Whether kernels carry source lines, for Nsight Compute and compute-sanitizer."""
+    return _switch("TORCH_VIDRIAL_LINEINFO")
+
+
+def barrier_timeout() -> bool:
+    """Whether a barrier that waits for a second traps."""
+    return _switch("TORCH_VIDRIAL_BARRIER_TIMEOUT")
+
+
+def keep_dir() -> Path | None:
+    """Where to write the source, PTX and SASS of each kernel that is used."""
+    return _folder("TORCH_VIDRIAL_KEEP")
+
+
+def toolkit_dir() -> Path:
+    return _folder("CUDA_HOME") or Path("/usr/local/cuda")
