@@ -1,0 +1,30 @@
+"""CUDA kernels derived from CuTe layouts, compiled just in time and tuned from Python."""
+
+from torch_vidrial import testing
+from torch_vidrial.fallback import FallbackError, FallbackWarning
+from torch_vidrial.jit import CompileError
+from torch_vidrial.ops.attention.api import attention
+from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
+from torch_vidrial.tuning.autotune import TuningWarning, autotune
+from torch_vidrial.tuning.call import Call
+from torch_vidrial.tuning.kernel import Kernel, kernel
+from torch_vidrial.tuning.records import RecordWarning
+from torch_vidrial.tuning.space import choices
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Call",
+    "CompileError",
+    "FallbackError",
+    "FallbackWarning",
+    "Kernel",
+    "RecordWarning",
+    "TuningWarning",
+    "attention",
+    "autotune",
+    "choices",
+    "kernel",
+    "scaled_dot_product_attention",
+    "testing",
+]

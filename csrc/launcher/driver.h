@@ -26,6 +26,10 @@ namespace vidrial::launcher {
   X(cuTensorMapEncodeTiled)          \
   X(cuThreadExchangeStreamCaptureMode)
 
+struct LaunchError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 class Driver {
   void* library = open_library();
 
@@ -46,7 +50,7 @@ class Driver {
     const char *name = "unknown error", *meaning = "";
     cuGetErrorName(result, &name);
     cuGetErrorString(result, &meaning);
-    throw std::runtime_error(std::string("could not ") + action + " " + subject + ": " +
+    throw LaunchError(std::string("could not ") + action + " " + subject + ": " +
                              (name ? name : "unknown error") + ", " + (meaning ? meaning : ""));
   }
 

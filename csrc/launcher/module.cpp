@@ -98,6 +98,8 @@ PYBIND11_MODULE(_launcher, module) {
   using namespace vidrial::launcher;
   using namespace py::literals;
 
+  py::register_exception<LaunchError>(module, "LaunchError", PyExc_RuntimeError);
+
   py::enum_<Kind>(module, "Kind")
       .value("GLOBAL", Kind::global)
       .value("TMA", Kind::tma)

@@ -1,5 +1,6 @@
 """From a header and a config to a launch. Nothing here knows any particular kernel."""
 
+from torch_vidrial._launcher import LaunchError
 from torch_vidrial.jit.binary import Binary
 from torch_vidrial.jit.build import CompileError, build, build_many
 from torch_vidrial.jit.launch import Launcher
@@ -9,6 +10,7 @@ from torch_vidrial.jit.target import Target, target_named, target_of
 __all__ = [
     "Binary",
     "CompileError",
+    "LaunchError",
     "Launcher",
     "Program",
     "Target",

@@ -13,7 +13,6 @@ _FACTS_START = b'{"vidrial_facts":'
 class Binary:
     name: str
     cubin: bytes
-    ptx: str
     log: str
 
     @functools.cached_property

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from torch_vidrial.jit import cache, nvrtc
+from torch_vidrial import settings
+from torch_vidrial.jit import cache, keep, nvrtc
 from torch_vidrial.jit.binary import Binary
 from torch_vidrial.jit.program import Program
 
@@ -17,17 +18,21 @@ _Compiler = Callable[[str, str, list[str]], tuple[bytes, str, str]]
 class CompileError(RuntimeError):
     def __init__(self, program: Program, log: str) -> None:
         super().__init__(f"{program.name} did not compile with\n{program.config}\n\n{log.strip()}")
-        self.log = log
+        lines = log.strip().splitlines()
+        self.first_error = next((line for line in lines if "error" in line), lines[0])
 
 
 def _build_with(compiler: _Compiler, program: Program) -> Binary:
     key = program.key()
-    binary = cache.load(program.name, key)
+    keep_dir = settings.keep_dir()
+    binary = None if keep_dir else cache.load(program.name, key)  # the cache holds no PTX
     if binary is None:
         cubin, ptx, log = compiler(*program.request())
         if not cubin:
             raise CompileError(program, log)
-        binary = Binary(program.name, cubin, ptx, log)
+        binary = Binary(program.name, cubin, log)
+        if keep_dir:
+            keep.write(keep_dir / f"{program.name}-{key}", program, binary, ptx)
         if program.key() == key:  # else a header was edited meanwhile
             cache.save(binary, key)
     return binary

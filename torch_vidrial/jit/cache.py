@@ -19,8 +19,7 @@ def _path(name: str, key: str) -> Path:
 def load(name: str, key: str) -> Binary | None:
     try:
         with zipfile.ZipFile(_path(name, key)) as entry:  # reading checks each member's CRC
-            ptx, log = entry.read("kernel.ptx").decode(), entry.read("compiler.log").decode()
-            return Binary(name, entry.read("kernel.cubin"), ptx, log)
+            return Binary(name, entry.read("kernel.cubin"), entry.read("compiler.log").decode())
     except Exception:  # a damaged archive raises many kinds of error
         return None
 
@@ -29,7 +28,6 @@ def save(binary: Binary, key: str) -> None:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as entry:
         entry.writestr("kernel.cubin", binary.cubin)
-        entry.writestr("kernel.ptx", binary.ptx)
         entry.writestr("compiler.log", binary.log)
     try:
         files.publish(_path(binary.name, key), content.getvalue())

@@ -93,6 +93,11 @@ def _toolchain_digest(names: frozenset[bytes]) -> str:
     return _combine(_walk([(b"<", name) for name in names], toolchain_dirs())[0])
 
 
+def local_digest(header: Path) -> str:
+    """Covers a header and those that it includes from beside it."""
+    return _combine(_walk([(b'"', os.fsencode(header.name))], [header.parent])[0])
+
+
 def digest(source: str, folders: Sequence[Path]) -> str:
     """Changes with the content of any header that `source` reaches, and not with their location."""
     digests, outside = _walk(_INCLUDE.findall(source.encode()), folders)

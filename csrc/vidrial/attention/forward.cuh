@@ -183,7 +183,7 @@ struct Forward : ForwardLayouts<Config> {
   static VIDRIAL_FN void run(typename L::Shared& shared, const typename L::Queries& q,
                              const typename L::Keys& k, const typename L::Values& v,
                              const typename L::Outputs& out, const typename L::LogSumExps& lse,
-                             float scale, int diagonal, int heads_per_group) {
+                             float scale, int diagonal) {
     if (threadIdx.x == 0) {
       q.prefetch_map(), k.prefetch_map(), v.prefetch_map();
       shared.queries.init(warpgroup_threads / warp_threads);
@@ -193,7 +193,7 @@ struct Forward : ForwardLayouts<Config> {
     __syncthreads();
 
     const typename L::Band band(k.size(2), diagonal);
-    L::Team::split([&] { produce(shared, q, k, v, band, heads_per_group); },
+    L::Team::split([&] { produce(shared, q, k, v, band); },
                    [&](int warpgroup) {
                      ForwardConsumer<Config>(shared, warpgroup, out, lse, band, scale).run();
                    });
@@ -202,14 +202,17 @@ struct Forward : ForwardLayouts<Config> {
  private:
   static VIDRIAL_FN void produce(typename L::Shared& shared, const typename L::Queries& q,
                                  const typename L::Keys& k, const typename L::Values& v,
-                                 typename L::Band band, unsigned heads_per_group) {
+                                 typename L::Band band) {
     RingWriter queries(shared.queries);
     RingWriter keys(shared.keys);
     RingWriter values(shared.values);
     const unsigned heads = q.size(1), heads_per_key_head = heads / k.size(1);
     const unsigned query_tiles = ceil_div(q.size(2), L::query_tile);
+    const unsigned problems = q.size(0) * heads;
+    const uint64_t key_heads_per_group = max(1, L::keys_per_group / k.size(2));
+    const unsigned group = min(key_heads_per_group * heads_per_key_head, uint64_t(problems));
 
-    ZigzagSchedule{q.size(0) * heads, query_tiles, heads_per_group}.for_each_job([&](Job job) {
+    ZigzagSchedule{problems, query_tiles, group}.for_each_job([&](Job job) {
       const int batch = job.problem / heads, head = job.problem % heads;
       const int key_head = head / heads_per_key_head, first_row = job.tile * L::query_tile;
       const int last_row = min(first_row + L::query_tile, q.size(2)) - 1;

@@ -24,6 +24,10 @@ struct ForwardLayouts {
   static constexpr int head_cols = round_up(Config::head_size, 32);
   static constexpr int value_cols = round_up(Config::value_size, 32);
 
+  // How many keys, with their values, a group of the schedule keeps in the L2 cache.
+  static constexpr int keys_per_group =
+      (Config::group_mib << 20) / ((Config::head_size + Config::value_size) * sizeof(T));
+
   // Tensors are (batch, head, position, feature).
   using Queries = Tma<const T, 4, mma_rows, head_cols>;
   using Keys = Tma<const T, 4, key_tile, head_cols>;

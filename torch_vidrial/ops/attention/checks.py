@@ -1,0 +1,102 @@
+"""Argument checks. Each error names its argument, and comes before any launch."""
+
+import torch
+from torch import Tensor
+
+# A scale beyond this overflows float32 once the kernel has multiplied it by log2(e).
+_LARGEST_SCALE = 1e38
+
+
+def check_alike(q: Tensor, k: Tensor, v: Tensor) -> None:
+    """What holds at every rank."""
+    if not q.dtype == k.dtype == v.dtype or not q.is_floating_point():
+        raise TypeError(
+            "query, key and value must have one floating-point dtype, but have "
+            f"{q.dtype}, {k.dtype} and {v.dtype}"
+        )
+    if not q.device == k.device == v.device:
+        raise ValueError(
+            "query, key and value must be on one device, but are on "
+            f"{q.device}, {k.device} and {v.device}"
+        )
+    if q.shape[-1] != k.shape[-1]:
+        raise ValueError(f"query has head size {q.shape[-1]}, but key has {k.shape[-1]}")
+    if k.shape[-2] != v.shape[-2]:
+        raise ValueError(f"key has length {k.shape[-2]}, but value has length {v.shape[-2]}")
+
+
+def check_tensors(q: Tensor, k: Tensor, v: Tensor, paged: bool = False) -> None:
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if not len(q_shape) == len(k_shape) == len(v_shape) == 4:
+        raise ValueError(
+            "query, key and value must be (batch, heads, length, head size), but have shapes "
+            f"{tuple(q_shape)}, {tuple(k_shape)} and {tuple(v_shape)}"
+        )
+    check_alike(q, k, v)
+    if k_shape[0] != v_shape[0] or not (paged or q_shape[0] == k_shape[0]):
+        raise ValueError(
+            "query, key and value must have one batch size, but have "
+            f"{q_shape[0]}, {k_shape[0]} and {v_shape[0]}"
+        )
+    if k_shape[1] != v_shape[1]:
+        raise ValueError(f"key has {k_shape[1]} heads, but value has {v_shape[1]}")
+    check_grouping(q_shape[1], k_shape[1], "key")
+
+
+def check_grouping(query_heads: int, heads: int, name: str) -> None:
+    if query_heads != heads and (heads == 0 or query_heads % heads != 0):
+        raise ValueError(f"query's {query_heads} heads are not a multiple of {name}'s {heads}")
+
+
+def check_scale(scale: float | None) -> None:
+    if scale is not None and not -_LARGEST_SCALE <= scale <= _LARGEST_SCALE:
+        raise ValueError(f"scale must be finite and at most {_LARGEST_SCALE:g}, not {scale}")
+
+
+def check_dropout(dropout_p: float) -> None:
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p must be from 0 to 1, not {dropout_p}")
+
+
+def _check_device(name: str, tensor: Tensor, q: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.device != q.device:
+        raise ValueError(f"{name} is on {tensor.device}, but query is on {q.device}")
+
+
+def check_mask(name: str, mask: Tensor, q: Tensor, scores_shape: tuple[int, ...]) -> None:
+    _check_device(name, mask, q)
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"{name} must be bool or floating-point, not {mask.dtype}")
+    pairs = zip(reversed(mask.shape), reversed(scores_shape), strict=False)
+    if mask.dim() > len(scores_shape) or any(have != 1 and have != want for have, want in pairs):
+        raise ValueError(f"{name} of shape {tuple(mask.shape)} does not broadcast to {scores_shape}")
+
+
+def check_per_sequence(name: str, integers: Tensor, q: Tensor, rank: int) -> None:
+    _check_device(name, integers, q)
+    if integers.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, not {integers.dtype}")
+    if integers.dim() != rank or integers.shape[0] != q.shape[0]:
+        raise ValueError(
+            f"{name} must have {rank} dimensions, the first of them the batch size {q.shape[0]}, "
+            f"but has shape {tuple(integers.shape)}"
+        )
+
+
+def check_sinks(sinks: Tensor, q: Tensor) -> None:
+    _check_device("sinks", sinks, q)
+    if sinks.shape != q.shape[1:2] or not sinks.is_floating_point():
+        raise ValueError(
+            f"sinks must be {q.shape[1]} floats, one for each query head, "
+            f"but is {sinks.dtype} of shape {tuple(sinks.shape)}"
+        )
+
+
+def check_window(window: tuple[int | None, int | None]) -> None:
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window must be (left, right), not {window!r}")
+    for side in window:
+        if side is not None and (not isinstance(side, int) or side < 0):
+            raise ValueError(f"each side of window must be None or an int from 0, not {side!r}")

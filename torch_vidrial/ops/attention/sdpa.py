@@ -1,0 +1,128 @@
+"""`tv.scaled_dot_product_attention`: PyTorch's contract, on the attention op."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torch_vidrial import fallback
+from torch_vidrial.ops.attention import checks, pytorch
+from torch_vidrial.ops.attention.autocast import as_autocast_would
+from torch_vidrial.ops.attention.library import forward
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A replacement for `torch.nn.functional.scaled_dot_product_attention`.
+
+    As there, `is_causal` aligns the first query with the first key. A mask together with
+    `is_causal` applies both.
+    """
+    if query.is_nested or key.is_nested or value.is_nested:
+        _announce(query, "no kernel takes nested tensors")
+        return pytorch.sdpa(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    q, k, v = as_autocast_would(query, key, value)
+    if attn_mask is None and dropout_p == 0 and q.dim() == k.dim() == v.dim() == 4:
+        (batch, heads, _, _), (key_batch, key_heads, _, _) = q.shape, k.shape
+        in_op_form = batch == key_batch == v.shape[0] and key_heads == v.shape[1]
+        if in_op_form and (heads == key_heads or enable_gqa):
+            out: Tensor = forward.op(q, k, v, is_causal, True, scale)[0]
+            return out
+
+    q, k, v, leading = _broadcast(q, k, v, enable_gqa)
+    rows, keys = q.shape[-2], k.shape[-2]
+    checks.check_dropout(dropout_p)
+    top_left = True
+    # A CausalBias is a tensor only in name: its storage is uninitialised.
+    if attn_mask is not None and hasattr(attn_mask, "variant"):
+        bias_top_left = _is_top_left(attn_mask, rows, keys)
+        # Of two causal masks, the narrower one holds.
+        top_left = bias_top_left or (is_causal and rows <= keys)
+        attn_mask, is_causal = None, True
+    if attn_mask is not None:
+        checks.check_mask("attn_mask", attn_mask, q, (*leading, rows, keys))
+
+    if attn_mask is None and dropout_p == 0:
+        q, k, v = (x.flatten(0, -4) for x in (q, k, v))
+        out = forward.op(q, k, v, is_causal, top_left, scale)[0]
+    else:
+        _announce(q, "no kernel takes " + ("dropout_p" if attn_mask is None else "attn_mask"))
+        if is_causal and (attn_mask is not None or not top_left):
+            attn_mask, is_causal = _both(attn_mask, pytorch.causal_mask(q, k, top_left)), False
+        mask = None if attn_mask is None else _with_rank(attn_mask, q.dim())
+        grouped = bool(q.shape[-3] != k.shape[-3])
+        out = pytorch.sdpa(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
+    return out.view(*leading, rows, v.shape[-1])
+
+
+def _announce(query: Tensor, reason: str) -> None:
+    if query.is_cuda:
+        fallback.announce("vidrial::attention", reason)
+
+
+def _with_rank(x: Tensor, rank: int) -> Tensor:
+    return x[(None,) * (rank - x.dim())]
+
+
+def _both(mask: Tensor | None, keep: Tensor) -> Tensor:
+    if mask is None:
+        return keep
+    return mask & keep if mask.dtype == torch.bool else mask.where(keep, -math.inf)
+
+
+def _is_top_left(bias: object, rows: int, keys: int) -> bool:
+    # Imported here because it loads Dynamo. Whoever holds a CausalBias has paid for that already.
+    from torch.nn.attention.bias import CausalBias, CausalVariant
+
+    if not isinstance(bias, CausalBias):
+        raise TypeError(f"attn_mask must be a tensor or a CausalBias, not {type(bias).__name__}")
+    if (bias.seq_len_q, bias.seq_len_kv) != (rows, keys):
+        raise ValueError(
+            f"attn_mask is causal for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, "
+            f"but there are {rows} and {keys}"
+        )
+    return bias.variant == CausalVariant.UPPER_LEFT
+
+
+def _broadcast(
+    q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool
+) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:
+    """Views of at least four dimensions with equal batches, and the output's leading sizes."""
+    shapes = tuple(q.shape), tuple(k.shape), tuple(v.shape)
+    if min(q.dim(), k.dim(), v.dim()) < 2:
+        raise ValueError(f"query, key and value need two dimensions or more, but are {shapes}")
+    checks.check_alike(q, k, v)
+    rank = max(q.dim(), k.dim(), v.dim())
+    q, k, v = (_with_rank(x, max(rank, 4)) for x in (q, k, v))
+
+    def common(dim: int, hint: str = "") -> int:
+        sizes = [x.shape[dim] for x in (q, k, v) if x.shape[dim] != 1] or [1]
+        if any(size != sizes[0] for size in sizes):
+            raise ValueError(f"query, key and value do not broadcast: they are {shapes}{hint}")
+        return sizes[0]
+
+    batch = [common(dim) for dim in range(q.dim() - 3)]
+    if enable_gqa:
+        heads = q.shape[-3]
+        checks.check_grouping(heads, k.shape[-3], "key")
+        checks.check_grouping(heads, v.shape[-3], "value")
+    else:
+        heads = common(-3, "; for grouped heads, pass enable_gqa=True")
+    if k.shape[-3] != v.shape[-3] and k.shape[-3] != 1 and v.shape[-3] != 1:
+        k, v = (x.repeat_interleave(heads // x.shape[-3], -3) for x in (k, v))
+    key_heads = v.shape[-3] if k.shape[-3] == 1 else k.shape[-3]
+
+    q = q.expand(*batch, heads, -1, -1)
+    k, v = (x.expand(*batch, key_heads, -1, -1) for x in (k, v))
+    return q, k, v, (*batch, heads)[q.dim() - rank :]

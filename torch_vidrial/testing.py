@@ -1,0 +1,55 @@
+"""Checks that this project's tests and users' own kernels share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from torch_vidrial.tuning import space
+from torch_vidrial.tuning.accuracy import Bound, input_scale
+from torch_vidrial.tuning.kernel import Kernel
+from torch_vidrial.tuning.sweep import Watcher, checked_configs, undisturbed
+from torch_vidrial.tuning.trial import Trial
+
+__all__ = ["assert_accurate", "check_configs", "poison_free_memory"]
+
+
+def assert_accurate(
+    actual: torch.Tensor, *, exact: torch.Tensor, plain: torch.Tensor, inputs: Iterable[object] = ()
+) -> None:
+    """Holds `actual` to the accuracy bound.
+
+    `exact` is the formula in float64, and `plain` the same formula in the inputs' dtype.
+    """
+    if violation := Bound(exact, plain, actual.dtype, input_scale(inputs)).violation(actual):
+        raise AssertionError(violation)
+
+
+def check_configs(kernel: Kernel, *inputs: Any, tunings: Iterable[Any] | None = None) -> int:
+    """Checks every valid config, or just `tunings`, against the reference. Returns how many.
+
+    Each runs on copies of the inputs, with poisoned outputs and guard bands around every tensor.
+    """
+    with undisturbed(next(x.get_device() for x in inputs if isinstance(x, torch.Tensor))):
+        trial = Trial(kernel.definition, inputs)
+        every = kernel.definition.tunings(trial.call.spec, trial.gpu)
+        chosen = every if tunings is None else list(tunings)
+        failures = [
+            f"\n  {space.label(tuning)}: {outcome.status}: {outcome.detail}"
+            for tuning, outcome, runner in checked_configs(trial, chosen, Watcher())
+            if runner is None
+        ]
+    if not chosen:
+        raise AssertionError(f"{kernel.definition.name} has no config to check for this call")
+    if failures:
+        raise AssertionError(f"{len(failures)} of {len(chosen)} configs failed:" + "".join(failures))
+    return len(chosen)
+
+
+def poison_free_memory(megabytes: int = 256) -> None:
+    """Leaves NaNs in the CUDA allocator's free blocks. Fresh memory hides a missing write as 0."""
+    torch.cuda.empty_cache()
+    # The allocator serves requests of up to 1 MiB from a pool of their own.
+    sizes = [megabytes << 20, *[1 << 20] * 16]
+    blocks = [torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda") for size in sizes]
+    del blocks

@@ -1,0 +1,1 @@
+"""Kernels as tuned PyTorch ops. Nothing here knows any particular kernel."""

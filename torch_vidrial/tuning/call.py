@@ -1,0 +1,37 @@
+"""What a kernel's Python function returns: everything about a launch but its Tuning."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from torch_vidrial.jit import Target
+
+Result = TypeVar("Result")
+
+
+@dataclass(slots=True)
+class Call(Generic[Result]):
+    """`Call(result)` alone launches nothing, as for an empty input."""
+
+    result: Result
+    """What the op returns: a new tensor, a tuple of them, or None."""
+    spec: Any = None
+    """A frozen dataclass of what is computed. Each distinct Spec is compiled separately."""
+    arguments: tuple[Any, ...] = ()
+    """One for each parameter of the kernel's `run`."""
+    grid: Callable[[Any, Target], int | tuple[int, ...]] = lambda tuning, gpu: 1
+    """The number of blocks, in up to three dimensions."""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """The sizes that decide which Tuning is fastest. Records group them by powers of two."""
+    unsupported: str | None = None
+    """Why the kernel cannot run this call. The reference then fills in the result."""
+
+    def bucket(self) -> dict[str, int]:
+        return {name: 1 << max(size - 1, 0).bit_length() for name, size in self.sizes.items()}
+
+
+def tensors_in(result: Any) -> list[torch.Tensor]:
+    items = result if isinstance(result, tuple | list) else (result,)
+    return [item for item in items if isinstance(item, torch.Tensor)]

@@ -1,0 +1,89 @@
+"""All that an author says about a kernel."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch_vidrial import jit
+from torch_vidrial.jit import headers
+from torch_vidrial.tuning import space
+from torch_vidrial.tuning.call import Call
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """The fields after `plan` are the arguments of `tv.kernel`; docs/kernels.md explains them."""
+
+    plan: Callable[..., Call[Any]]
+    name: str
+    header: Path
+    struct: str
+    tuning: type
+    reference: Callable[..., Any]
+    valid: Callable[[Any, Any, jit.Target], bool] = lambda spec, tuning, gpu: True
+    heuristic: Callable[[Any, jit.Target], Any] | None = None
+    capabilities: Sequence[int] | None = None
+    mutates: Sequence[str] = ()
+    backward: Callable[..., Any] | None = None
+    setup_context: Callable[..., None] | None = None
+    fallback: Callable[..., Any] | None = None
+    example: Callable[..., tuple[Any, ...]] | None = None
+    cases: Sequence[Mapping[str, Any]] = ({},)
+    peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    table: Path | None = None
+    table_spec: Callable[[Any], Any] = lambda spec: spec
+    revision: int | None = None
+
+    def __post_init__(self) -> None:
+        parts = self.name.split("::")
+        if len(parts) != 2 or not all(part.isidentifier() for part in parts):
+            raise ValueError(f'a kernel\'s name must look like "library::op", not {self.name!r}')
+        if not self.header.is_file():
+            raise FileNotFoundError(f"the header of {self.name}, {self.header}, does not exist")
+        if not (dataclasses.is_dataclass(self.tuning) and self.tuning.__hash__):
+            raise TypeError(f"the tuning of {self.name} must be a frozen dataclass")
+        for each in dataclasses.fields(self.tuning):
+            if each.default is dataclasses.MISSING:
+                raise TypeError(f"the Tuning field {each.name} needs values: use tv.choices(...)")
+
+    @functools.cached_property
+    def template(self) -> jit.Template:
+        name = self.name.removeprefix("vidrial::").replace("::", "_")
+        return jit.Template(name, self.header, self.struct)
+
+    @functools.cached_property
+    def mutated_positions(self) -> list[int]:
+        names = list(inspect.signature(self.plan).parameters)
+        return [names.index(name) for name in self.mutates]
+
+    def current_revision(self) -> str:
+        """The author's number, or else a digest of the author's own headers."""
+        if self.revision is not None:
+            return str(self.revision)
+        return headers.local_digest(self.header)[:16]
+
+    def tunings(self, spec: Any, gpu: jit.Target) -> list[Any]:
+        """The configs that are worth compiling."""
+        return [t for t in space.every_tuning(self.tuning) if self.valid(spec, t, gpu)]
+
+    def untuned(self, spec: Any, gpu: jit.Target) -> Any:
+        if self.heuristic:
+            return self.heuristic(spec, gpu)
+        for tuning in self.tunings(spec, gpu):
+            return tuning
+        raise ValueError(f"no config of {self.name} is valid for {spec} on {gpu.model}")
+
+    def covers(self, gpu: jit.Target) -> bool:
+        return gpu.capability in self.capabilities if self.capabilities else gpu.capability >= 80
+
+    def example_inputs(self, device: str, case: Mapping[str, Any]) -> tuple[Any, ...]:
+        if self.example is None:
+            raise ValueError(f"{self.name} needs tv.kernel(..., example=...) to make its inputs")
+        known = list(inspect.signature(self.example).parameters)[1:]
+        if unknown := [name for name in case if name not in known]:
+            raise ValueError(f"{self.name} has no {unknown[0]}: it has {', '.join(known)}")
+        return self.example(device, **case)

@@ -1,0 +1,96 @@
+"""`tv.kernel`: the door through which built-in kernels and users' kernels become ops."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_vidrial import fallback, jit
+from torch_vidrial.tuning import autotune, registration, selection
+from torch_vidrial.tuning.call import Call, tensors_in
+from torch_vidrial.tuning.definition import Definition
+from torch_vidrial.tuning.runner import Runner
+
+
+class Kernel:
+    """Calling it calls `op`, the registered PyTorch operator."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.op = registration.register(definition, self._run)
+        self.__doc__ = definition.plan.__doc__
+        self._chosen: dict[Any, Runner] = {}
+        self._runner = functools.cache(self._compile)
+        self._device_gap = functools.cache(self._find_device_gap)
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        if self.definition.backward and registration.in_forward_mode():
+            return registration.differentiate_in_pytorch(self.definition, *inputs, **named)
+        return self.op(*inputs, **named)
+
+    def run_with(self, tuning: Any, *inputs: Any) -> Any:
+        """Runs one config on CUDA tensors, outside the dispatcher and autograd."""
+        call, device = self.definition.plan(*inputs), tensors_in(inputs)[0].get_device()
+        gap = "its inputs are not on a GPU" if device < 0 else self._device_gap(device)
+        if reason := call.unsupported or gap:
+            raise ValueError(f"{self.definition.name} cannot run this call: {reason}")
+        if call.spec is None:
+            return call.result
+        return self._runner(call.spec, tuning, jit.target_of(device))(call, device)
+
+    def _run(self, *inputs: Any) -> Any:
+        call = self.definition.plan(*inputs)
+        first = inputs[0] if isinstance(inputs[0], torch.Tensor) else tensors_in(inputs)[0]
+        if not first.is_cuda:
+            self._fill(call, self.definition.reference(*inputs))
+        elif reason := call.unsupported or self._device_gap(device := first.get_device()):
+            fallback.announce(self.definition.name, reason)
+            self._fill(call, (self.definition.fallback or self.definition.reference)(*inputs))
+        elif call.spec is not None:
+            self._launch(call, inputs, device)
+        for position in self.definition.mutated_positions:
+            torch.autograd.graph.increment_version(tensors_in(inputs[position]))
+        return call.result
+
+    def _launch(self, call: Call[Any], inputs: tuple[Any, ...], device: int) -> None:
+        if autotune.sessions and autotune.sessions[-1].meet(self.definition, inputs, call, device):
+            self._chosen.clear()
+        key = (device, call.spec, *call.bucket().values())
+        runner = self._chosen.get(key)
+        if runner is None:
+            gpu = jit.target_of(device)
+            tuning = selection.choose(self.definition, call, gpu).tuning
+            runner = self._chosen[key] = self._runner(call.spec, tuning, gpu)
+        runner(call, device)
+
+    def _fill(self, call: Call[Any], values: Any) -> None:
+        # Copied into the planned result, whose strides the fake implementation has promised.
+        for result, value in zip(tensors_in(call.result), tensors_in(values), strict=True):
+            if result.shape != value.shape:
+                raise RuntimeError(
+                    f"the reference of {self.definition.name} gave the shape {tuple(value.shape)}, "
+                    f"but its Call has {tuple(result.shape)}"
+                )
+            result.copy_(value)
+
+    def _compile(self, spec: Any, tuning: Any, gpu: jit.Target) -> Runner:
+        return Runner(jit.build(self.definition.template.program(gpu, spec, tuning)), tuning, gpu)
+
+    def _find_device_gap(self, device: int) -> str | None:
+        if gap := fallback.toolchain_gap():
+            return gap
+        gpu = jit.target_of(device)
+        return None if self.definition.covers(gpu) else f"it has no kernel for {gpu.model} ({gpu.arch})"
+
+
+def kernel(
+    name: str, *, header: str | os.PathLike[str], **options: Any
+) -> Callable[[Callable[..., Call[Any]]], Kernel]:
+    """Makes a tuned PyTorch op from a CUDA header and the decorated function, which plans a call.
+
+    `struct`, `tuning` and `reference` are required too. docs/kernels.md lists every option.
+    """
+    return lambda plan: Kernel(Definition(plan, name, Path(header).resolve(), **options))

@@ -1,0 +1,19 @@
+"""One compiled config, ready to launch calls."""
+
+from typing import Any
+
+from torch_vidrial import jit
+from torch_vidrial.tuning.call import Call
+
+
+class Runner:
+    def __init__(self, binary: jit.Binary, tuning: Any, gpu: jit.Target) -> None:
+        self._launcher = jit.Launcher(binary)
+        self._tuning, self._gpu = tuning, gpu
+
+    def __call__(self, call: Call[Any], device: int) -> Any:
+        grid = call.grid(self._tuning, self._gpu)
+        grid = (grid, 1, 1) if isinstance(grid, int) else (*grid, *(1,) * (3 - len(grid)))
+        if all(grid):
+            self._launcher(device, grid, call.arguments)
+        return call.result

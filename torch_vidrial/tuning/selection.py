@@ -1,0 +1,71 @@
+"""Which config a call gets: the user's record, else the shipped table, else the heuristic."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch_vidrial.jit import Target
+from torch_vidrial.tuning import records, space
+from torch_vidrial.tuning.call import Call
+from torch_vidrial.tuning.definition import Definition
+from torch_vidrial.tuning.records import Record
+
+
+class Choice(NamedTuple):
+    tuning: Any
+    origin: str
+    record: Record | None = None
+
+
+_read_table = functools.cache(records.read)
+
+
+def _usable(
+    kernel: Definition, spec: Any, gpu: Target, found: Iterable[Record], listed_as: Any
+) -> Iterator[tuple[Any, Record]]:
+    """The records of today's kernel, whose configs can run this Spec on this GPU."""
+    wanted = (kernel.name, kernel.current_revision(), gpu.arch, space.fields_of(listed_as))
+    types = {field.name: type(field.default) for field in dataclasses.fields(kernel.tuning)}
+    for record in found:
+        if (record.kernel, record.revision, record.arch, record.spec) != wanted:
+            continue
+        if {name: type(value) for name, value in record.tuning.items()} == types:
+            tuning = kernel.tuning(**record.tuning)
+            if kernel.valid(spec, tuning, gpu):
+                yield tuning, record
+
+
+def _users(kernel: Definition, spec: Any, gpu: Target) -> list[Choice]:
+    usable = _usable(kernel, spec, gpu, records.stored(), spec)
+    return [Choice(tuning, "your record", record) for tuning, record in usable]
+
+
+def _shipped(kernel: Definition, spec: Any, gpu: Target) -> list[Choice]:
+    table = _read_table(kernel.table) if kernel.table and kernel.table.exists() else []
+    usable = _usable(kernel, spec, gpu, table, kernel.table_spec(spec))
+    return [Choice(tuning, "the shipped table", record) for tuning, record in usable]
+
+
+def choose(kernel: Definition, call: Call[Any], gpu: Target) -> Choice:
+    bucket = call.bucket()
+    for choice in _users(kernel, call.spec, gpu):
+        if choice.record and (choice.record.gpu, choice.record.bucket) == (gpu.model, bucket):
+            return choice
+
+    def distance(choice: Choice) -> tuple[float, bool]:
+        assert choice.record
+        listed = choice.record.bucket
+        doublings = sum(abs(math.log2(n / listed.get(name, n))) for name, n in bucket.items())
+        return doublings, choice.record.gpu != gpu.model
+
+    if shipped := _shipped(kernel, call.spec, gpu):
+        return min(shipped, key=distance)
+    return Choice(kernel.untuned(call.spec, gpu), "the heuristic")
+
+
+def reachable(kernel: Definition, spec: Any, gpu: Target) -> list[Any]:
+    """Every config that `choose` may give this Spec, at any size, on any GPU of this kind."""
+    defaults = [c.tuning for c in _shipped(kernel, spec, gpu)] or [kernel.untuned(spec, gpu)]
+    return list(dict.fromkeys([*defaults, *(c.tuning for c in _users(kernel, spec, gpu))]))

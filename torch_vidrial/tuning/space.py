@@ -1,0 +1,38 @@
+"""A Tuning dataclass as a space of configs."""
+
+import dataclasses
+import itertools
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def choices(default: T, *others: T) -> T:
+    """A field of a Tuning. A sweep tries every value; an untuned call uses the first."""
+    return dataclasses.field(default=default, metadata={"choices": (default, *others)})
+
+
+def every_tuning(tuning_type: type) -> list[Any]:
+    fields = dataclasses.fields(tuning_type)
+    axes = [field.metadata.get("choices", (field.default,)) for field in fields]
+    names = [field.name for field in fields]
+    return [tuning_type(**dict(zip(names, row, strict=True))) for row in itertools.product(*axes)]
+
+
+def fields_of(config: Any) -> dict[str, Any]:
+    """A Spec or a Tuning as JSON values."""
+    values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    return {
+        name: value if isinstance(value, int | float) else str(value).removeprefix("torch.")
+        for name, value in values.items()
+    }
+
+
+def label(config: Any) -> str:
+    """The form that the command line accepts."""
+    fields = config if isinstance(config, dict) else fields_of(config)
+    return " ".join(f"{name}={value}" for name, value in fields.items())
+
+
+def differences(a: Any, b: Any) -> int:
+    return sum(x != y for x, y in zip(fields_of(a).values(), fields_of(b).values(), strict=True))
