@@ -2,7 +2,7 @@
 
 from torch_vidrial import testing
 from torch_vidrial.fallback import FallbackError, FallbackWarning
-from torch_vidrial.jit import CompileError
+from torch_vidrial.jit import CompileError, Target
 from torch_vidrial.ops.attention.api import attention
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
 from torch_vidrial.tuning.autotune import TuningWarning, autotune
@@ -20,6 +20,7 @@ __all__ = [
     "FallbackWarning",
     "Kernel",
     "RecordWarning",
+    "Target",
     "TuningWarning",
     "attention",
     "autotune",

@@ -77,7 +77,8 @@ inline abi::Tensor read_tensor(const Parameter& parameter, py::handle tensor, in
 inline bool rows_are_aligned(const Parameter& parameter, const abi::Tensor& raw, int bytes) {
   const int last = parameter.rank - 1;
   bool aligned = reinterpret_cast<uintptr_t>(raw.data) % bytes == 0;
-  for (int dim = 0; dim < last; ++dim) aligned &= raw.stride[dim] * parameter.item_bytes % bytes == 0;
+  for (int dim = 0; dim < last; ++dim)
+    aligned &= raw.stride[dim] * parameter.item_bytes % bytes == 0;
   return aligned && (raw.shape[last] <= 1 || raw.stride[last] == 1);
 }
 

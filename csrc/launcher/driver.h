@@ -10,20 +10,20 @@
 
 namespace vidrial::launcher {
 
-#define VIDRIAL_DRIVER_FUNCTIONS(X)  \
-  X(cuCtxGetDevice)                  \
-  X(cuCtxPopCurrent)                 \
-  X(cuCtxPushCurrent)                \
-  X(cuDeviceGet)                     \
-  X(cuDevicePrimaryCtxRetain)        \
-  X(cuGetErrorName)                  \
-  X(cuGetErrorString)                \
-  X(cuKernelGetFunction)             \
-  X(cuKernelSetAttribute)            \
-  X(cuLaunchKernel)                  \
-  X(cuLibraryGetKernel)              \
-  X(cuLibraryLoadData)               \
-  X(cuTensorMapEncodeTiled)          \
+#define VIDRIAL_DRIVER_FUNCTIONS(X) \
+  X(cuCtxGetDevice)                 \
+  X(cuCtxPopCurrent)                \
+  X(cuCtxPushCurrent)               \
+  X(cuDeviceGet)                    \
+  X(cuDevicePrimaryCtxRetain)       \
+  X(cuGetErrorName)                 \
+  X(cuGetErrorString)               \
+  X(cuKernelGetFunction)            \
+  X(cuKernelSetAttribute)           \
+  X(cuLaunchKernel)                 \
+  X(cuLibraryGetKernel)             \
+  X(cuLibraryLoadData)              \
+  X(cuTensorMapEncodeTiled)         \
   X(cuThreadExchangeStreamCaptureMode)
 
 struct LaunchError : std::runtime_error {
@@ -51,7 +51,7 @@ class Driver {
     cuGetErrorName(result, &name);
     cuGetErrorString(result, &meaning);
     throw LaunchError(std::string("could not ") + action + " " + subject + ": " +
-                             (name ? name : "unknown error") + ", " + (meaning ? meaning : ""));
+                      (name ? name : "unknown error") + ", " + (meaning ? meaning : ""));
   }
 
  private:

@@ -56,10 +56,10 @@ class Kernel {
     const CUfunction function = function_on(guard.device);
     void* pointers[] = {packed};
     py::gil_scoped_release release;  // a launch blocks when the stream's queue is full
-    driver.check(driver.cuLaunchKernel(function, grid[0], grid[1], grid[2], threads, 1, 1,
-                                       shared_bytes, reinterpret_cast<CUstream>(stream), pointers,
-                                       nullptr),
-                 "launch", name);
+    driver.check(
+        driver.cuLaunchKernel(function, grid[0], grid[1], grid[2], threads, 1, 1, shared_bytes,
+                              reinterpret_cast<CUstream>(stream), pointers, nullptr),
+        "launch", name);
     return {};
   }
 

@@ -25,6 +25,7 @@ class Definition:
     tuning: type
     reference: Callable[..., Any]
     valid: Callable[[Any, Any, jit.Target], bool] = lambda spec, tuning, gpu: True
+    promising: Callable[[Any, Any, jit.Target], bool] = lambda spec, tuning, gpu: True
     heuristic: Callable[[Any, jit.Target], Any] | None = None
     capabilities: Sequence[int] | None = None
     mutates: Sequence[str] = ()
@@ -67,8 +68,9 @@ class Definition:
         return headers.local_digest(self.header)[:16]
 
     def tunings(self, spec: Any, gpu: jit.Target) -> list[Any]:
-        """The configs that are worth compiling."""
-        return [t for t in space.every_tuning(self.tuning) if self.valid(spec, t, gpu)]
+        """The configs that a sweep tries."""
+        every = space.every_tuning(self.tuning)
+        return [t for t in every if self.valid(spec, t, gpu) and self.promising(spec, t, gpu)]
 
     def untuned(self, spec: Any, gpu: jit.Target) -> Any:
         if self.heuristic:

@@ -13,6 +13,10 @@ namespace vidrial {
 using bfloat16 = __nv_bfloat16;
 using float16 = __half;
 
+template <class T>
+inline constexpr bool is_half =
+    cuda::std::is_same_v<T, bfloat16> || cuda::std::is_same_v<T, float16>;
+
 inline constexpr float infinity = cuda::std::numeric_limits<float>::infinity();
 
 // One instruction. Results under 2^-126 become zero.
@@ -35,6 +39,15 @@ VIDRIAL_FN uint32_t pack(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   }
   return word;
+}
+
+template <class T>
+VIDRIAL_FN float unpack(uint32_t word, bool high) {
+  if constexpr (cuda::std::is_same_v<T, bfloat16>) {
+    return __uint_as_float(high ? word & 0xffff0000u : word << 16);
+  } else {
+    return __half2float(__ushort_as_half(high ? word >> 16 : word));
+  }
 }
 
 }  // namespace arch

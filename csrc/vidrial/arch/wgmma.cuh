@@ -14,14 +14,18 @@ VIDRIAL_FN void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// An operand in swizzled shared memory. The address has the low bits, so adding bytes / 16 moves it.
+// An operand in swizzled shared memory. The address has the low bits, so adding bytes / 16 moves
+// it.
 struct MatrixDescriptor {
   uint32_t low, high;
 
   VIDRIAL_FN MatrixDescriptor(uint32_t address, int leading_bytes, int stride_bytes,
                               int swizzle_bytes)
       : low((address & 0x3ffff) / 16 | leading_bytes / 16 << 16),
-        high(stride_bytes / 16 | (swizzle_bytes == 128 ? 1u : swizzle_bytes == 64 ? 2u : 3u) << 30) {}
+        high(stride_bytes / 16 | (swizzle_bytes == 128  ? 1u
+                                  : swizzle_bytes == 64 ? 2u
+                                                        : 3u)
+                                     << 30) {}
 
   VIDRIAL_FN uint64_t at(int byte_offset) const {
     uint64_t bits;

@@ -41,7 +41,7 @@ class ForwardConsumer {
 
     while (true) {
       for (int tile = work.key_tiles - 2; tile >= 0; --tile) {
-        step(work, tile, [&] { softmax.template extend<Config::lazy>(scores); });
+        step(work, tile, [&] { softmax.extend(scores); });
         weights = convert<T>(scores);
         softmax.rescale(output);
       }
@@ -72,7 +72,6 @@ class ForwardConsumer {
       turns.pass();
       finish_scores<1>(work, tile);
       weigh_scores();
-      if constexpr (Config::late_wait) values.wait();
       finish_values();
     } else {
       // The weights are dead before the scores exist, which leaves registers for larger tiles.
@@ -208,11 +207,9 @@ struct Forward : ForwardLayouts<Config> {
     RingWriter values(shared.values);
     const unsigned heads = q.size(1), heads_per_key_head = heads / k.size(1);
     const unsigned query_tiles = ceil_div(q.size(2), L::query_tile);
-    const unsigned problems = q.size(0) * heads;
-    const uint64_t key_heads_per_group = max(1, L::keys_per_group / k.size(2));
-    const unsigned group = min(key_heads_per_group * heads_per_key_head, uint64_t(problems));
+    typename L::Schedule schedule(q.size(0) * heads, query_tiles, blockIdx.x, gridDim.x);
 
-    ZigzagSchedule{problems, query_tiles, group}.for_each_job([&](Job job) {
+    while (const Job job = schedule.next()) {
       const int batch = job.problem / heads, head = job.problem % heads;
       const int key_head = head / heads_per_key_head, first_row = job.tile * L::query_tile;
       const int last_row = min(first_row + L::query_tile, q.size(2)) - 1;
@@ -229,7 +226,7 @@ struct Forward : ForwardLayouts<Config> {
         }
         values.push(v, {batch, key_head, tile * L::key_tile, 0});
       }
-    });
+    }
     unroll<Config::warpgroups>([&](int) { queries.push_note({}); });
   }
 };

@@ -16,6 +16,7 @@ template <class Config>
 struct ForwardLayouts {
   using T = typename Config::dtype;
   using Band = conditional_t<Config::causal, CausalBand, FullBand>;
+  using Schedule = conditional_t<Config::balanced, BalancedSchedule, InOrderSchedule>;
   using Team = Roles<Config::warpgroups>;
   static constexpr int query_tile = Config::warpgroups * mma_rows, key_tile = Config::key_tile;
 
@@ -23,10 +24,6 @@ struct ForwardLayouts {
   // The products skip that padding.
   static constexpr int head_cols = round_up(Config::head_size, 32);
   static constexpr int value_cols = round_up(Config::value_size, 32);
-
-  // How many keys, with their values, a group of the schedule keeps in the L2 cache.
-  static constexpr int keys_per_group =
-      (Config::group_mib << 20) / ((Config::head_size + Config::value_size) * sizeof(T));
 
   // Tensors are (batch, head, position, feature).
   using Queries = Tma<const T, 4, mma_rows, head_cols>;
@@ -59,9 +56,14 @@ struct ForwardLayouts {
   static constexpr void describe(Facts& facts) {
     facts.number("query tile", query_tile);
     facts.number("consumer registers", Team::trades_registers ? Team::consumer_registers : 255);
+    facts.number("query ring bytes", sizeof(QueryRing));
+    facts.number("key ring bytes", sizeof(KeyRing));
+    facts.number("value ring bytes", sizeof(ValueRing));
     facts.layout<typename Queries::Tile>("queries");
     facts.layout<typename Keys::Tile>("keys");
     facts.layout<typename Values::Tile>("values");
+    if constexpr (Config::staged_output) facts.layout<OutputTile>("staged output");
+    if constexpr (Config::queries_in_registers) facts.layout<QueryFragment>("held queries");
     facts.layout<Scores>("scores");
     facts.layout<Weights>("weights");
     facts.layout<Output>("output");

@@ -25,9 +25,9 @@ class OnlineSoftmax {
   }
 
   // Turns a further tile into weights. Call `rescale` before adding them to the output.
-  template <bool Lazy> VIDRIAL_FN void extend(Scores& scores) {
+  VIDRIAL_FN void extend(Scores& scores) {
     moved = false;
-    if (!Lazy || any_lane(may_pass_limit(scores))) move_anchors(scores);
+    if (any_lane(may_pass_limit(scores))) move_anchors(scores);
     exponentiate(scores);
   }
 
@@ -94,7 +94,7 @@ class OnlineSoftmax {
     for_each_element<P>(
         [&](Element e) { scores[e] = fast_exp2(fmaf(scores[e], scale, -offset[e])); });
     fold_rows(sum, scores, Sum{});
-    pin(scores);  // or the compiler moves this work out from under the product that hides it
+    pin(scores);  // or the compiler puts this work off until the next product has to wait for it
   }
 
   float scale;

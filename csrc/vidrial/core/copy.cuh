@@ -9,9 +9,10 @@
 namespace vidrial {
 namespace detail {
 
-template <class T, int Count>
+// In whole words where it can be, so that narrow values stay packed.
+template <class T, int Count, class Word = conditional_t<Count * sizeof(T) % 4 == 0, uint32_t, T>>
 struct alignas(Count * sizeof(T)) Vector {
-  T values[Count];
+  Word words[Count * sizeof(T) / sizeof(Word)];
 };
 
 template <class T, class P, int Contiguous>
@@ -98,7 +99,7 @@ VIDRIAL_FN void load(Fragment<T, P>& x, SharedView<T, Rows, Cols, Offsets, Swizz
     detail::for_each_four_matrices<P>(
         x.words(), from, [](uint32_t* words, uint32_t at) { arch::load_matrices(words, at); });
   } else {
-    constexpr int width = detail::vector_width<T, P, decltype(from)::row_major ? Swizzle : 1>;
+    constexpr int width = detail::vector_width < T, P, decltype(from)::row_major ? Swizzle : 1 > ;
     detail::for_each_vector<width, P>(x.values, [&](T* registers, Place p) {
       detail::read_vector<width>(registers, detail::shared_pointer<T>(from, p));
     });
@@ -112,7 +113,7 @@ VIDRIAL_FN void store(SharedView<T, Rows, Cols, Offsets, Swizzle> to, const Frag
     detail::for_each_four_matrices<P>(
         x.words(), to, [](const uint32_t* words, uint32_t at) { arch::store_matrices(at, words); });
   } else {
-    constexpr int width = detail::vector_width<T, P, decltype(to)::row_major ? Swizzle : 1>;
+    constexpr int width = detail::vector_width < T, P, decltype(to)::row_major ? Swizzle : 1 > ;
     detail::for_each_vector<width, P>(x.values, [&](const T* registers, Place p) {
       detail::write_vector<width>(detail::shared_pointer<T>(to, p), registers);
     });

@@ -13,6 +13,9 @@ struct Element {
 template <class T, class P>
 struct Fragment {
   using Partition = P;
+  // Touching half a word makes the compiler unpack it, right behind its load. That doubles the
+  // registers and waits for the load, so `fill` and `convert` work on pairs.
+  static constexpr bool paired = sizeof(T) == 2 && P::values % 2 == 0;
   alignas(4) T values[P::values];
 
   VIDRIAL_FN T& operator[](Element e) { return values[e.value]; }
@@ -26,7 +29,7 @@ template <class T, int Slots>
 struct RowValues {
   T values[Slots];
 
-  VIDRIAL_FN RowValues() {}
+  RowValues() = default;
   VIDRIAL_FN explicit RowValues(T value) {
     unroll<Slots>([&](int slot) { values[slot] = value; });
   }
@@ -69,16 +72,23 @@ VIDRIAL_FN Place place_of(Element e) {
 
 template <class T, class P>
 VIDRIAL_FN void fill(Fragment<T, P>& x, T value) {
-  for_each_element<P>([&](Element e) { x[e] = value; });
+  if constexpr (Fragment<T, P>::paired) {
+    unsigned short bits;
+    memcpy(&bits, &value, sizeof(bits));
+    unroll<P::values / 2>([&](int i) { x.words()[i] = bits * 0x10001u; });
+  } else {
+    for_each_element<P>([&](Element e) { x[e] = value; });
+  }
 }
 
 template <class To, class From, class P>
 VIDRIAL_FN Fragment<To, P> convert(const Fragment<From, P>& x) {
   Fragment<To, P> y;
-  constexpr bool half = is_same_v<To, bfloat16> || is_same_v<To, float16>;
-  if constexpr (half && is_same_v<From, float> && P::values % 2 == 0) {
+  if constexpr (is_same_v<From, float> && is_half<To> && Fragment<To, P>::paired) {
     unroll<P::values / 2>(
         [&](int i) { y.words()[i] = arch::pack<To>(x.values[2 * i], x.values[2 * i + 1]); });
+  } else if constexpr (is_same_v<To, float> && is_half<From> && Fragment<From, P>::paired) {
+    unroll<P::values>([&](int i) { y.values[i] = arch::unpack<From>(x.words()[i / 2], i % 2); });
   } else {
     for_each_element<P>([&](Element e) { y[e] = static_cast<To>(x[e]); });
   }

@@ -20,8 +20,8 @@ namespace detail {
 // The two strides of a descriptor, for a view whose columns are K. The hardware steps over groups
 // of eight swizzled lines, and, when those lines run along M or N, also from panel to panel.
 template <class View>
-inline constexpr int descriptor_stride = View::row_major ? View::bytes_to(8, 0)
-                                                         : View::bytes_to(0, 8);
+inline constexpr int descriptor_stride =
+    View::row_major ? View::bytes_to(8, 0) : View::bytes_to(0, 8);
 template <class View>
 inline constexpr int descriptor_leading = View::row_major ? 16 : View::bytes_to(View::panel, 0);
 

@@ -22,17 +22,44 @@ VIDRIAL_FN void fold_rows(PerRow<float, P>& partial, const Fragment<float, P>& x
   for_each_element<P>([&](Element e) { partial[e] = op(partial[e], x[e]); });
 }
 
+namespace detail {
+
+// The warps whose numbers differ only in WarpBits share their rows.
+template <class P, int WarpBits, class Op>
+VIDRIAL_FN void combine_warps(PerRow<float, P>& partial, Op op) {
+  __shared__ PerRow<float, P> of_warp[32];
+  const int warp = threadIdx.x / warp_threads;
+  if (lane_index() == 0) of_warp[warp] = partial;
+  __syncthreads();
+  partial = PerRow<float, P>(Op::identity);
+  unroll<WarpBits + 1>([&](int bits) {
+    if (bits & ~WarpBits) return;
+    for_each_row<P>(
+        [&](Element e) { partial[e] = op(partial[e], of_warp[warp & ~WarpBits | bits][e]); });
+  });
+  __syncthreads();
+}
+
+}  // namespace detail
+
 // Gives all the threads that share a row the result for the whole row.
+// If a row spans several warps, every thread of the block must call it.
 template <class P, class Op>
 VIDRIAL_FN PerRow<float, P> combine_threads(PerRow<float, P> partial, Op op) {
-  static_assert(P::row_sharing_bits < warp_threads, "a row must lie within one warp");
+  constexpr int lane_bits = P::row_sharing_bits % warp_threads;
+  constexpr int warp_bits = P::row_sharing_bits / warp_threads;
+  static_assert(P::rows << cute::popcount(P::row_sharing_bits) == P::threads * P::slots,
+                "the threads that share a row must be a power of two");
+  static_assert(P::threads % warp_threads == 0 && (warp_bits == 0 || lane_bits == 31),
+                "a reduction needs whole warps, and a row that spans warps needs all of each");
   for_each_row<P>([&](Element e) {
     unroll<5>([&](int bit) {
-      if (P::row_sharing_bits >> bit & 1) {
+      if (lane_bits >> bit & 1) {
         partial[e] = op(partial[e], __shfl_xor_sync(~0u, partial[e], 1 << bit));
       }
     });
   });
+  if constexpr (warp_bits != 0) detail::combine_warps<P, warp_bits>(partial, op);
   return partial;
 }
 

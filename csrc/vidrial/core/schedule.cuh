@@ -1,4 +1,6 @@
-// Deals the tiles of many problems to a persistent grid, with no counter in memory.
+// Schedules deal the tiles of many problems to a persistent grid, with no counter in memory.
+// Each block calls next() until it gives a false Job. A grid of at most problems * tiles blocks
+// leaves no block without one.
 #pragma once
 
 #include <vidrial/core/layout.cuh>
@@ -6,39 +8,66 @@
 namespace vidrial {
 
 struct Job {
-  int problem, tile;
+  int problem = -1, tile = 0;
+
+  constexpr VIDRIAL_FN explicit operator bool() const { return problem >= 0; }
 };
 
-// For tiles whose cost grows evenly with their number, as under a causal mask; equal costs are a
-// special case. Problems run in groups that share the L2 cache. A group is sorted by cost, and the
-// groups alternate between rising and falling, the last one falling. Blocks take jobs left to
-// right, then right to left, so that the slopes cancel and all blocks finish together.
-struct ZigzagSchedule {
-  unsigned problems, tiles, group_size;
+// For tiles of equal cost. A problem's tiles run at the same time, and so share the L2 cache.
+class InOrderSchedule {
+ public:
+  constexpr VIDRIAL_FN InOrderSchedule(unsigned problems, unsigned tiles, unsigned block,
+                                       unsigned blocks)
+      : problems(problems), tiles(tiles), blocks(blocks), index(block) {}
 
-  constexpr VIDRIAL_FN unsigned jobs() const { return problems * tiles; }
-
-  constexpr VIDRIAL_FN Job job(unsigned index) const {
-    // Counted from the end, the one short group comes first in time, where it unbalances least.
-    const unsigned from_end = jobs() - 1 - index;
-    const unsigned group = from_end / (group_size * tiles), within = from_end % (group_size * tiles);
-    const unsigned remaining = problems - group * group_size;
-    const unsigned members = remaining < group_size ? remaining : group_size;
-    const unsigned level = within / members;
-    return {int(remaining - 1 - within % members), int(group % 2 ? tiles - 1 - level : level)};
+  constexpr VIDRIAL_FN Job next() {
+    const unsigned problem = index / tiles, tile = index % tiles;
+    index += blocks;
+    return problem < problems ? Job{int(problem), int(tile)} : Job{};
   }
 
-  static constexpr VIDRIAL_FN unsigned index(unsigned round, unsigned block, unsigned blocks) {
-    return round * blocks + (round % 2 ? blocks - 1 - block : block);
+ private:
+  unsigned problems, tiles, blocks, index;
+};
+
+// For tiles whose cost grows evenly with their number, as under a causal mask. Most problems go in
+// order, a dear tile paired with a cheap one. The last few are dealt singly, dearest first, to fill
+// the gaps. Blocks take turns left to right, then right to left, so that this slope cancels.
+class BalancedSchedule {
+ public:
+  constexpr VIDRIAL_FN BalancedSchedule(unsigned problems, unsigned tiles, unsigned block,
+                                        unsigned blocks)
+      : problems(problems), tiles(tiles), block(block), blocks(blocks) {
+    const unsigned wanted_singly = (3 * blocks / 2 + tiles - 1) / tiles;
+    paired = problems > wanted_singly ? problems - wanted_singly : 0;
+    paired -= paired * tiles % 2;
   }
 
-  // Calls f(job) for each job of this block. A grid of at most jobs() gives every block one.
-  template <class F>
-  VIDRIAL_FN void for_each_job(F&& f) const {
-    for (unsigned round = 0; index(round, blockIdx.x, gridDim.x) < jobs(); ++round) {
-      f(job(index(round, blockIdx.x, gridDim.x)));
+  constexpr VIDRIAL_FN Job next() {
+    const unsigned turn = round * blocks + (round % 2 ? blocks - 1 - block : block);
+    const unsigned pairs = paired * tiles / 2;
+    if (turn < pairs) {
+      const Job job = folded(2 * turn + half);
+      round += half, half ^= 1;
+      return job;
     }
+    ++round;
+    const unsigned rank = (turn - pairs) / (problems - paired);
+    const unsigned problem = paired + (turn - pairs) % (problems - paired);
+    return rank < tiles ? Job{int(problem), int(tiles - 1 - rank)} : Job{};
   }
+
+ private:
+  // Last, first, second last, second, ... With an odd count every other problem runs backwards,
+  // which pairs the middle tiles with each other.
+  constexpr VIDRIAL_FN Job folded(unsigned index) const {
+    const unsigned problem = index / tiles;
+    const unsigned place = problem * tiles % 2 ? tiles - 1 - index % tiles : index % tiles;
+    return {int(problem), int(place % 2 ? place / 2 : tiles - 1 - place / 2)};
+  }
+
+  unsigned problems, tiles, block, blocks;
+  unsigned paired = 0, round = 0, half = 0;
 };
 
 }  // namespace vidrial

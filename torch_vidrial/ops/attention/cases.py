@@ -32,14 +32,9 @@ def example(
 
 
 TABLE_CASES: list[dict[str, Any]] = [
-    {
-        "head_size": head_size,
-        "causal": causal,
-        "length": length,
-        "batch": 16384 // length,
-        "heads": 2048 // head_size,
-    }
-    for head_size in TABLE_HEAD_SIZES
+    {"head_size": size, "causal": causal, "length": length, "batch": batch, "heads": 2048 // size}
+    for size in TABLE_HEAD_SIZES
     for causal in (False, True)
-    for length in (512, 2048, 8192)
+    # The first is too small to fill the GPU. The others have 16,384 tokens.
+    for batch, length in ((1, 256), (32, 512), (8, 2048), (2, 8192))
 ]

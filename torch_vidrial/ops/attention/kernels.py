@@ -1,7 +1,6 @@
 """The configs of the forward kernel, csrc/vidrial/attention/forward.cuh."""
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,6 +12,9 @@ REVISION = 1
 
 ROWS_PER_WARPGROUP = 64
 TABLE_HEAD_SIZES = (64, 96, 128, 192, 256)
+_KEY_TILES = (128, 96, 80, 64, 48)
+# A consumer thread's registers, less the 32 that addresses and the softmax take.
+_TILE_REGISTERS = {1: 223, 2: 208, 3: 128, 4: 80}
 
 
 @dataclass(frozen=True)
@@ -26,30 +28,73 @@ class Spec:
 
 @dataclass(frozen=True)
 class Tuning:
-    warpgroups: int = choices(2, 3, 1)
-    key_tile: int = choices(128, 64, 80, 96, 112, 160, 176, 192)
-    stages: int = choices(2, 3)
+    warpgroups: int = choices(2, 3, 4, 1)  # each takes 64 queries
+    key_tile: int = choices(*_KEY_TILES)
+    stages: int = choices(2, 3)  # of keys, and of values
     query_stages: int = choices(1, 2)
     queries_in_registers: bool = choices(False, True)
-    staged_output: bool = choices(False, True)
-    overlap: bool = choices(True, False)
-    take_turns: bool = choices(True, False)
-    group_mib: int = choices(16, 4)
-    late_wait: bool = choices(True)
-    lazy: bool = choices(True)
+    staged_output: bool = choices(True, False)  # through shared memory and TMA
+    overlap: bool = choices(True, False)  # a warpgroup starts both its products together
+    take_turns: bool = choices(True, False)  # warpgroups use the tensor cores in rotation
+    balanced: bool = choices(False, True)  # the schedule pairs long causal rows with short ones
+
+
+def shared_bytes_at_most(spec: Spec, tuning: Tuning) -> int:
+    """Pruning needs this before there is a binary to ask."""
+    head, value = (-(-size // 32) * 32 for size in (spec.head_size, spec.value_size))
+    rows = ROWS_PER_WARPGROUP * tuning.warpgroups
+    elements = rows * (tuning.query_stages * head + tuning.staged_output * value)
+    elements += tuning.stages * tuning.key_tile * (head + value)
+    return 2 * elements + 3 * 1024  # each ring's barriers are padded to the tiles' alignment
+
+
+def _tile_registers(spec: Spec, tuning: Tuning) -> int:
+    floats = tuning.key_tile + spec.value_size
+    halves = tuning.overlap * tuning.key_tile + tuning.queries_in_registers * spec.head_size
+    return floats // 2 + halves // 4
 
 
 def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
-    return spec.aligned_output or not tuning.staged_output
+    return (
+        (spec.aligned_output or not tuning.staged_output)
+        and shared_bytes_at_most(spec, tuning) <= gpu.shared_bytes
+        and _tile_registers(spec, tuning) <= _TILE_REGISTERS.get(tuning.warpgroups, 0)
+    )
+
+
+def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
+    """Each of these choices wins on some shapes, but two together hardly ever do."""
+    larger_tiles = sum(
+        valid(spec, replace(tuning, key_tile=tile), gpu)
+        for tile in _KEY_TILES
+        if tile > tuning.key_tile
+    )
+    unusual = [
+        larger_tiles > 0,
+        not tuning.staged_output and valid(spec, replace(tuning, staged_output=True), gpu),
+        not tuning.overlap,
+        not tuning.take_turns,
+        tuning.balanced != spec.causal,
+        tuning.warpgroups == 1,
+    ]
+    pointless = [
+        tuning.key_tile < 64 and larger_tiles > 0,
+        tuning.queries_in_registers and tuning.query_stages > 1,
+        tuning.balanced and not spec.causal,
+    ]
+    return sum(unusual) <= 1 and not any(pointless)
 
 
 def heuristic(spec: Spec, gpu: Target) -> Tuning:
-    return Tuning(key_tile=128 if max(spec.head_size, spec.value_size) <= 128 else 64)
+    tunings = (
+        Tuning(key_tile=tile, staged_output=staged, balanced=spec.causal)
+        for tile in _KEY_TILES
+        for staged in (True, False)
+    )
+    return next(tuning for tuning in tunings if valid(spec, tuning, gpu))
 
 
 def table_spec(spec: Spec) -> Spec:
     """The Spec in the shipped table whose configs this one borrows: the next larger in size."""
     size = next(n for n in TABLE_HEAD_SIZES if n >= max(spec.head_size, spec.value_size))
-    return dataclasses.replace(
-        spec, dtype=torch.bfloat16, head_size=size, value_size=size, aligned_output=True
-    )
+    return replace(spec, dtype=torch.bfloat16, head_size=size, value_size=size, aligned_output=True)

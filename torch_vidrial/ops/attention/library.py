@@ -39,6 +39,7 @@ def _unsupported(q: Tensor, v: Tensor) -> str | None:
     capabilities=[90],
     tuning=kernels.Tuning,
     valid=kernels.valid,
+    promising=kernels.promising,
     heuristic=kernels.heuristic,
     revision=kernels.REVISION,
     table=Path(__file__).with_name("table.json"),
