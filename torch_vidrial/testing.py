@@ -42,7 +42,9 @@ def check_configs(kernel: Kernel, *inputs: Any, tunings: Iterable[Any] | None = 
     if not chosen:
         raise AssertionError(f"{kernel.definition.name} has no config to check for this call")
     if failures:
-        raise AssertionError(f"{len(failures)} of {len(chosen)} configs failed:" + "".join(failures))
+        raise AssertionError(
+            f"{len(failures)} of {len(chosen)} configs failed:" + "".join(failures)
+        )
     return len(chosen)
 
 

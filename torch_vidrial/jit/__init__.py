@@ -1,6 +1,13 @@
 """From a header and a config to a launch. Nothing here knows any particular kernel."""
 
-from torch_vidrial._launcher import LaunchError
+try:
+    from torch_vidrial._launcher import LaunchError
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"{__path__[0]} lies in a checkout whose launcher is not built. "
+        "Run `pip install -e .` there, or start Python in another folder."
+    ) from error
+
 from torch_vidrial.jit.binary import Binary
 from torch_vidrial.jit.build import CompileError, build, build_many
 from torch_vidrial.jit.launch import Launcher

@@ -4,7 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from torch_vidrial import settings
@@ -55,7 +55,7 @@ def _compile_in_worker(name: str, source: str, options: list[str]) -> tuple[byte
     return result
 
 
-def build_many(programs: Iterable[Program]) -> Iterator[Binary | CompileError]:
+def build_many(programs: Iterable[Program]) -> Generator[Binary | CompileError, None, None]:
     """Builds on every core, and yields in order. Closing the iterator cancels what has not begun.
 
     NVRTC's front end does not run in parallel threads, so each compile gets a process.

@@ -70,7 +70,7 @@ def _walk(
         if entry in visited:
             continue
         visited.add(entry)
-        roots = [beside, *folders] if beside else folders
+        roots = [Path(beside), *folders] if beside else folders
         paths = (os.path.join(root, os.fsdecode(name)) for root in roots)
         path = next(filter(os.path.isfile, paths), None)
         if path is None:

@@ -16,9 +16,13 @@ def _checked(status: int, *values: Any) -> Any:
 
 
 def version() -> tuple[int, int]:
-    from cuda.bindings import nvrtc
+    try:
+        from cuda.bindings import nvrtc
 
-    major, minor = _checked(*nvrtc.nvrtcVersion())
+        major, minor = _checked(*nvrtc.nvrtcVersion())
+    except (ImportError, RuntimeError) as error:
+        advice = "pip install 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc>=13,<14'"
+        raise RuntimeError(f"NVRTC cannot be loaded ({error}): {advice}") from error
     return major, minor
 
 

@@ -77,7 +77,12 @@ class Program:
 
     def key(self) -> str:
         """A hash of all that decides the binary. It reads the headers as they are now."""
-        parts = (self.source, self.flags, nvrtc.version(), headers.digest(self.source, self.folders))
+        parts = (
+            self.source,
+            self.flags,
+            nvrtc.version(),
+            headers.digest(self.source, self.folders),
+        )
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     def request(self) -> tuple[str, str, list[str]]:

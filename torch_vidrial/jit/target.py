@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -24,7 +25,7 @@ class Target:
 
 @functools.cache
 def target_of(device_index: int) -> Target:
-    gpu = torch.cuda.get_device_properties(device_index)
+    gpu: Any = torch.cuda.get_device_properties(device_index)
     return Target(
         gpu.name,
         10 * gpu.major + gpu.minor,

@@ -53,7 +53,9 @@ class Session:
             try:
                 return self._tune(kernel, inputs, call, device, start + self._seconds_left)
             except torch.OutOfMemoryError:
-                _warn(f"{kernel.name} is not tuned for {dict(call.sizes)}: its check ran out of memory")
+                _warn(
+                    f"{kernel.name} is not tuned for {dict(call.sizes)}: the check is out of memory"
+                )
                 return False
             finally:
                 self._seconds_left -= time.monotonic() - start
@@ -61,7 +63,7 @@ class Session:
     def _tune(
         self, kernel: Definition, inputs: Sequence[Any], call: Call[Any], device: int, until: float
     ) -> bool:
-        title = f"{kernel.name} {space.label(dict(call.sizes))}"
+        title = f"{kernel.name} {space.label(call.sizes)}"
         with ProgressBar(title, self._progress) as bar, undisturbed(device):
             result = sweep(kernel, inputs, bar, deadline=until)
         wrong = [outcome for outcome in result.outcomes if outcome.status == "wrong"]
@@ -70,7 +72,9 @@ class Session:
             _warn(f"{len(wrong)} configs of {title} are wrong, and were not chosen:{listed}")
         if result.record is None:
             first = result.outcomes[0]
-            raise RuntimeError(f"no config of {title} works; the first {first.status}: {first.detail}")
+            raise RuntimeError(
+                f"no config of {title} works; the first {first.status}: {first.detail}"
+            )
         records.save(result.record)
         self.records.append(result.record)
         return True

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,11 +45,17 @@ class Definition:
             raise ValueError(f'a kernel\'s name must look like "library::op", not {self.name!r}')
         if not self.header.is_file():
             raise FileNotFoundError(f"the header of {self.name}, {self.header}, does not exist")
-        if not (dataclasses.is_dataclass(self.tuning) and self.tuning.__hash__):
+        if not (dataclasses.is_dataclass(self.tuning) and issubclass(self.tuning, Hashable)):
             raise TypeError(f"the tuning of {self.name} must be a frozen dataclass")
         for each in dataclasses.fields(self.tuning):
             if each.default is dataclasses.MISSING:
                 raise TypeError(f"the Tuning field {each.name} needs values: use tv.choices(...)")
+            # Records hold these as JSON, and are matched to the fields by type.
+            types = {type(value) for value in each.metadata.get("choices", [each.default])}
+            if types not in ({int}, {bool}, {float}):
+                raise TypeError(
+                    f"the Tuning field {each.name} must be all int, all bool or all float"
+                )
 
     @functools.cached_property
     def template(self) -> jit.Template:

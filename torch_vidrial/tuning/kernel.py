@@ -14,6 +14,8 @@ from torch_vidrial.tuning.call import Call, tensors_in
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.runner import Runner
 
+_defined: dict[str, list["Kernel"]] = {}
+
 
 class Kernel:
     """Calling it calls `op`, the registered PyTorch operator."""
@@ -21,6 +23,10 @@ class Kernel:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         self.op = registration.register(definition, self._run)
+        # Defining a name again, as a notebook does, destroys the op that earlier objects hold.
+        for earlier in _defined.setdefault(definition.name, []):
+            earlier.op = self.op
+        _defined[definition.name].append(self)
         self.__doc__ = definition.plan.__doc__
         self._chosen: dict[Any, Runner] = {}
         self._runner = functools.cache(self._compile)
@@ -83,7 +89,11 @@ class Kernel:
         if gap := fallback.toolchain_gap():
             return gap
         gpu = jit.target_of(device)
-        return None if self.definition.covers(gpu) else f"it has no kernel for {gpu.model} ({gpu.arch})"
+        return (
+            None
+            if self.definition.covers(gpu)
+            else f"it has no kernel for {gpu.model} ({gpu.arch})"
+        )
 
 
 def kernel(

@@ -39,6 +39,10 @@ class Record:
     complete: bool  # false when a time budget cut the sweep short
     measured: str  # ISO 8601, in UTC
 
+    def key(self) -> tuple[Any, ...]:
+        sizes = sorted(self.spec.items()), sorted(self.bucket.items())
+        return self.kernel, self.revision, self.gpu, *sizes
+
 
 def _parse(entry: Any) -> Record:
     values = {}

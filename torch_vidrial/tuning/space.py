@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -20,18 +21,18 @@ def every_tuning(tuning_type: type) -> list[Any]:
 
 
 def fields_of(config: Any) -> dict[str, Any]:
-    """A Spec or a Tuning as JSON values."""
-    values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    """A Spec, a Tuning or a mapping, as JSON values."""
+    if not isinstance(config, Mapping):
+        config = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
     return {
         name: value if isinstance(value, int | float) else str(value).removeprefix("torch.")
-        for name, value in values.items()
+        for name, value in config.items()
     }
 
 
 def label(config: Any) -> str:
     """The form that the command line accepts."""
-    fields = config if isinstance(config, dict) else fields_of(config)
-    return " ".join(f"{name}={value}" for name, value in fields.items())
+    return " ".join(f"{name}={value}" for name, value in fields_of(config).items())
 
 
 def differences(a: Any, b: Any) -> int:

@@ -70,6 +70,8 @@ class Race(Generic[Name]):
                 events[name].append((start, _event()))
         torch.cuda.synchronize()
         return {
-            name: 1e3 * statistics.median(a.elapsed_time(b) for a, b in pairs) / self._graphs[name][1]
+            name: 1e3
+            * statistics.median(a.elapsed_time(b) for a, b in pairs)
+            / self._graphs[name][1]
             for name, pairs in events.items()
         }

@@ -71,7 +71,9 @@ def check_mask(name: str, mask: Tensor, q: Tensor, scores_shape: tuple[int, ...]
         raise TypeError(f"{name} must be bool or floating-point, not {mask.dtype}")
     pairs = zip(reversed(mask.shape), reversed(scores_shape), strict=False)
     if mask.dim() > len(scores_shape) or any(have != 1 and have != want for have, want in pairs):
-        raise ValueError(f"{name} of shape {tuple(mask.shape)} does not broadcast to {scores_shape}")
+        raise ValueError(
+            f"{name} of shape {tuple(mask.shape)} does not broadcast to {scores_shape}"
+        )
 
 
 def check_per_sequence(name: str, integers: Tensor, q: Tensor, rank: int) -> None:

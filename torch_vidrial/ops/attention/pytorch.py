@@ -1,9 +1,11 @@
 """The attention op on PyTorch's own kernels: the fallback, and the peers of a sweep."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_vidrial.ops.attention import reference
 
@@ -56,8 +58,8 @@ def fused(
 
 
 def on_back_end(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
-    def peer(*inputs: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, name)):
-            return fused(*inputs)  # type: ignore[arg-type]
+    def peer(*inputs: Any) -> tuple[Tensor, Tensor]:
+        with sdpa_kernel(getattr(SDPBackend, name)):
+            return fused(*inputs)
 
     return peer
