@@ -53,7 +53,9 @@ def backward_example(device: str, rows: int = 32768, cols: int = 4096) -> tuple[
     return torch.randn_like(x), x, weight, eps
 
 
-def backward_reference(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def backward_reference(
+    grad: Tensor, x: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
     grad, x, weight = (t.to(torch.promote_types(x.dtype, torch.float32)) for t in (grad, x, weight))
     scale = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
     unit, weighted = x * scale, grad * weight

@@ -1,0 +1,37 @@
+"""The shapes of the attention benchmark, as arguments of the op's example."""
+
+from typing import Any
+
+Shape = dict[str, Any]
+
+
+def _shape(batch: int, heads: int, length: int, head_size: int, **more: Any) -> Shape:
+    return {"batch": batch, "heads": heads, "length": length, "head_size": head_size, **more}
+
+
+SUITES: dict[str, dict[str, Shape]] = {
+    # 16,384 tokens, and heads x head size = 2,048.
+    "grid": {
+        f"d{size} n{length} {'causal' if causal else 'full'}": _shape(
+            16384 // length, 2048 // size, length, size, causal=causal
+        )
+        for size in (64, 128, 256)
+        for causal in (False, True)
+        for length in (512, 2048, 8192, 16384)
+    },
+    # None of these is among the shapes that the shipped table was measured on.
+    "models": {
+        "llama3-8b 8k": _shape(1, 32, 8192, 128, key_heads=8, causal=True),
+        "llama3-8b prompt 700": _shape(1, 32, 700, 128, key_heads=8, causal=True),
+        "gpt2": _shape(16, 12, 1024, 64, causal=True),
+        "vit-b 197": _shape(128, 12, 197, 64),
+        "siglip 729": _shape(16, 16, 729, 72),
+        "sd1.5 4096": _shape(4, 8, 4096, 40),
+        "flux 4608": _shape(1, 24, 4608, 128),
+    },
+}
+
+
+def flops(shape: Shape) -> float:
+    scores = shape["batch"] * shape["heads"] * shape["length"] ** 2
+    return float(4 * shape["head_size"] * scores * (0.5 if shape.get("causal") else 1))

@@ -1,0 +1,131 @@
+"""Runs a Llama-style transformer over a text file, with PyTorch's attention and with ours.
+
+The model reads bytes and has seeded random weights, so nothing is downloaded.
+"""
+
+import argparse
+import pydoc_data.topics
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import torch_vidrial as tv
+from torch_vidrial.cli import main as command_line
+
+WIDTH, HEADS, KEY_HEADS, HEAD_SIZE, LAYERS = 1024, 8, 2, 128, 4
+Attention = Callable[..., Tensor]
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias=False)
+    nn.init.normal_(layer.weight, std=inputs**-0.5)
+    return layer
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], -1)
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(WIDTH, eps=1e-6, elementwise_affine=False)
+        self.qkv = linear(WIDTH, (HEADS + 2 * KEY_HEADS) * HEAD_SIZE)
+        self.merge = linear(HEADS * HEAD_SIZE, WIDTH)
+        self.up, self.down = linear(WIDTH, 6 * WIDTH), linear(3 * WIDTH, WIDTH)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:
+        heads = self.qkv(self.norm(x)).unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2)
+        q, k, v = heads.split([HEADS, KEY_HEADS, KEY_HEADS], 1)
+        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        mixed = attention(q, k, v, is_causal=True, enable_gqa=True)
+        x = x + self.merge(mixed.transpose(1, 2).flatten(2))
+        gate, value = self.up(self.norm(x)).chunk(2, -1)
+        return x + self.down(F.silu(gate) * value)
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(256, WIDTH)
+        nn.init.normal_(self.embedding.weight, std=0.02)  # small, so that attention matters
+        self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
+        self.head = nn.Sequential(nn.RMSNorm(WIDTH, eps=1e-6), linear(WIDTH, 256))
+
+    def forward(self, tokens: Tensor, attention: Attention) -> Tensor:
+        x = self.embedding(tokens)
+        speeds = 10_000 ** -torch.linspace(0, 1, HEAD_SIZE // 2, device=x.device)
+        angles = torch.arange(tokens.shape[1], device=x.device)[:, None] * speeds
+        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        for block in self.blocks:
+            x = block(x, cos, sin, attention)
+        return self.head(x).float()
+
+
+def milliseconds(run: Callable[[], Tensor]) -> float:
+    start = time.perf_counter()
+    run()[0, 0, 0].item()  # waits for the GPU
+    return 1e3 * (time.perf_counter() - start)
+
+
+@torch.no_grad()
+def main() -> int:
+    on_gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__)
+    manual = Path(pydoc_data.topics.__file__)
+    parser.add_argument(
+        "file", type=Path, nargs="?", default=manual, help="default: Python's manual"
+    )
+    parser.add_argument("--context", type=int, default=32768 if on_gpu else 256, help="in bytes")
+    options = parser.parse_args()
+    try:
+        text = options.file.read_bytes()[: max(options.context, 0)]
+    except OSError as error:
+        parser.error(f"{options.file} cannot be read: {error.strerror}")
+    if not text:
+        parser.error("the file is empty, or --context is not positive")
+
+    torch.manual_seed(0)
+    device = "cuda" if on_gpu else "cpu"
+    tokens = torch.tensor([list(text)], device=device)
+    model = Transformer().to(device, torch.bfloat16)
+    where = torch.cuda.get_device_name() if on_gpu else "the CPU"
+    print(
+        f"{LAYERS} layers in bfloat16 over {len(text):,} bytes of {options.file.name}, on {where}"
+    )
+
+    runs = {
+        "PyTorch": lambda: model(tokens, F.scaled_dot_product_attention),
+        "vidrial": lambda: model(tokens, tv.scaled_dot_product_attention),
+    }
+    theirs, ours = (run() for run in runs.values())
+    difference = ((ours - theirs).norm() / theirs.norm()).item()
+    same = (ours.argmax(-1) == theirs.argmax(-1)).float().mean().item()
+    print(f"agreement: logits differ by {difference:.2%}; {same:.1%} of the predictions are equal")
+
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for turn in range(20 if on_gpu else 2):
+        for name in sorted(runs, reverse=bool(turn % 2)):
+            times[name].append(milliseconds(runs[name]))
+    for name, samples in times.items():
+        print(f"{name} attention: {statistics.median(samples):.1f} ms for the whole model")
+
+    if not on_gpu:
+        print(
+            "\nThere is no GPU, so vidrial ran its PyTorch reference. On Hopper it would run this:"
+        )
+        call = f"batch=1 heads={HEADS} length={len(text)} head_size={HEAD_SIZE} causal=true"
+        if command_line(["explain", "attention", *call.split(), "--brief"]):
+            return 1
+    return 0 if difference < 0.05 else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
