@@ -1,6 +1,7 @@
 """`tv.kernel`: the door through which built-in kernels and users' kernels become ops."""
 
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -34,7 +35,9 @@ class Kernel:
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         if self.definition.backward and registration.in_forward_mode():
-            return registration.differentiate_in_pytorch(self.definition, *inputs, **named)
+            bound = inspect.signature(self.definition.plan).bind(*inputs, **named)
+            bound.apply_defaults()
+            return registration.differentiate_in_pytorch(self.definition, *bound.args)
         return self.op(*inputs, **named)
 
     def run_with(self, tuning: Any, *inputs: Any) -> Any:

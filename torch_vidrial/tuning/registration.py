@@ -41,16 +41,16 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def differentiate_in_pytorch(kernel: Definition, *inputs: Any, **named: Any) -> Any:
+def differentiate_in_pytorch(kernel: Definition, *inputs: Any) -> Any:
     """An op with no derivative of its own would silently give none, so PyTorch runs it instead."""
-    kernel.plan(*inputs, **named)  # for its checks
-    if not tensors_in([*inputs, *named.values()])[0].is_cuda:
-        return kernel.reference(*inputs, **named)
+    kernel.plan(*inputs)  # for its checks
+    if not tensors_in(inputs)[0].is_cuda:
+        return kernel.reference(*inputs)
     if in_forward_mode():  # which PyTorch's fused kernels lack too
         fallback.announce(kernel.name, "it has no forward-mode derivative")
-        return kernel.reference(*inputs, **named)
+        return kernel.reference(*inputs)
     fallback.announce(kernel.name, "gradients are needed, and it has no backward kernel")
-    return (kernel.fallback or kernel.reference)(*inputs, **named)
+    return (kernel.fallback or kernel.reference)(*inputs)
 
 
 def register(kernel: Definition, run: Callable[..., Any]) -> torch._ops.OpOverload:

@@ -1,5 +1,6 @@
 """The attention op on PyTorch's own kernels: the fallback, and the peers of a sweep."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +14,19 @@ from torch_vidrial.ops.attention import reference
 sdpa = torch.nn.functional.scaled_dot_product_attention
 
 
-def causal_mask(q: Tensor, k: Tensor, top_left: bool) -> Tensor:
+def _causal_mask(q: Tensor, k: Tensor, top_left: bool) -> Tensor:
     rows, keys = q.shape[-2], k.shape[-2]
     position = torch.arange(rows, device=q.device)[:, None] + (0 if top_left else keys - rows)
     return torch.arange(keys, device=q.device) <= position
 
 
-def no_lse(q: Tensor) -> Tensor:
+def _both(mask: Tensor | None, keep: Tensor) -> Tensor:
+    if mask is None:
+        return keep
+    return mask & keep if mask.dtype == torch.bool else mask.where(keep, -math.inf)
+
+
+def _no_lse(q: Tensor) -> Tensor:
     return q.new_empty(0, dtype=torch.float32)
 
 
@@ -33,7 +40,35 @@ def formula(
     return_lse: bool = False,
 ) -> tuple[Tensor, Tensor]:
     out, lse = reference.attention(q, k, v, causal=causal, top_left=top_left, scale=scale)
-    return out, lse.float() if return_lse else no_lse(q)
+    return out, lse.float() if return_lse else _no_lse(q)
+
+
+def masked(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    causal: bool,
+    top_left: bool,
+    scale: float | None,
+) -> Tensor:
+    """PyTorch's SDPA, but the formula for what its fused kernels lack or get wrong."""
+    rows, keys = q.shape[2], k.shape[2]
+    if (
+        keys == 0
+        or (causal and not top_left and rows > keys)
+        or dropout_p == 1
+        or (scale is not None and scale <= 0)
+        or (mask is not None and mask.dtype not in (torch.bool, q.dtype))
+    ):
+        options: dict[str, Any] = {"mask": mask, "dropout_p": dropout_p, "scale": scale}
+        return reference.attention(q, k, v, causal=causal, top_left=top_left, **options)[0]
+    if causal and (mask is not None or (not top_left and rows != keys)):
+        mask, causal = _both(mask, _causal_mask(q, k, top_left)), False
+    if q.shape[1] == k.shape[1]:
+        return sdpa(q, k, v, mask, dropout_p, causal, scale=scale)
+    return sdpa(q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=True)
 
 
 def fused(
@@ -45,16 +80,9 @@ def fused(
     scale: float | None = None,
     return_lse: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """PyTorch's SDPA, but the formula for what its fused kernels lack or get wrong."""
-    rows, keys = q.shape[2], k.shape[2]
-    shifted = causal and not top_left and rows != keys
-    row_without_key = keys == 0 or (shifted and rows > keys)
-    if return_lse or row_without_key or (scale is not None and scale <= 0):
+    if return_lse:
         return formula(q, k, v, causal, top_left, scale, return_lse)
-    mask = causal_mask(q, k, top_left) if shifted else None
-    grouped = bool(q.shape[1] != k.shape[1])
-    out = sdpa(q, k, v, mask, is_causal=causal and not shifted, scale=scale, enable_gqa=grouped)
-    return out, no_lse(q)
+    return masked(q, k, v, None, 0.0, causal, top_left, scale), _no_lse(q)
 
 
 def on_back_end(name: str) -> Callable[..., tuple[Tensor, Tensor]]:

@@ -1,8 +1,5 @@
 """`tv.scaled_dot_product_attention`: PyTorch's contract, on the attention op."""
 
-import math
-
-import torch
 from torch import Tensor
 
 from torch_vidrial import fallback
@@ -52,17 +49,17 @@ def scaled_dot_product_attention(
         attn_mask, is_causal = None, True
     if attn_mask is not None:
         checks.check_mask("attn_mask", attn_mask, q, (*leading, rows, keys))
+        attn_mask = _with_rank(attn_mask, q.dim())
+        if q.dim() > 4:
+            attn_mask = attn_mask.expand(*q.shape[:-3], -1, -1, -1).flatten(0, -4)
 
+    q, k, v = (x.flatten(0, -4) for x in (q, k, v))
     if attn_mask is None and dropout_p == 0:
-        q, k, v = (x.flatten(0, -4) for x in (q, k, v))
         out = forward.op(q, k, v, is_causal, top_left, scale)[0]
     else:
         _announce(q, "no kernel takes " + ("dropout_p" if attn_mask is None else "attn_mask"))
-        if is_causal and (attn_mask is not None or not top_left):
-            attn_mask, is_causal = _both(attn_mask, pytorch.causal_mask(q, k, top_left)), False
-        mask = None if attn_mask is None else _with_rank(attn_mask, q.dim())
-        grouped = bool(q.shape[-3] != k.shape[-3])
-        out = pytorch.sdpa(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
+        checks.check_scale(scale)
+        out = pytorch.masked(q, k, v, attn_mask, dropout_p, is_causal, top_left, scale)
     return out.view(*leading, rows, v.shape[-1])
 
 
@@ -73,12 +70,6 @@ def _announce(query: Tensor, reason: str) -> None:
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:
     return x[(None,) * (rank - x.dim())]
-
-
-def _both(mask: Tensor | None, keep: Tensor) -> Tensor:
-    if mask is None:
-        return keep
-    return mask & keep if mask.dtype == torch.bool else mask.where(keep, -math.inf)
 
 
 def _is_top_left(bias: object, rows: int, keys: int) -> bool:

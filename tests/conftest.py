@@ -1,0 +1,56 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_vidrial as tv
+from torch_vidrial import fallback, jit
+
+
+def pytest_configure(config):
+    os.environ["TORCH_VIDRIAL_STRICT"] = "1"
+    torch.set_num_threads(1)  # pytest-xdist has the cores
+    if "TORCH_VIDRIAL_CACHE" not in os.environ:  # workers inherit it, and so share their kernels
+        cache = os.environ["TORCH_VIDRIAL_CACHE"] = tempfile.mkdtemp(prefix="vidrial-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+@pytest.fixture(autouse=True)
+def _prepared(request):
+    if request.node.get_closest_marker("gpu"):
+        if not torch.cuda.is_available() or jit.target_of(0).capability != 90:
+            pytest.skip("needs a Hopper GPU")
+        tv.testing.poison_free_memory()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_VIDRIAL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def no_records(tmp_path, monkeypatch):
+    """A cache with tuning records of its own, which shares the compiled kernels."""
+    kernels = Path(os.environ["TORCH_VIDRIAL_CACHE"], "kernels").resolve()
+    kernels.mkdir(parents=True, exist_ok=True)
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/kernels").symlink_to(kernels)
+    monkeypatch.setenv("TORCH_VIDRIAL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def lenient(monkeypatch):
+    """Fallbacks warn, each as if for the first time."""
+    monkeypatch.setenv("TORCH_VIDRIAL_STRICT", "0")
+    monkeypatch.setattr(fallback, "_announced", set())

@@ -1,0 +1,88 @@
+"""The forward's tuning space and its shipped table."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+from support import HOPPER, qkv
+
+import torch_vidrial as tv
+from torch_vidrial import jit
+from torch_vidrial.ops.attention import kernels
+from torch_vidrial.ops.attention.library import forward
+from torch_vidrial.tuning import selection, space
+
+KERNEL = forward.definition
+table_specs = pytest.mark.parametrize(
+    ("size", "causal"), [(size, c) for size in kernels.TABLE_HEAD_SIZES for c in (False, True)]
+)
+
+
+def planned(**case):
+    return KERNEL.plan(*KERNEL.example_inputs("meta", case))
+
+
+def assert_compiles_cleanly(spec, tuning):
+    binary = jit.build(KERNEL.template.program(HOPPER, spec, tuning))
+    assert binary.slowdowns == [], (spec, tuning)
+    assert 0 <= kernels.shared_bytes_at_most(spec, tuning) - binary.facts["shared_bytes"] < 3072
+
+
+@table_specs
+def test_shipped_configs_compile_cleanly(size, causal):
+    spec = planned(head_size=size, causal=causal).spec
+    for tuning in selection.reachable(KERNEL, spec, HOPPER):
+        assert_compiles_cleanly(spec, tuning)
+
+
+@pytest.mark.parametrize(
+    ("size", "value_size", "dtype"),
+    [(40, 40, torch.float16), (72, 72, torch.bfloat16), (192, 128, torch.bfloat16),
+     (7, 7, torch.float16), (250, 250, torch.float16), (128, 128, torch.float16)],
+)  # fmt: skip
+def test_borrowed_configs_compile_cleanly(size, value_size, dtype):
+    call = planned(head_size=size, value_size=value_size, dtype=dtype, causal=True)
+    assert_compiles_cleanly(call.spec, selection.choose(KERNEL, call, HOPPER).tuning)
+
+
+def test_the_table_covers_its_cases_at_this_revision(no_records):
+    for case in KERNEL.cases:
+        call = planned(**case)
+        choice = selection.choose(KERNEL, call, HOPPER)
+        assert choice.origin == "the shipped table", case
+        assert choice.record.bucket == call.bucket() and choice.record.complete
+
+
+def test_every_spec_gets_a_valid_config():
+    for size in range(16, 257, 16):
+        for value_size in (1, 8, 100, 128, 200, 256):
+            call = planned(head_size=size, value_size=value_size)
+            assert kernels.valid(call.spec, selection.choose(KERNEL, call, HOPPER).tuning, HOPPER)
+
+
+def test_a_hundred_lengths_need_a_handful_of_kernels():
+    lengths = random.Random(0).sample(range(1, 100_000), 100)
+    calls = [planned(batch=1, length=length) for length in lengths]
+    assert len({(c.spec, selection.choose(KERNEL, c, HOPPER).tuning) for c in calls}) <= 4
+
+
+def ragged_inputs(size, causal):
+    return *qkv("cuda", 5, 14, 530, size, keys=461, key_heads=7), causal, False, None, True
+
+
+@pytest.mark.gpu
+@table_specs
+def test_shipped_configs_are_right(size, causal):
+    inputs = ragged_inputs(size, causal)
+    tunings = selection.reachable(KERNEL, KERNEL.plan(*inputs).spec, HOPPER)
+    assert tv.testing.check_configs(forward, *inputs, tunings=tunings) >= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("field", dataclasses.fields(kernels.Tuning), ids=lambda field: field.name)
+def test_changing_one_field_gives_another_right_kernel(field):
+    base = kernels.Tuning(key_tile=64)
+    tunings = [dataclasses.replace(base, **{field.name: v}) for v in field.metadata["choices"]]
+    assert {space.differences(tuning, base) for tuning in tunings} == {0, 1}
+    assert tv.testing.check_configs(forward, *ragged_inputs(64, True), tunings=tunings) > 1

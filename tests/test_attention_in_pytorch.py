@@ -1,0 +1,170 @@
+"""The attention op under torch.compile, CUDA graphs, streams and threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import assert_attention, bottom_right, kernels_launched, qkv, run_python
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import torch_vidrial as tv
+
+gpu = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def causal_sdpa(q, k, v):
+    return tv.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+@pytest.mark.parametrize("options", [(), (True, False, 0.2, True)])
+def test_opcheck(device, options):
+    q, k, v = qkv(device, rows=20, keys=30, key_heads=2)
+    report = torch.library.opcheck(
+        torch.ops.vidrial.attention.default, (q, k, v.mT.contiguous().mT, *options)
+    )
+    assert set(report.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("function", [causal_sdpa, lambda *x: tv.attention(*x, causal=True)])
+def test_one_dynamic_graph_serves_every_size(device, function):
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
+    for batch, rows in [(3, 70), (5, 33), (7, 300)]:
+        q, k, v = qkv(device, batch, 4, rows, key_heads=2)
+        assert_attention(compiled(q, k, v), q, k, v, is_causal=True, enable_gqa=True)
+    assert counter.frame_count == 1
+    assert "vidrial.attention" in counter.graphs[0].code
+
+
+@pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
+@pytest.mark.parametrize("case", ["mask", "gradients", "float32", "window"])
+def test_fallbacks_compile_whole(device, lenient, case):
+    q, k, v = qkv(device, rows=32, dtype=torch.float32 if case == "float32" else torch.bfloat16)
+    keep = bottom_right(q, k)
+    functions = {
+        "mask": lambda q: tv.scaled_dot_product_attention(q, k, v, keep),
+        "window": lambda q: tv.attention(q, k, v, window=(None, 0)),
+    }
+    function = functions.get(case, lambda q: causal_sdpa(q, k, v))
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    out = compiled(q.requires_grad_(case == "gradients"))
+    assert_attention(out, q, k, v, keep)
+    if case == "gradients":
+        gradients = (torch.autograd.grad(y.sum(), q) for y in (out, function(q)))
+        torch.testing.assert_close(*gradients)
+
+
+def test_export(device):
+    class Model(torch.nn.Module):
+        forward = staticmethod(causal_sdpa)
+
+    inputs = tuple(qkv(device))
+    with torch.no_grad():
+        program = torch.export.export(Model(), inputs)
+    assert "vidrial.attention" in program.graph_module.code
+    assert torch.equal(program.module()(*inputs), causal_sdpa(*inputs))
+
+
+def test_inference_mode_and_frozen_leaves(device):
+    q, k, v = qkv(device)
+    with torch.inference_mode():
+        assert_attention(tv.attention(q.clone(), k, v), q, k, v)
+    with torch.no_grad():
+        assert_attention(tv.attention(torch.nn.Parameter(q), k, v), q, k, v)
+
+
+@gpu
+def test_a_model_s_layout_takes_one_launch_and_no_memory():
+    packed = torch.randn(2, 500, 3, 8, 64, device="cuda", dtype=torch.bfloat16)
+    q, k, v = packed.permute(2, 0, 3, 1, 4)
+    causal_sdpa(q, k, v)
+    assert kernels_launched(lambda: causal_sdpa(q, k, v)) == ["vidrial_attention"]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = causal_sdpa(q, k, v)
+    assert torch.cuda.max_memory_allocated() - before == out.nbytes
+    assert out.transpose(1, 2).is_contiguous()
+
+
+@gpu
+def test_nothing_synchronises():
+    inputs = qkv("cuda", size=7)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out = causal_sdpa(*inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_attention(out, *inputs, is_causal=True)
+
+
+@gpu
+def test_graph_replays_read_new_inputs():
+    inputs, graph = qkv("cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = causal_sdpa(*inputs)
+    for _ in range(3):
+        for x in inputs:
+            x.normal_()
+        graph.replay()
+        assert_attention(out, *inputs, is_causal=True)
+
+
+@gpu
+def test_reduce_overhead():
+    compiled = torch.compile(causal_sdpa, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        inputs = qkv("cuda")
+        assert_attention(compiled(*inputs), *inputs, is_causal=True)
+
+
+@gpu
+def test_the_first_call_may_come_inside_a_capture(empty_cache):
+    script = """if True:
+        import torch, torch_vidrial as tv
+        x = torch.randn(2, 4, 200, 64, device="cuda", dtype=torch.bfloat16)
+        graph = torch.cuda.CUDAGraph()
+        with tv.autotune() as session, torch.cuda.graph(graph):
+            out = tv.attention(x, x, x)
+        graph.replay()
+        expected = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+        print(len(session.records), torch.allclose(out, expected, atol=0.04))
+    """
+    assert run_python("-c", script).split()[-2:] == ["0", "True"]
+    assert len(list(empty_cache.rglob("*.zip"))) == 1
+
+
+@gpu
+def test_it_runs_on_the_current_stream():
+    q, k, v = qkv("cuda")
+    late = torch.zeros_like(v)
+    causal_sdpa(q, k, late)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        out = causal_sdpa(q, k, late.copy_(v))
+    torch.cuda.synchronize()
+    assert_attention(out, q, k, v, is_causal=True)
+
+
+@gpu
+def test_threads_that_have_no_context():
+    inputs = [qkv("cuda") for _ in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        outputs = list(pool.map(lambda x: causal_sdpa(*x), inputs))
+    for out, each in zip(outputs, inputs, strict=True):
+        assert_attention(out, *each, is_causal=True)
+
+
+@gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_device_that_is_not_current():
+    q, k, v = qkv("cuda:1")
+    assert_attention(causal_sdpa(q, k, v), q, k, v, is_causal=True)
+    assert torch.cuda.current_device() == 0
+    with pytest.raises(ValueError, match="one device"):
+        causal_sdpa(q, k.to("cuda:0"), v)
