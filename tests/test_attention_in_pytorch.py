@@ -34,10 +34,12 @@ def test_opcheck(device, options):
 def test_one_dynamic_graph_serves_every_size(device, function):
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
+    compiled(*qkv(device, 3, 4, 70, key_heads=2))
     for batch, rows in [(3, 70), (5, 33), (7, 300)]:
         q, k, v = qkv(device, batch, 4, rows, key_heads=2)
-        assert_attention(compiled(q, k, v), q, k, v, is_causal=True, enable_gqa=True)
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("fail_on_recompile"):
+            out = compiled(q, k, v)
+        assert_attention(out, q, k, v, is_causal=True, enable_gqa=True)
     assert "vidrial.attention" in counter.graphs[0].code
 
 
