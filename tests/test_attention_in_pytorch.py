@@ -6,8 +6,11 @@ import pytest
 import torch
 from support import assert_attention, bottom_right, kernels_launched, qkv, run_python
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_vidrial as tv
+from torch_vidrial.ops.attention.library import forward
 
 gpu = pytest.mark.gpu
 
@@ -40,7 +43,7 @@ def test_one_dynamic_graph_serves_every_size(device, function):
         with torch.compiler.set_stance("fail_on_recompile"):
             out = compiled(q, k, v)
         assert_attention(out, q, k, v, is_causal=True, enable_gqa=True)
-    assert "vidrial.attention" in counter.graphs[0].code
+    assert "vidrial.attention" in counter.graphs[-1].code
 
 
 @pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
@@ -78,6 +81,49 @@ def test_inference_mode_and_frozen_leaves(device):
         assert_attention(tv.attention(q.clone(), k, v), q, k, v)
     with torch.no_grad():
         assert_attention(tv.attention(torch.nn.Parameter(q), k, v), q, k, v)
+
+
+@gpu
+def test_observers_see_the_op():
+    seen, inputs = [], qkv("cuda")
+
+    def record(self, func, types, args=(), kwargs=None):
+        seen.append(func)
+        return func(*args, **(kwargs or {}))
+
+    class Functions(TorchFunctionMode):
+        __torch_function__ = record
+
+    class Dispatches(TorchDispatchMode):
+        __torch_dispatch__ = record
+
+    for mode in (Functions(), Dispatches()):
+        seen.clear()
+        with mode:
+            causal_sdpa(*inputs)
+        assert torch.ops.vidrial.attention.default in seen
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        causal_sdpa(*inputs)
+    assert "vidrial::attention" in [event.name for event in profile.events()]
+
+
+@gpu
+def test_the_shortcut_past_the_dispatcher(monkeypatch):
+    q, k, v = qkv("cuda")
+    expected = forward.op(q, k, v)[0]
+    zeros = torch._efficientzerotensor(v.shape, dtype=v.dtype, device="cuda")
+    assert not tv.attention(q, k, zeros).any()
+    with pytest.raises(RuntimeError, match="causal"):
+        tv.attention(q, k, v, causal="yes")
+    monkeypatch.setattr(forward, "op", None)
+    for mode in (torch.enable_grad(), torch.inference_mode()):
+        with mode:
+            assert torch.equal(tv.attention(q, k, v), expected)
+
+
+def test_vmap(device):
+    q, k, v = (x.unflatten(0, (3, 2)) for x in qkv(device, batch=6))
+    assert_attention(torch.vmap(causal_sdpa)(q, k, v), q, k, v, is_causal=True)
 
 
 @gpu

@@ -16,7 +16,7 @@ class Call(Generic[Result]):
     """`Call(result)` alone launches nothing, as for an empty input."""
 
     result: Result
-    """What the op returns: a new tensor, a tuple of them, or None."""
+    """What the op returns: a new tensor, a tuple or list of them, or None."""
     spec: Any = None
     """A frozen dataclass of what is computed. Each distinct Spec is compiled separately."""
     arguments: tuple[Any, ...] = ()

@@ -63,6 +63,11 @@ class Definition:
         return jit.Template(name, self.header, self.struct)
 
     @functools.cached_property
+    def defaults(self) -> tuple[Any, ...]:
+        """One for each parameter. The dispatcher drops trailing arguments that equal theirs."""
+        return tuple(p.default for p in inspect.signature(self.plan).parameters.values())
+
+    @functools.cached_property
     def mutated_positions(self) -> list[int]:
         names = list(inspect.signature(self.plan).parameters)
         return [names.index(name) for name in self.mutates]

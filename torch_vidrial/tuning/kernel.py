@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_vidrial import fallback, jit
-from torch_vidrial.tuning import autotune, registration, selection
+from torch_vidrial.tuning import autotune, registration, selection, shortcut
 from torch_vidrial.tuning.call import Call, tensors_in
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.runner import Runner
@@ -19,22 +19,26 @@ _defined: dict[str, list["Kernel"]] = {}
 
 
 class Kernel:
-    """Calling it calls `op`, the registered PyTorch operator."""
+    """Calling it has the effect of calling `op`, the registered PyTorch operator."""
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         self.op = registration.register(definition, self._run)
         # Defining a name again, as a notebook does, destroys the op that earlier objects hold.
         for earlier in _defined.setdefault(definition.name, []):
-            earlier.op = self.op
+            earlier.op, earlier._exact_types = self.op, []
         _defined[definition.name].append(self)
+        self._exact_types: list[set[type]] = shortcut.exact_types(self.op)
         self.__doc__ = definition.plan.__doc__
         self._chosen: dict[Any, Runner] = {}
         self._runner = functools.cache(self._compile)
         self._device_gap = functools.cache(self._find_device_gap)
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
-        if self.definition.backward and registration.in_forward_mode():
+        eager = not torch.compiler.is_compiling()
+        if eager and not named and shortcut.applies(inputs, self._exact_types):
+            return self._run(*inputs)
+        if self.definition.backward and shortcut.in_forward_mode():
             bound = inspect.signature(self.definition.plan).bind(*inputs, **named)
             bound.apply_defaults()
             return registration.differentiate_in_pytorch(self.definition, *bound.args)
@@ -52,6 +56,7 @@ class Kernel:
 
     def _run(self, *inputs: Any) -> Any:
         call = self.definition.plan(*inputs)
+        inputs += self.definition.defaults[len(inputs) :]
         first = inputs[0] if isinstance(inputs[0], torch.Tensor) else tensors_in(inputs)[0]
         if not first.is_cuda:
             self._fill(call, self.definition.reference(*inputs))
@@ -67,7 +72,7 @@ class Kernel:
     def _launch(self, call: Call[Any], inputs: tuple[Any, ...], device: int) -> None:
         if autotune.sessions and autotune.sessions[-1].meet(self.definition, inputs, call, device):
             self._chosen.clear()
-        key = (device, call.spec, *call.bucket().values())
+        key = (device, call.spec, *[(size - 1).bit_length() for size in call.sizes.values()])
         runner = self._chosen.get(key)
         if runner is None:
             gpu = jit.target_of(device)

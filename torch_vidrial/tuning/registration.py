@@ -1,17 +1,16 @@
 """Registers a kernel with PyTorch's dispatcher: schema, fake implementation and autograd."""
 
-import functools
 import inspect
 import typing
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from torch_vidrial import fallback
 from torch_vidrial.tuning.call import Call, tensors_in
 from torch_vidrial.tuning.definition import Definition
+from torch_vidrial.tuning.shortcut import in_forward_mode
 
 # A library's registrations last as long as it does.
 _libraries: dict[str, torch.library.Library] = {}
@@ -37,10 +36,6 @@ def _schema(kernel: Definition) -> str:
     return torch.library.infer_schema(prototype, mutates_args=kernel.mutates)
 
 
-def in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
-
-
 def differentiate_in_pytorch(kernel: Definition, *inputs: Any) -> Any:
     """An op with no derivative of its own would silently give none, so PyTorch runs it instead."""
     kernel.plan(*inputs)  # for its checks
@@ -61,21 +56,17 @@ def register(kernel: Definition, run: Callable[..., Any]) -> torch._ops.OpOverlo
     library = _libraries[kernel.name] = torch.library.Library(namespace, "FRAGMENT")
     library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     op: torch._ops.OpOverload = getattr(getattr(torch.ops, namespace), name).default
-    defaults = [p.default for p in inspect.signature(kernel.plan).parameters.values()]
-
-    def with_defaults(f: Callable[..., Any]) -> Callable[..., Any]:
-        # The dispatcher drops trailing arguments that equal their defaults.
-        return lambda *inputs: f(*inputs, *defaults[len(inputs) :])
-
-    in_pytorch = with_defaults(functools.partial(differentiate_in_pytorch, kernel))
-    library.impl(name, with_defaults(run), "CompositeExplicitAutograd")
+    library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, lambda *inputs: kernel.plan(*inputs).result, lib=library)
 
     def autograd(keys: Any, *inputs: Any) -> Any:
         if in_forward_mode() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
-            return in_pytorch(*inputs)
+            return differentiate_in_pytorch(kernel, *inputs, *kernel.defaults[len(inputs) :])
+        keys = keys & torch._C._after_autograd_keyset
         with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keys & torch._C._after_autograd_keyset, *inputs)
+            if keys.highestPriorityTypeId() == torch.DispatchKey.CUDA:  # nothing lies between
+                return run(*inputs)
+            return op.redispatch(keys, *inputs)
 
     if kernel.backward:
         torch.library.register_autograd(

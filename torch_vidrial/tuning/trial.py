@@ -23,6 +23,7 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 
 class Trial:
     def __init__(self, kernel: Definition, inputs: Sequence[Any]) -> None:
+        inputs = (*inputs, *kernel.defaults[len(inputs) :])
         self.kernel, self._inputs = kernel, _map_tensors(torch.Tensor.detach, inputs)
         self.device = tensors_in(self._inputs)[0].get_device()
         if self.device < 0:

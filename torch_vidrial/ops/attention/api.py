@@ -46,8 +46,8 @@ def attention(
     }
     variants = {name: value for name, value in variants.items() if value is not None}
     if not variants:
-        out, lse = forward.op(q, k, v, causal, False, scale, return_lse)
-        return (out, lse) if return_lse else out
+        result: list[Tensor] = forward(q, k, v, causal, False, scale, return_lse)
+        return (result[0], result[1]) if return_lse else result[0]
 
     checks.check_tensors(q, k, v, paged=page_table is not None)
     checks.check_scale(scale)

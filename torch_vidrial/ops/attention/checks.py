@@ -7,8 +7,7 @@ from torch import Tensor
 _LARGEST_SCALE = 1e38
 
 
-def check_alike(q: Tensor, k: Tensor, v: Tensor) -> None:
-    """What holds at every rank."""
+def _check_alike(q: Tensor, k: Tensor, v: Tensor) -> None:
     if not q.dtype == k.dtype == v.dtype or not q.is_floating_point():
         raise TypeError(
             "query, key and value must have one floating-point dtype, but have "
@@ -19,28 +18,33 @@ def check_alike(q: Tensor, k: Tensor, v: Tensor) -> None:
             "query, key and value must be on one device, but are on "
             f"{q.device}, {k.device} and {v.device}"
         )
-    if q.shape[-1] != k.shape[-1]:
-        raise ValueError(f"query has head size {q.shape[-1]}, but key has {k.shape[-1]}")
-    if k.shape[-2] != v.shape[-2]:
-        raise ValueError(f"key has length {k.shape[-2]}, but value has length {v.shape[-2]}")
 
 
-def check_tensors(q: Tensor, k: Tensor, v: Tensor, paged: bool = False) -> None:
-    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    if not len(q_shape) == len(k_shape) == len(v_shape) == 4:
+def check_tensors(q: Tensor, k: Tensor, v: Tensor, paged: bool = False) -> tuple[int, ...]:
+    """Returns the batch size, the heads, queries and keys, and the head and value sizes."""
+    try:
+        batch, heads, rows, head_size = q.shape
+        key_batch, key_heads, keys, key_size = k.shape
+        value_batch, value_heads, values, value_size = v.shape
+    except ValueError:
         raise ValueError(
             "query, key and value must be (batch, heads, length, head size), but have shapes "
-            f"{tuple(q_shape)}, {tuple(k_shape)} and {tuple(v_shape)}"
-        )
-    check_alike(q, k, v)
-    if k_shape[0] != v_shape[0] or not (paged or q_shape[0] == k_shape[0]):
+            f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
+        ) from None
+    _check_alike(q, k, v)
+    if head_size != key_size:
+        raise ValueError(f"query has head size {head_size}, but key has {key_size}")
+    if keys != values:
+        raise ValueError(f"key has length {keys}, but value has length {values}")
+    if key_batch != value_batch or not (paged or batch == key_batch):
         raise ValueError(
             "query, key and value must have one batch size, but have "
-            f"{q_shape[0]}, {k_shape[0]} and {v_shape[0]}"
+            f"{batch}, {key_batch} and {value_batch}"
         )
-    if k_shape[1] != v_shape[1]:
-        raise ValueError(f"key has {k_shape[1]} heads, but value has {v_shape[1]}")
-    check_grouping(q_shape[1], k_shape[1], "key")
+    if key_heads != value_heads:
+        raise ValueError(f"key has {key_heads} heads, but value has {value_heads}")
+    check_grouping(heads, key_heads, "key")
+    return batch, heads, rows, keys, head_size, value_size
 
 
 def check_grouping(query_heads: int, heads: int, name: str) -> None:

@@ -3,6 +3,7 @@
 import functools
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,19 +18,13 @@ _LOG2_E = math.log2(math.e)
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 # Positions, their differences and tile counts are 32-bit in the kernel.
 _LARGEST_COUNT = 1 << 30
+_DTYPES = (torch.bfloat16, torch.float16)
 
-_spec = functools.cache(kernels.Spec)
 
-
-def _unsupported(q: Tensor, v: Tensor) -> str | None:
-    (batch, heads, rows, head_size), (_, _, keys, value_size) = q.shape, v.shape
-    if q.dtype != torch.bfloat16 and q.dtype != torch.float16:
-        return f"its kernels take bfloat16 and float16, not {q.dtype}"
-    if not 0 < head_size <= 256 or value_size > 256:
-        return f"its kernels take head sizes from 1 to 256, not {head_size} and {value_size}"
-    if value_size == 0 or max(rows, keys, batch * heads * (rows // 64 + 1)) > _LARGEST_COUNT:
-        return f"its kernels do not take the shapes {tuple(q.shape)} and {tuple(v.shape)}"
-    return None
+@functools.cache
+def _spec(dtype: torch.dtype, head_size: int, value_size: int, causal: bool) -> kernels.Spec:
+    padded_head, padded_value = (-(-size // 16) * 16 for size in (head_size, value_size))
+    return kernels.Spec(dtype, padded_head, padded_value, causal, value_size % 8 == 0)
 
 
 @kernel(
@@ -61,45 +56,57 @@ def forward(
     top_left: bool = False,
     scale: float | None = None,
     return_lse: bool = False,
-) -> Call[tuple[Tensor, Tensor]]:
-    """The output, and the log-sum-exp, which is empty unless `return_lse`."""
-    checks.check_tensors(q, k, v)
+) -> Call[list[Tensor]]:
+    """The output and, with `return_lse`, the log-sum-exp."""
+    batch, heads, rows, keys, head_size, value_size = checks.check_tensors(q, k, v)
     checks.check_scale(scale)
-    (batch, heads, rows, head_size), (_, _, keys, value_size) = q.shape, v.shape
 
     # Always (batch, length, heads, size) in memory, so that merging the heads copies nothing.
-    width = max(value_size, 1)
-    strides = (rows * heads * width, width, heads * width, 1)
+    strides = (rows * heads * value_size, value_size, heads * value_size, 1)
     out = q.new_empty_strided((batch, heads, rows, value_size), strides)
-    lse = q.new_empty((batch, heads, rows) if return_lse else (0,), dtype=torch.float32)
-    if not isinstance(batch * heads * rows * keys * head_size * value_size, int):
-        return Call((out, lse))  # tracing with symbolic sizes, which must not be specialised
+    lse = q.new_empty((batch, heads, rows), dtype=torch.float32) if return_lse else None
+    result = [out] if lse is None else [out, lse]
 
-    if batch * heads * rows == 0:
-        return Call((out, lse))
+    problems = batch * heads
+    # Sizes are symbolic under torch.compile, where any test of one would specialise the graph.
+    if not isinstance(problems + rows + keys + head_size + value_size, int) or problems * rows == 0:
+        return Call(result)
     if keys == 0:
-        return Call((out.zero_(), lse.fill_(-math.inf)))
-    if reason := _unsupported(q, v):
-        return Call((out, lse), unsupported=reason)
+        return Call([out.zero_()] if lse is None else [out.zero_(), lse.fill_(-math.inf)])
+    if q.dtype not in _DTYPES:
+        return Call(result, unsupported=f"its kernels take bfloat16 and float16, not {q.dtype}")
+    if not (0 < head_size <= 256 and 0 < value_size <= 256):
+        reason = f"its kernels take head sizes from 1 to 256, not {head_size} and {value_size}"
+        return Call(result, unsupported=reason)
+    if max(rows, keys, problems * (rows // 64 + 1)) > _LARGEST_COUNT:
+        return Call(result, unsupported="a length, or the number of tiles, is over 2^30")
 
     # The kernel finds a row's largest score before it scales, so its scale must be positive.
     scale = default_scale(head_size) if scale is None else scale
     if scale <= 0:
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
+    scale, diagonal = max(scale * _LOG2_E, _SMALLEST_SCALE), 0 if top_left else keys - rows
 
     def grid(tuning: kernels.Tuning, gpu: Target) -> int:
         query_tiles = -(-rows // (tuning.warpgroups * kernels.ROWS_PER_WARPGROUP))
-        return min(gpu.multiprocessors, batch * heads * query_tiles)
+        return min(gpu.multiprocessors, problems * query_tiles)
 
-    padded_sizes = -(-head_size // 16) * 16, -(-value_size // 16) * 16
     return Call(
-        (out, lse),
-        _spec(q.dtype, *padded_sizes, causal, value_size % 8 == 0),
-        (
-            *(q, k, v, out, lse if return_lse else None),
-            max(scale * _LOG2_E, _SMALLEST_SCALE),
-            0 if top_left else keys - rows,
-        ),
+        result,
+        _spec(q.dtype, head_size, value_size, causal),
+        (q, k, v, out, lse, scale, diagonal),
         grid,
-        {"queries": rows, "keys": keys, "heads": batch * heads},
+        {"queries": rows, "keys": keys, "heads": problems},
     )
+
+
+@torch.library.register_vmap(forward.op)
+def _fold_into_batch(
+    info: Any, dims: tuple[int | None, ...], q: Tensor, k: Tensor, v: Tensor, *options: Any
+) -> tuple[list[Tensor], list[int]]:
+    q, k, v = (
+        x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
+        for x, dim in zip((q, k, v), dims, strict=False)
+    )
+    result = forward.op(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *options)
+    return [x.unflatten(0, q.shape[:2]) for x in result], [0] * len(result)

@@ -26,10 +26,6 @@ def _both(mask: Tensor | None, keep: Tensor) -> Tensor:
     return mask & keep if mask.dtype == torch.bool else mask.where(keep, -math.inf)
 
 
-def _no_lse(q: Tensor) -> Tensor:
-    return q.new_empty(0, dtype=torch.float32)
-
-
 def formula(
     q: Tensor,
     k: Tensor,
@@ -38,9 +34,9 @@ def formula(
     top_left: bool = False,
     scale: float | None = None,
     return_lse: bool = False,
-) -> tuple[Tensor, Tensor]:
+) -> list[Tensor]:
     out, lse = reference.attention(q, k, v, causal=causal, top_left=top_left, scale=scale)
-    return out, lse.float() if return_lse else _no_lse(q)
+    return [out, lse.float()] if return_lse else [out]
 
 
 def masked(
@@ -79,14 +75,14 @@ def fused(
     top_left: bool = False,
     scale: float | None = None,
     return_lse: bool = False,
-) -> tuple[Tensor, Tensor]:
+) -> list[Tensor]:
     if return_lse:
         return formula(q, k, v, causal, top_left, scale, return_lse)
-    return masked(q, k, v, None, 0.0, causal, top_left, scale), _no_lse(q)
+    return [masked(q, k, v, None, 0.0, causal, top_left, scale)]
 
 
-def on_back_end(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
-    def peer(*inputs: Any) -> tuple[Tensor, Tensor]:
+def on_back_end(name: str) -> Callable[..., list[Tensor]]:
+    def peer(*inputs: Any) -> list[Tensor]:
         with sdpa_kernel(getattr(SDPBackend, name)):
             return fused(*inputs)
 

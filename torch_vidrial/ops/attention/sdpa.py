@@ -30,12 +30,9 @@ def scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     q, k, v = as_autocast_would(query, key, value)
-    if attn_mask is None and dropout_p == 0 and q.dim() == k.dim() == v.dim() == 4:
-        (batch, heads, _, _), (key_batch, key_heads, _, _) = q.shape, k.shape
-        in_op_form = batch == key_batch == v.shape[0] and key_heads == v.shape[1]
-        if in_op_form and (heads == key_heads or enable_gqa):
-            out: Tensor = forward.op(q, k, v, is_causal, True, scale)[0]
-            return out
+    if attn_mask is None and dropout_p == 0 and _in_op_form(q, k, v, enable_gqa):
+        out: Tensor = forward(q, k, v, is_causal, True, scale)[0]
+        return out
 
     q, k, v, leading = _broadcast(q, k, v, enable_gqa)
     rows, keys = q.shape[-2], k.shape[-2]
@@ -55,12 +52,23 @@ def scaled_dot_product_attention(
 
     q, k, v = (x.flatten(0, -4) for x in (q, k, v))
     if attn_mask is None and dropout_p == 0:
-        out = forward.op(q, k, v, is_causal, top_left, scale)[0]
+        out = forward(q, k, v, is_causal, top_left, scale)[0]
     else:
         _announce(q, "no kernel takes " + ("dropout_p" if attn_mask is None else "attn_mask"))
+        checks.check_tensors(q, k, v)
         checks.check_scale(scale)
         out = pytorch.masked(q, k, v, attn_mask, dropout_p, is_causal, top_left, scale)
     return out.view(*leading, rows, v.shape[-1])
+
+
+def _in_op_form(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    return (
+        len(q_shape) == len(k_shape) == len(v_shape) == 4
+        and q_shape[0] == k_shape[0] == v_shape[0]
+        and k_shape[1] == v_shape[1]
+        and (enable_gqa or q_shape[1] == k_shape[1])
+    )
 
 
 def _announce(query: Tensor, reason: str) -> None:
@@ -93,7 +101,6 @@ def _broadcast(
     shapes = tuple(q.shape), tuple(k.shape), tuple(v.shape)
     if min(q.dim(), k.dim(), v.dim()) < 2:
         raise ValueError(f"query, key and value need two dimensions or more, but are {shapes}")
-    checks.check_alike(q, k, v)
     rank = max(q.dim(), k.dim(), v.dim())
     q, k, v = (_with_rank(x, max(rank, 4)) for x in (q, k, v))
 
