@@ -81,6 +81,20 @@ def test_the_key_follows_content_and_not_location(header, tmp_path, monkeypatch)
     assert len(set(keys)) == len(keys)
 
 
+def test_wheels_that_lie_in_different_places(header, tmp_path, monkeypatch):
+    cute, cccl, *_, runtime = headers.toolchain_dirs()
+    first, second = tmp_path / "first", tmp_path / "second"
+    first.mkdir(), second.mkdir()
+    (second / "cccl").symlink_to(cccl)
+    for entry in runtime.iterdir():
+        if entry.name != "cccl":
+            (first / entry.name).symlink_to(entry)
+    wheels = {"nvidia": [first, second], "cutlass_library": [cute]}
+    monkeypatch.setattr(headers, "_wheel_dirs", lambda package, below: wheels[package])
+    monkeypatch.setattr(headers, "toolchain_dirs", headers.toolchain_dirs.__wrapped__)
+    assert jit.build(program(header)).facts["threads"] == 32
+
+
 def test_a_compile_error_shows_the_message_and_the_config(header):
     header.with_name("number.h").write_text("#define NUMBER mystery\n")
     with pytest.raises(jit.CompileError, match=r'(?s)Config\(factor=3\).*fill.cuh\(6\).*"mystery"'):

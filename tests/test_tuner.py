@@ -122,6 +122,8 @@ def test_check_configs_names_the_config_and_its_flaw(flaw, message):
 
 @gpu
 def test_poisoned_memory():
+    neighbours = [torch.zeros(1000, device="cuda") for _ in range(3)]
+    del neighbours[1]
     tv.testing.poison_free_memory()
     assert all(torch.empty(size, device="cuda").isnan().all() for size in (1000, 1 << 22))
 

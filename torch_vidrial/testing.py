@@ -50,8 +50,19 @@ def check_configs(kernel: Kernel, *inputs: Any, tunings: Iterable[Any] | None = 
 
 def poison_free_memory(megabytes: int = 256) -> None:
     """Leaves NaNs in the CUDA allocator's free blocks. Fresh memory hides a missing write as 0."""
+
+    def poisoned(size: int) -> torch.Tensor:
+        return torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")
+
     torch.cuda.empty_cache()
     # The allocator serves requests of up to 1 MiB from a pool of their own.
-    sizes = [megabytes << 20, *[1 << 20] * 16]
-    blocks = [torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda") for size in sizes]
-    del blocks
+    held = [poisoned(size) for size in (megabytes << 20, *[1 << 20] * 16)]
+    place = torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream
+    gaps_between_tensors = [
+        block["size"]
+        for segment in torch.cuda.memory_snapshot()
+        if (segment["device"], segment["stream"]) == place and not any(segment["segment_pool_id"])
+        for block in segment["blocks"]
+        if block["state"] == "inactive"
+    ]
+    held += [poisoned(size) for size in gaps_between_tensors]

@@ -44,11 +44,11 @@ def toolchain_dirs() -> tuple[Path, ...]:
     toolkit = settings.toolkit_dir() / "include"
     cuda = [*_wheel_dirs("nvidia", "cu13/include"), toolkit]
     cutlass = [*_wheel_dirs("cutlass_library", "source/include"), toolkit]
-    return (
-        _find("cute/layout.hpp", cutlass, "nvidia-cutlass==4.2.*"),
-        _find("cuda/std/cstdint", [d / "cccl" for d in cuda], "nvidia-cuda-cccl==13.0.*"),
-        _find("cuda_bf16.h", cuda, "nvidia-cuda-runtime>=13,<14"),
-    )
+    cute = _find("cute/layout.hpp", cutlass, "nvidia-cutlass==4.2.*")
+    cccl = _find("cuda/std/cstdint", [d / "cccl" for d in cuda], "nvidia-cuda-cccl==13.0.*")
+    runtime = _find("cuda_bf16.h", cuda, "nvidia-cuda-runtime>=13,<14")
+    # CuTe includes <cccl/...>, and the wheels need not be installed in one place.
+    return tuple(dict.fromkeys((cute, cccl, cccl.parent, runtime)))
 
 
 def _read(path: str) -> tuple[bytes, list[tuple[bytes, bytes]]]:

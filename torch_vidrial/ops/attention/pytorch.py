@@ -12,6 +12,8 @@ from torch_vidrial.ops.attention import reference
 
 # Bound now, so that a model whose SDPA has been replaced with ours does not call us in a circle.
 sdpa = torch.nn.functional.scaled_dot_product_attention
+# Added to this, every score is rounded away, even in float64.
+_SWAMPING = -1e30
 
 
 def _causal_mask(q: Tensor, k: Tensor, top_left: bool) -> Tensor:
@@ -62,9 +64,20 @@ def masked(
         return reference.attention(q, k, v, causal=causal, top_left=top_left, **options)[0]
     if causal and (mask is not None or (not top_left and rows != keys)):
         mask, causal = _both(mask, _causal_mask(q, k, top_left)), False
-    if q.shape[1] == k.shape[1]:
-        return sdpa(q, k, v, mask, dropout_p, causal, scale=scale)
-    return sdpa(q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=True)
+    grouping = {} if q.shape[1] == k.shape[1] else {"enable_gqa": True}
+    if mask is None:
+        return sdpa(q, k, v, None, dropout_p, causal, scale=scale, **grouping)
+
+    # cuDNN is wrong on a row that the mask hides altogether, so it is never shown one.
+    if mask.dtype == torch.bool:
+        empty = ~mask.any(-1, keepdim=True)
+        mask = mask | empty
+    else:
+        top = mask.detach().amax(-1, keepdim=True)
+        empty, swamped = top == -math.inf, top.float() < _SWAMPING
+        q = q.masked_fill(swamped, 0)
+        mask = mask.masked_fill(swamped & (mask == top), 0)
+    return sdpa(q, k, v, mask, dropout_p, scale=scale, **grouping).masked_fill(empty, 0)
 
 
 def fused(
