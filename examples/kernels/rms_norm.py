@@ -24,7 +24,7 @@ class Spec:
 @dataclass(frozen=True)
 class Tuning:
     threads: int = tv.choices(256, 512, 128, 64, 32)
-    rows: int = tv.choices(2, 1, 4)  # loaded together, to keep enough bytes in flight
+    rows: int = tv.choices(1, 2, 4)  # loaded together, to keep enough bytes in flight
 
 
 def valid(spec: Spec, tuning: Tuning, gpu: tv.Target) -> bool:

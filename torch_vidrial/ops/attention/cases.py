@@ -35,6 +35,6 @@ TABLE_CASES: list[dict[str, Any]] = [
     {"head_size": size, "causal": causal, "length": length, "batch": batch, "heads": 2048 // size}
     for size in TABLE_HEAD_SIZES
     for causal in (False, True)
-    # The first is too small to fill the GPU. The others have 16,384 tokens.
-    for batch, length in ((1, 256), (32, 512), (8, 2048), (2, 8192))
+    # Too little to fill the GPU, two ways to fill it about once, and three with 16,384 tokens.
+    for batch, length in ((1, 256), (4, 256), (1, 1024), (32, 512), (8, 2048), (2, 8192))
 ]
