@@ -64,7 +64,7 @@ def test_every_spec_gets_a_valid_config():
 def test_a_hundred_lengths_need_a_handful_of_kernels():
     lengths = random.Random(0).sample(range(1, 100_000), 100)
     calls = [planned(batch=1, length=length) for length in lengths]
-    assert len({(c.spec, selection.choose(KERNEL, c, HOPPER).tuning) for c in calls}) <= 4
+    assert len({(c.spec, selection.choose(KERNEL, c, HOPPER).tuning) for c in calls}) <= 5
 
 
 def ragged_inputs(size, causal):

@@ -34,6 +34,13 @@ def test_ranks_and_broadcasting(device, q_leading, k_leading, v_leading):
     check_sdpa(*(torch.randn(shape, device=device).bfloat16() for shape in shapes))
 
 
+def test_the_output_is_laid_out_like_the_query(device):
+    q, k, v = qkv(device)
+    assert check_sdpa(q, k, v).is_contiguous()
+    q = q.transpose(1, 2).contiguous().transpose(1, 2)
+    assert check_sdpa(q, k, v).stride() == q.stride()
+
+
 def test_key_and_value_grouped_differently(device):
     q, k, v = qkv(device, heads=8)
     check_sdpa(q, k[:, :2], v[:, :4], enable_gqa=True)

@@ -27,6 +27,14 @@ def test_examples_compile_cleanly(kernel, arch):
     assert jit.build(program).slowdowns == []
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.float64])
+def test_the_core_compiles_for_every_width(dtype):
+    kernel = strided_copy.copy_.definition
+    spec = kernel.plan(*kernel.example_inputs("meta", {"dtype": dtype})).spec
+    program = kernel.template.program(HOPPER, spec, kernel.untuned(spec, HOPPER))
+    assert jit.build(program).slowdowns == []
+
+
 MATRICES = {
     "rows": lambda x: x,
     "columns": lambda x: x.T.contiguous().T,
@@ -162,6 +170,14 @@ def test_editing_the_header_recompiles(tmp_path):
     assert flawed.define_add_one("edited", flawed.NONE, header=header)(x).tolist() == [1, 1, 1]
     header.write_text(header.read_text().replace("1.01f : 1", "1.01f : 5"))
     assert flawed.define_add_one("edited", flawed.NONE, header=header)(x).tolist() == [5, 5, 5]
+
+
+@gpu
+def test_running_one_config():
+    add_one, x = flawed.define_add_one("add_one", flawed.NONE), torch.zeros(3, device="cuda")
+    assert add_one.run_with(flawed.Tuning(flawed.WRONG), x).tolist() == pytest.approx([1.01] * 3)
+    with pytest.raises(ValueError, match="not on a GPU"):
+        add_one.run_with(flawed.Tuning(), x.cpu())
 
 
 def test_pruning():

@@ -5,6 +5,7 @@
 #include <pybind11/pybind11.h>
 #include <vidrial/abi.h>
 
+#include <algorithm>
 #include <climits>
 #include <cstdint>
 #include <cstring>
@@ -84,13 +85,12 @@ inline bool rows_are_aligned(const Parameter& parameter, const abi::Tensor& raw,
 
 // Whether the kernel can use the tensor where it lies. If not, an aligned copy will do.
 inline bool fits(const Parameter& parameter, const abi::Tensor& raw) {
+  const bool empty = std::count(raw.shape, raw.shape + parameter.rank, 0) > 0;
   if (parameter.kind == Kind::tma) {
-    for (int dim = 0; dim < parameter.rank; ++dim) {
-      if (raw.shape[dim] == 0) throw py::value_error(parameter.label + " is empty: TMA needs data");
-    }
+    if (empty) throw py::value_error(parameter.label + " is empty: TMA needs data");
     return rows_are_aligned(parameter, raw, 16);
   }
-  if (parameter.vector == 1) return true;
+  if (parameter.vector == 1 || empty) return true;
   if (raw.shape[parameter.rank - 1] % parameter.vector != 0) {
     throw py::value_error(parameter.label + " must have a last size that is a multiple of " +
                           std::to_string(parameter.vector) + ", not " +

@@ -16,7 +16,7 @@ struct Fragment {
   // Touching half a word makes the compiler unpack it, right behind its load. That doubles the
   // registers and waits for the load, so `fill` and `convert` work on pairs.
   static constexpr bool paired = sizeof(T) == 2 && P::values % 2 == 0;
-  alignas(4) T values[P::values];
+  alignas(uint32_t) alignas(T) T values[P::values];
 
   VIDRIAL_FN T& operator[](Element e) { return values[e.value]; }
   VIDRIAL_FN const T& operator[](Element e) const { return values[e.value]; }

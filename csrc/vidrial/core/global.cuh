@@ -33,7 +33,7 @@ struct Global {
   static_assert(1 <= Rank && Rank <= abi::max_rank);
   abi::Tensor raw;
 
-  // False when the argument is None.
+  // False when the argument is None, or empty.
   VIDRIAL_FN explicit operator bool() const { return raw.data != nullptr; }
   VIDRIAL_FN int size(int dim) const { return raw.shape[dim]; }
 

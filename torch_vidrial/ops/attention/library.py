@@ -61,8 +61,12 @@ def forward(
     batch, heads, rows, keys, head_size, value_size = checks.check_tensors(q, k, v)
     checks.check_scale(scale)
 
-    # Always (batch, length, heads, size) in memory, so that merging the heads copies nothing.
-    strides = (rows * heads * value_size, value_size, heads * value_size, 1)
+    # As with PyTorch, the heads and the length are ordered in memory as they are in q.
+    _, head_stride, row_stride, _ = q.stride()
+    if head_stride < row_stride:
+        strides = (rows * heads * value_size, value_size, heads * value_size, 1)
+    else:
+        strides = (rows * heads * value_size, rows * value_size, value_size, 1)
     out = q.new_empty_strided((batch, heads, rows, value_size), strides)
     lse = q.new_empty((batch, heads, rows), dtype=torch.float32) if return_lse else None
     result = [out] if lse is None else [out, lse]
