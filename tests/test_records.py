@@ -86,6 +86,7 @@ def test_a_record_that_does_not_apply_is_kept_but_not_chosen(change):
     [
         (FORMAT_1[:-20], "damaged"),
         ("[]", "damaged"),
+        ('{"format": "1", "records": []}', "format is '1'"),
         (FORMAT_1.replace('"gpu"', '"cpu"'), "'gpu' is missing"),
         (FORMAT_1.replace("1024", "0"), "damaged"),
         (FORMAT_1.replace('"format": 1', '"format": 99'), "format 99.*upgrade"),

@@ -61,6 +61,8 @@ def read(path: Path) -> list[Record]:
     try:
         document = json.loads(path.read_bytes())
         version = document["format"]
+        if not isinstance(version, int):
+            raise TypeError(f"format is {version!r}")
         if version <= FORMAT:
             return [_parse(entry) for entry in document["records"]]
     except OSError as error:
