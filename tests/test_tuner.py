@@ -90,6 +90,17 @@ def test_the_backward_pass_is_tuned_too(compiled, capsys):
 
 
 @gpu
+def test_tuning_a_model_that_is_compiled_into_cuda_graphs():
+    add_one = flawed.define_add_one("add_one", SLOW, NONE)
+    model = torch.compile(lambda x: add_one(2 * x), mode="reduce-overhead", fullgraph=True)
+    with tv.autotune() as session:
+        for _ in range(3):
+            x = torch.randn(1000, device="cuda")
+            assert torch.equal(model(x), 2 * x + 1)
+    assert [record.tuning for record in session.records] == [{"flaw": NONE}]
+
+
+@gpu
 def test_attention_is_tuned_within_its_budget():
     x = torch.randn(2, 4, 300, 256, device="cuda", dtype=torch.bfloat16)
     expected = tv.attention(x, x, x)

@@ -36,6 +36,8 @@ def valid(spec: Spec, tuning: Tuning, gpu: tv.Target) -> bool:
     example=lambda device, rows=16384, cols=4096: (torch.randn(rows, cols, device=device).half(),),
 )
 def softmax(x: torch.Tensor) -> tv.Call[torch.Tensor]:
+    if x.dim() != 2:
+        raise ValueError(f"x must be a matrix, but has shape {tuple(x.shape)}")
     rows, cols = x.shape
     result = x.new_empty(rows, cols)
     if cols > 32768 or x.dtype not in (torch.float32, torch.float16, torch.bfloat16):

@@ -97,11 +97,9 @@ class Kernel:
         if gap := fallback.toolchain_gap():
             return gap
         gpu = jit.target_of(device)
-        return (
-            None
-            if self.definition.covers(gpu)
-            else f"it has no kernel for {gpu.model} ({gpu.arch})"
-        )
+        if not self.definition.covers(gpu):
+            return f"it has no kernel for {gpu.model} ({gpu.arch})"
+        return None
 
 
 def kernel(

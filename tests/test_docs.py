@@ -1,0 +1,67 @@
+"""The code that the docs show is the code that runs."""
+
+import re
+import shlex
+
+import pytest
+from support import HOPPER, ROOT, run_python
+
+from torch_vidrial import jit
+from torch_vidrial.tuning import records
+
+
+def blocks(page, language):
+    text = (ROOT / "docs" / page).read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def tutorial_folder(tmp_path, monkeypatch):
+    (tmp_path / "softmax.cuh").write_text(blocks("tutorial.md", "cpp")[0])
+    (tmp_path / "softmax.py").write_text("\n\n".join(blocks("tutorial.md", "python")[:2]))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def run_line(line):
+    return run_python(*shlex.split(line, comments=True)[1:])
+
+
+def test_the_tutorial_builds_the_example(tutorial_folder):
+    for name in ("softmax.cuh", "softmax.py"):
+        assert (tutorial_folder / name).read_text() in (
+            ROOT / "examples/kernels" / name
+        ).read_text()
+    tree, difference, drawing = map(run_line, blocks("tutorial.md", "sh")[0].splitlines())
+    assert "1 x 4096 float16" in tree and "Tuning / lanes" in difference and "T1v0" in drawing
+
+
+@pytest.mark.gpu
+def test_the_tutorial_on_a_gpu(tutorial_folder, no_records):
+    assert "9 configs are right" in run_python("-c", blocks("tutorial.md", "python")[2])
+    assert "9 configs in" in run_line(blocks("tutorial.md", "sh")[1])
+    assert [record.bucket for record in records.stored()] == [{"rows": 1024}]
+
+
+def test_the_inline_ptx_compiles(tmp_path):
+    header, start = (
+        tmp_path / "squash.cuh",
+        "#include <vidrial/core.cuh>\nusing namespace vidrial;\n",
+    )
+    kernel = """
+        template <class Config>
+        struct Squash {
+          static constexpr int threads = 32;
+          static VIDRIAL_FN void run(Global<float, 2> x) {
+            Fragment<float, RowMajorPartition<1, 64, 1, 32, 2>> part;
+            load(part, x.matrix()), squash(part), store(x.matrix(), part);
+          }
+        };
+    """
+    header.write_text(start + blocks("kernels.md", "cpp")[0] + kernel)
+    assert jit.build(jit.Template("squash", header, "Squash").program(HOPPER)).slowdowns == []
+
+
+def test_the_record_opens(tmp_path):
+    (tmp_path / "shown.json").write_text(blocks("tuning.md", "json")[0])
+    assert records.read(tmp_path / "shown.json")[0].kernel == "examples::softmax"
