@@ -11,6 +11,7 @@ from flawed import NONE, OVERRUN, SLOW, UNCOMPILABLE, UNWRITTEN, WRONG
 import torch_vidrial as tv
 from torch_vidrial.tuning import records, selection
 from torch_vidrial.tuning.guards import GuardedMemory
+from torch_vidrial.tuning.sweep import Watcher, sweep
 
 gpu = pytest.mark.gpu
 pytestmark = pytest.mark.usefixtures("no_records")
@@ -87,6 +88,23 @@ def test_the_backward_pass_is_tuned_too(compiled, capsys):
     kernels = [record.kernel for record in session.records]
     assert kernels == ["examples::rms_norm", "examples::rms_norm_backward"]
     assert "tuning examples::rms_norm" in capsys.readouterr().err
+
+
+@gpu
+def test_host_work_does_not_count_as_a_running_config(monkeypatch):
+    class Spy(Watcher):
+        current = None
+
+        def running(self, tuning):
+            self.current = tuning
+
+    spy, during_checks = Spy(), []
+    monkeypatch.setattr(
+        GuardedMemory, "intact", lambda _: during_checks.append(spy.current) or True
+    )
+    kernel = flawed.define_add_one("add_one", SLOW, NONE).definition
+    sweep(kernel, kernel.example_inputs("cuda", {}), spy)
+    assert during_checks == [None, None] and spy.current is None
 
 
 @gpu

@@ -66,6 +66,19 @@ def undisturbed(device: int) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _running(tuning: Any, watcher: Watcher) -> Iterator[None]:
+    """Spans a config's own GPU work and nothing else, or a slow host would look like a hang.
+
+    After an error the config stays the running one, and so takes the blame.
+    """
+    torch.cuda.synchronize()
+    watcher.running(tuning)
+    yield
+    torch.cuda.synchronize()
+    watcher.running(None)
+
+
 def checked_configs(
     trial: Trial, tunings: Sequence[Any], watcher: Watcher
 ) -> Iterator[tuple[Any, Outcome, Runner | None]]:
@@ -78,17 +91,16 @@ def checked_configs(
                 yield tuning, Outcome(fields, "does not compile", binary.first_error), None
                 continue
             runner = Runner(binary, tuning, trial.gpu)
-            watcher.running(tuning)
             try:
-                fault = trial.fault(runner)
+                fault = trial.fault(runner, _running(tuning, watcher))
             except jit.LaunchError as error:
                 torch.cuda.synchronize()  # raises if the context itself is lost
+                watcher.running(None)
                 yield tuning, Outcome(fields, "does not launch", str(error)), None
             else:
                 status: Status = "wrong" if fault else "spills" if binary.slowdowns else "ok"
                 detail = fault or "; ".join(binary.slowdowns)
                 yield tuning, Outcome(fields, status, detail), None if fault else runner
-            watcher.running(None)
 
 
 def _run_heats(
@@ -134,12 +146,12 @@ def sweep(
     for tuning, outcome, runner in checked_configs(trial, tunings, watcher):
         result.outcomes.append(outcome)
         if runner:
-            race.enter(tuning, trial.workload(runner))
+            with _running(tuning, watcher):
+                race.enter(tuning, trial.workload(runner))
             entered[tuning] = outcome
         watcher.checked()
         if time.monotonic() > deadline:
             break
-    watcher.running(None)
     if not entered:
         return result
 

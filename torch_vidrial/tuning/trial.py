@@ -1,6 +1,7 @@
 """One call of a kernel, on which configs can be tried without touching the caller's tensors."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -53,13 +54,16 @@ class Trial:
     def _effects(self, result: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
         return tensors_in(result) + tensors_in([inputs[i] for i in self.kernel.mutated_positions])
 
-    def fault(self, runner: Runner) -> str | None:
-        """What is wrong with this config's result, if anything."""
+    def fault(
+        self, runner: Runner, watch: AbstractContextManager[None] | None = None
+    ) -> str | None:
+        """What is wrong with this config's result, if anything. The launch runs inside `watch`."""
         memory = GuardedMemory()
         inputs = _map_tensors(memory.copy_of, self._inputs)
         with memory:
             call = self.kernel.plan(*inputs)
-        effects = self._effects(runner(call, self.device), inputs)
+        with watch or nullcontext():
+            effects = self._effects(runner(call, self.device), inputs)
         if not memory.intact():
             return "it wrote outside its tensors"
         for position, (bound, actual) in enumerate(zip(self._bounds, effects, strict=True)):
