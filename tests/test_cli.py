@@ -37,7 +37,7 @@ def test_doctor(no_records):
 
 
 def test_doctor_says_how_to_mend_missing_headers(cli, monkeypatch):
-    monkeypatch.setattr(headers, "_wheel_dirs", lambda package, below: [])
+    monkeypatch.setattr(headers, "wheel_dirs", lambda package, below: [])
     monkeypatch.setattr(headers, "toolchain_dirs", headers.toolchain_dirs.__wrapped__)
     monkeypatch.setenv("CUDA_HOME", "/nowhere")
     assert re.search("broken .* pip install 'nvidia-cutlass", cli("doctor", status=1))

@@ -90,7 +90,7 @@ def test_wheels_that_lie_in_different_places(header, tmp_path, monkeypatch):
         if entry.name != "cccl":
             (first / entry.name).symlink_to(entry)
     wheels = {"nvidia": [first, second], "cutlass_library": [cute]}
-    monkeypatch.setattr(headers, "_wheel_dirs", lambda package, below: wheels[package])
+    monkeypatch.setattr(headers, "wheel_dirs", lambda package, below: wheels[package])
     monkeypatch.setattr(headers, "toolchain_dirs", headers.toolchain_dirs.__wrapped__)
     assert jit.build(program(header)).facts["threads"] == 32
 

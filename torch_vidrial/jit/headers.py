@@ -25,7 +25,7 @@ def own_dir() -> Path:
     return installed if (installed / "vidrial").is_dir() else package.parent / "csrc"
 
 
-def _wheel_dirs(package: str, below: str) -> Iterator[Path]:
+def wheel_dirs(package: str, below: str) -> Iterator[Path]:
     spec = importlib.util.find_spec(package)
     for root in (spec and spec.submodule_search_locations) or []:
         yield Path(root, below)
@@ -42,8 +42,8 @@ def _find(marker: str, candidates: Sequence[Path], requirement: str) -> Path:
 def toolchain_dirs() -> tuple[Path, ...]:
     """CuTe, CCCL and CUDA, each from its wheel or else from an installed toolkit."""
     toolkit = settings.toolkit_dir() / "include"
-    cuda = [*_wheel_dirs("nvidia", "cu13/include"), toolkit]
-    cutlass = [*_wheel_dirs("cutlass_library", "source/include"), toolkit]
+    cuda = [*wheel_dirs("nvidia", "cu13/include"), toolkit]
+    cutlass = [*wheel_dirs("cutlass_library", "source/include"), toolkit]
     cute = _find("cute/layout.hpp", cutlass, "nvidia-cutlass==4.2.*")
     cccl = _find("cuda/std/cstdint", [d / "cccl" for d in cuda], "nvidia-cuda-cccl==13.0.*")
     runtime = _find("cuda_bf16.h", cuda, "nvidia-cuda-runtime>=13,<14")

@@ -1,6 +1,5 @@
 """Writes a kernel's intermediate forms to a folder, for people to read."""
 
-import importlib.util
 import os
 import shutil
 import subprocess
@@ -9,14 +8,13 @@ from pathlib import Path
 
 from torch_vidrial import settings
 from torch_vidrial.jit.binary import Binary
+from torch_vidrial.jit.headers import wheel_dirs
 from torch_vidrial.jit.program import Program
 
 
 def find_disassembler() -> str | None:
     """nvdisasm: on the path, in a toolkit, or in the wheel of Triton, which comes with torch."""
-    triton = importlib.util.find_spec("triton")
-    roots = (triton and triton.submodule_search_locations) or []
-    folders = [settings.toolkit_dir() / "bin", *(Path(r, "backends/nvidia/bin") for r in roots)]
+    folders = [settings.toolkit_dir() / "bin", *wheel_dirs("triton", "backends/nvidia/bin")]
     path = os.pathsep.join([*os.get_exec_path(), *map(str, folders)])
     return shutil.which("nvdisasm", path=path)
 

@@ -51,7 +51,7 @@ class Definition:
             if each.default is dataclasses.MISSING:
                 raise TypeError(f"the Tuning field {each.name} needs values: use tv.choices(...)")
             # Records hold these as JSON, and are matched to the fields by type.
-            types = {type(value) for value in each.metadata.get("choices", [each.default])}
+            types = {type(value) for value in space.values_of(each)}
             if types not in ({int}, {bool}, {float}):
                 raise TypeError(
                     f"the Tuning field {each.name} must be all int, all bool or all float"

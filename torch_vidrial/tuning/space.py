@@ -13,9 +13,14 @@ def choices(default: T, *others: T) -> T:
     return dataclasses.field(default=default, metadata={"choices": (default, *others)})
 
 
+def values_of(field: dataclasses.Field[Any]) -> tuple[Any, ...]:
+    """A field that is not made by `choices` has only its default."""
+    return tuple(field.metadata.get("choices", (field.default,)))
+
+
 def every_tuning(tuning_type: type) -> list[Any]:
     fields = dataclasses.fields(tuning_type)
-    axes = [field.metadata.get("choices", (field.default,)) for field in fields]
+    axes = [values_of(field) for field in fields]
     names = [field.name for field in fields]
     return [tuning_type(**dict(zip(names, row, strict=True))) for row in itertools.product(*axes)]
 

@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_vidrial import fallback
-from torch_vidrial.ops.attention import checks, reference
+from torch_vidrial.ops.attention import checks, pytorch, reference
 from torch_vidrial.ops.attention.autocast import as_autocast_would
 from torch_vidrial.ops.attention.library import forward
 
@@ -68,7 +67,6 @@ def attention(
     if softcap is not None and not 0 < softcap < float("inf"):
         raise ValueError(f"softcap must be positive and finite, not {softcap}")
 
-    if q.is_cuda:
-        fallback.announce("vidrial::attention", "no kernel takes " + " or ".join(variants))
+    pytorch.announce(q, "no kernel takes " + " or ".join(variants))
     out, lse = reference.attention(q, k, v, causal=causal, scale=scale, **variants)
     return (out, lse.float()) if return_lse else out

@@ -8,12 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torch_vidrial import fallback
 from torch_vidrial.ops.attention import reference
 
 # Bound now, so that a model whose SDPA has been replaced with ours does not call us in a circle.
 sdpa = torch.nn.functional.scaled_dot_product_attention
 # Added to this, every score is rounded away, even in float64.
 _SWAMPING = -1e30
+
+
+def announce(q: Tensor, reason: str) -> None:
+    """On the CPU, PyTorch is the implementation and no fallback."""
+    if q.is_cuda:
+        fallback.announce("vidrial::attention", reason)
 
 
 def _causal_mask(q: Tensor, k: Tensor, top_left: bool) -> Tensor:

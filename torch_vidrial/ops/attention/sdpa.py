@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from torch_vidrial import fallback
 from torch_vidrial.ops.attention import checks, pytorch
 from torch_vidrial.ops.attention.autocast import as_autocast_would
 from torch_vidrial.ops.attention.library import forward
@@ -25,7 +24,7 @@ def scaled_dot_product_attention(
     `is_causal` applies both.
     """
     if query.is_nested or key.is_nested or value.is_nested:
-        _announce(query, "no kernel takes nested tensors")
+        pytorch.announce(query, "no kernel takes nested tensors")
         return pytorch.sdpa(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
@@ -54,7 +53,9 @@ def scaled_dot_product_attention(
     if attn_mask is None and dropout_p == 0:
         out = forward(q, k, v, is_causal, top_left, scale)[0]
     else:
-        _announce(q, "no kernel takes " + ("dropout_p" if attn_mask is None else "attn_mask"))
+        pytorch.announce(
+            q, "no kernel takes " + ("dropout_p" if attn_mask is None else "attn_mask")
+        )
         checks.check_tensors(q, k, v)
         checks.check_scale(scale)
         out = pytorch.masked(q, k, v, attn_mask, dropout_p, is_causal, top_left, scale)
@@ -69,11 +70,6 @@ def _in_op_form(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
         and k_shape[1] == v_shape[1]
         and (enable_gqa or q_shape[1] == k_shape[1])
     )
-
-
-def _announce(query: Tensor, reason: str) -> None:
-    if query.is_cuda:
-        fallback.announce("vidrial::attention", reason)
 
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:
