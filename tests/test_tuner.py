@@ -1,6 +1,8 @@
 """tv.autotune and tv.testing."""
 
 import math
+import weakref
+from unittest import mock
 
 import flawed
 import pytest
@@ -9,7 +11,7 @@ import torch
 from flawed import NONE, OVERRUN, SLOW, UNCOMPILABLE, UNWRITTEN, WRONG
 
 import torch_vidrial as tv
-from torch_vidrial.tuning import records, selection
+from torch_vidrial.tuning import records, selection, timing
 from torch_vidrial.tuning.guards import GuardedMemory
 from torch_vidrial.tuning.sweep import Watcher, sweep
 
@@ -126,6 +128,17 @@ def test_attention_is_tuned_within_its_budget():
         out = tv.attention(x.clone(), x, x)
     assert session.records[0].bucket == {"queries": 512, "keys": 512, "heads": 8}
     torch.testing.assert_close(out, expected, rtol=0.02, atol=0.02)
+
+
+def test_a_race_keeps_the_tensors_that_its_graphs_read(monkeypatch):
+    no_gpu = mock.MagicMock()
+    no_gpu.cuda.Event.return_value.elapsed_time.return_value = 1.0
+    monkeypatch.setattr(timing, "torch", no_gpu)
+    race, tensor = timing.Race(), torch.ones(1)
+    reference = weakref.ref(tensor)
+    race.enter("sum", tensor.sum)
+    del tensor
+    assert reference() is not None
 
 
 def test_a_budget_must_be_positive():

@@ -28,6 +28,8 @@ class Race(Generic[Name]):
     def __init__(self, sample_milliseconds: float = 2.0) -> None:
         self._sample_milliseconds = sample_milliseconds
         self._graphs: dict[Name, tuple[torch.cuda.CUDAGraph, int]] = {}
+        # A graph holds only addresses, so each workload must keep its tensors alive.
+        self._workloads: list[Callable[[], object]] = []
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
         self._shuffler = random.Random()  # the caller's random state is not ours to use
@@ -54,6 +56,7 @@ class Race(Generic[Name]):
         graph.replay()  # the first replay uploads the graph
         torch.cuda.synchronize()
         self._graphs[name] = graph, calls
+        self._workloads.append(workload)
 
     def run(
         self, names: list[Name], rounds: int, before: Callable[[Name], None] | None = None
