@@ -26,7 +26,7 @@ def assert_accurate(
 
 
 def check_configs(kernel: Kernel, *inputs: Any, tunings: Iterable[Any] | None = None) -> int:
-    """Checks every valid config, or just `tunings`, against the reference. Returns how many.
+    """Checks every config of a sweep, or just `tunings`, against the reference. Returns how many.
 
     Each runs on copies of the inputs, with poisoned outputs and guard bands around every tensor.
     """
