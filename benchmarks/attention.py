@@ -1,6 +1,7 @@
-"""Races the attention forward against its peers, and writes JSON, a table and a plot."""
+"""Races attention against its peers, and writes JSON, a table and a plot."""
 
 import argparse
+import functools
 import json
 import os
 from pathlib import Path
@@ -9,45 +10,50 @@ from typing import Any
 import overheads
 import report
 import torch
-from peers import CONTENDERS, OURS
+from peers import CONTENDERS, DETERMINISTIC, OURS, mode_of
 from shapes import SUITES, Shape, flops
+from workloads import Forward, Training, peak_bytes
 
 from torch_vidrial import settings
-from torch_vidrial.ops.attention import cases, pytorch
 from torch_vidrial.tuning import records
-from torch_vidrial.tuning.accuracy import Bound, input_scale
 from torch_vidrial.tuning.timing import Race
 
 
-def race(name: str, shape: Shape, contenders: list[str], rounds: int) -> dict[str, Any]:
-    q, k, v, causal = cases.example("cuda", **shape)
-    exact = pytorch.formula(q.double(), k.double(), v.double(), causal)[0]
-    bound = Bound(exact, pytorch.formula(q, k, v, causal)[0], q.dtype, input_scale((q, k, v)))
-
+def race(
+    name: str, shape: Shape, train: bool, contenders: list[str], rounds: int
+) -> dict[str, Any]:
+    work = (Training if train else Forward)(shape)
     track: Race[str] = Race(sample_milliseconds=10)
-    absent = {}
+    absent, memory = {}, {}
     for contender in contenders:
         try:
-            run = CONTENDERS[contender](q, k, v, causal)
-            if violation := bound.violation(run()):
-                raise AssertionError(f"its output is wrong: {violation}")
-            track.enter(contender, run)
+            with mode_of(contender):
+                # Each contender drops other weights, so each is checked with none dropped.
+                attention = CONTENDERS[contender](work.problem._replace(dropout_p=0.0))
+                if fault := work.fault(attention):
+                    raise AssertionError(f"its result is wrong: {fault}")
+                if work.problem.dropout_p:
+                    attention = CONTENDERS[contender](work.problem)
+                run = functools.partial(work.run, attention)
+                track.enter(contender, run)
+                memory[contender] = peak_bytes(run)
         except Exception as error:  # a peer may be missing, or refuse a shape in any way
-            if contender == OURS:
+            if contender in (OURS, DETERMINISTIC):
                 raise
             absent[contender] = str(error).partition("\n")[0]
-    times = track.run([contender for contender in contenders if contender not in absent], rounds)
+    times = track.run(list(memory), rounds)
     print(name, *(f"| {who} {time:.1f} us" for who, time in times.items()), flush=True)
-    return {"name": name, **shape, "flops": flops(shape), "microseconds": times, "absent": absent}
+    found = {"microseconds": times, "peak_bytes": memory, "absent": absent}
+    return {"name": name, **shape, "flops": flops(shape, train), **found}
 
 
-@torch.no_grad()
 def main() -> None:
-    peers = [name for name in CONTENDERS if name != OURS]
+    peers = [name for name in CONTENDERS if name not in (OURS, DETERMINISTIC)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--only", default="", help='the shapes whose names hold this, such as "d64"'
     )
+    parser.add_argument("--train", action="store_true", help="time the forward and the backward")
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--out", type=Path, default=Path("results"))
@@ -67,23 +73,28 @@ def main() -> None:
         print(f"Your tuning records in {settings.cache_dir()} override the shipped defaults.")
 
     torch.manual_seed(0)
-    contenders = [OURS, *options.peers]
+    contenders = [OURS, *options.peers, *[DETERMINISTIC] * options.train]
     results = {
         "machine": {
             "gpu": torch.cuda.get_device_name(),
             "torch": f"PyTorch {torch.__version__}",
             "cudnn": f"cuDNN {torch.backends.cudnn.version()}",
         },
-        "overheads": overheads.measure(),
+        "train": options.train,
+        "overheads": overheads.of_training() if options.train else overheads.of_forward(),
         "suites": {
-            suite: [race(name, shape, contenders, options.rounds) for name, shape in shapes.items()]
+            suite: [
+                race(name, shape, options.train, contenders, options.rounds)
+                for name, shape in shapes.items()
+            ]
             for suite, shapes in suites.items()
         },
     }
-    (options.out / "attention.json").write_text(json.dumps(results, indent=1))
-    (options.out / "attention.md").write_text(report.text(results))
+    path = options.out / ("training" if options.train else "attention")
+    path.with_suffix(".json").write_text(json.dumps(results, indent=1))
+    path.with_suffix(".md").write_text(report.text(results))
     print(f"\n{report.text(results)}")
-    report.plot(results, options.out / "attention.png")
+    report.plot(results, path.with_suffix(".png"))
 
 
 if __name__ == "__main__":

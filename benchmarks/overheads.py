@@ -1,5 +1,6 @@
 """What attention costs besides its kernel: compiling, host time and memory."""
 
+import functools
 import os
 import random
 import statistics
@@ -11,6 +12,8 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from peers import CONTENDERS, OURS, Attention, Problem
+from workloads import peak_bytes
 
 import torch_vidrial as tv
 from torch_vidrial.ops.attention.cases import example
@@ -21,7 +24,7 @@ def _compiling() -> dict[str, float]:
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, TORCH_VIDRIAL_CACHE=cache),
     ):
-        q, k, v, _ = example("cuda", batch=1, length=16384)
+        q, k, v, *_ = example("cuda", batch=1, length=16384)
         torch.cuda.synchronize()
         start = time.perf_counter()
         tv.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -34,14 +37,20 @@ def _compiling() -> dict[str, float]:
     return {"first call, s": first_call, "kernels for 100 lengths": kernels}
 
 
-def _host_time() -> dict[str, float]:
-    q, k, v, _ = example("cuda", batch=1, heads=2, length=64)
+def _train(attention: Attention, *inputs: torch.Tensor) -> None:
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    torch.autograd.grad(attention(*leaves), leaves, inputs[0])
+
+
+def _host_time(call: Callable[..., object]) -> dict[str, float]:
+    q, k, v, *_ = example("cuda", batch=1, heads=2, length=64)
 
     def microseconds(attention: Callable[..., torch.Tensor]) -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
+        causal = functools.partial(attention, is_causal=True)
         for _ in range(200):  # too few to fill the stream's queue, so the host never waits
-            attention(q, k, v, is_causal=True)
+            call(causal, q, k, v)
         return (time.perf_counter() - start) * 1e6 / 200
 
     both = tv.scaled_dot_product_attention, F.scaled_dot_product_attention
@@ -50,14 +59,24 @@ def _host_time() -> dict[str, float]:
     return {"host time, us": ours, "PyTorch's host time, us": theirs}
 
 
-def _memory() -> dict[str, float]:
-    q, k, v, _ = example("cuda", batch=1, length=16384)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    out = tv.scaled_dot_product_attention(q, k, v, is_causal=True)
-    return {"bytes beyond the output": torch.cuda.max_memory_allocated() - before - out.nbytes}
+def _training_memory() -> dict[str, float]:
+    found = {}
+    for length in (8192, 131072):
+        q, k, v, *_ = example("cuda", batch=1, length=length)
+        for name in (OURS, "FlashAttention-2"):
+            attention = CONTENDERS[name](Problem(q, k, True, None, 0.0))
+            peak = peak_bytes(functools.partial(_train, attention, q, k, v))
+            found[f"{name}'s KiB a token at length {length}"] = peak / length / 1024
+    return found
 
 
-def measure() -> dict[str, float]:
+def of_forward() -> dict[str, float]:
     """Call it before any other attention, or the first call is not a first."""
-    return _compiling() | _host_time() | _memory()
+    found = _compiling() | _host_time(lambda attention, *inputs: attention(*inputs))
+    q, k, v, *_ = example("cuda", batch=1, length=16384)
+    peak = peak_bytes(lambda: tv.scaled_dot_product_attention(q, k, v, is_causal=True))
+    return found | {"bytes beyond the output": peak - q.nbytes}
+
+
+def of_training() -> dict[str, float]:
+    return _host_time(_train) | _training_memory()

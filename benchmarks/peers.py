@@ -1,56 +1,90 @@
-"""The contenders of the attention benchmark. Each prepares a call, which the race then repeats."""
+"""The contenders of the attention benchmark. Each prepares a function of q, k and v."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_vidrial as tv
-from torch_vidrial.ops.attention import pytorch
 
-Contender = Callable[[Tensor, Tensor, Tensor, bool], Callable[[], Tensor]]
-OURS = "vidrial"
-
-
-def ours(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Callable[[], Tensor]:
-    return lambda: tv.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+OURS, DETERMINISTIC = "vidrial", "vidrial, deterministic"
 
 
-def back_end(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Callable[[], Tensor]:
-    return lambda: pytorch.on_back_end(name)(q, k, v, causal)[0]
+class Problem(NamedTuple):
+    q: Tensor
+    k: Tensor
+    causal: bool
+    mask: Tensor | None
+    dropout_p: float
+
+    def for_sdpa(self) -> dict[str, Any]:
+        named = {"attn_mask": self.mask, "dropout_p": self.dropout_p, "is_causal": self.causal}
+        return named | {"enable_gqa": self.q.shape[1] != self.k.shape[1]}
+
+    def require_plain(self) -> None:
+        if self.mask is not None or self.dropout_p:
+            raise ValueError("its adapter takes no mask or dropout")
 
 
-def flex(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Callable[[], Tensor]:
+def ours(problem: Problem) -> Attention:
+    return functools.partial(tv.scaled_dot_product_attention, **problem.for_sdpa())
+
+
+def back_end(name: SDPBackend, problem: Problem) -> Attention:
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(name):
+            return F.scaled_dot_product_attention(q, k, v, **problem.for_sdpa())
+
+    return run
+
+
+def flex(problem: Problem) -> Attention:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+    problem.require_plain()
     torch.compiler.reset()  # a kernel of its own for each shape, and no limit on their number
     compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    mask = None
-    if causal:
-        mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, q.shape[2], k.shape[2])
-    return lambda: compiled(q, k, v, block_mask=mask, enable_gqa=q.shape[1] != k.shape[1])
+    (_, heads, rows, _), (_, key_heads, keys, _), mask = problem.q.shape, problem.k.shape, None
+    if problem.causal:
+        mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, rows, keys)
+    return functools.partial(compiled, block_mask=mask, enable_gqa=heads != key_heads)
 
 
-def package(module: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Callable[[], Tensor]:
+def package(module: str, problem: Problem) -> Attention:
     function = importlib.import_module(module).flash_attn_func
-    inputs = [x.transpose(1, 2) for x in (q, k, v)]
+    problem.require_plain()
 
-    def run() -> Tensor:
-        result = function(*inputs, causal=causal)  # some releases add the log-sum-exp
+    def run(*inputs: Tensor) -> Tensor:
+        result = function(*(x.transpose(1, 2) for x in inputs), causal=problem.causal)
+        # Some releases add the log-sum-exp.
         return (result[0] if isinstance(result, tuple) else result).transpose(1, 2)
 
     return run
 
 
-CONTENDERS: dict[str, Contender] = {
+@contextlib.contextmanager
+def mode_of(contender: str) -> Iterator[None]:
+    torch.use_deterministic_algorithms(contender == DETERMINISTIC)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+CONTENDERS: dict[str, Callable[[Problem], Attention]] = {
     OURS: ours,
-    "cuDNN": functools.partial(back_end, "CUDNN_ATTENTION"),
-    "FlashAttention-2": functools.partial(back_end, "FLASH_ATTENTION"),
+    "cuDNN": functools.partial(back_end, SDPBackend.CUDNN_ATTENTION),
+    "FlashAttention-2": functools.partial(back_end, SDPBackend.FLASH_ATTENTION),
     "FlexAttention": flex,
     "flash-attn 2": functools.partial(package, "flash_attn"),
     "flash-attn 3": functools.partial(package, "flash_attn_interface"),
     "flash-attn 4": functools.partial(package, "flash_attn.cute"),
+    DETERMINISTIC: ours,
 }

@@ -4,7 +4,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from peers import OURS
+from peers import DETERMINISTIC, OURS
 from tabulate import tabulate
 
 from torch_vidrial.cli.plotting import new_axes
@@ -22,13 +22,27 @@ def _speedup(row: dict[str, Any], peer: str) -> float | None:
     return times[peer] / times[OURS] if peer in times else None
 
 
+def _teraflops(row: dict[str, Any], name: str) -> float | None:
+    time = row["microseconds"].get(name)
+    return row["flops"] / time / 1e6 if row["flops"] and time else None
+
+
+def _memory(rows: list[dict[str, Any]]) -> dict[str, float]:
+    peaks = [row["peak_bytes"] for row in rows]
+    return {
+        f"peak memory over {peer}'s, at most": max(p[OURS] / p[peer] for p in peaks if peer in p)
+        for peer in _present_peers(rows)
+        if peer != DETERMINISTIC
+    }
+
+
 def _suite_table(suite: str, rows: list[dict[str, Any]]) -> str:
     peers = _present_peers(rows)
     lines = [
         [
             row["name"],
             row["microseconds"][OURS],
-            row["flops"] / row["microseconds"][OURS] / 1e6,
+            _teraflops(row, OURS),
             *(_speedup(row, peer) for peer in peers),
         ]
         for row in rows
@@ -43,8 +57,9 @@ def _suite_table(suite: str, rows: list[dict[str, Any]]) -> str:
 def text(results: Results) -> str:
     parts = [", ".join(results["machine"].values())]
     parts += [_suite_table(suite, rows) for suite, rows in results["suites"].items()]
-    parts.append(tabulate(results["overheads"].items(), ["overhead", ""], "github", floatfmt=".3g"))
     rows = [row for suite in results["suites"].values() for row in suite]
+    overheads = results["overheads"] | _memory(rows)
+    parts.append(tabulate(overheads.items(), ["overhead", ""], "github", floatfmt=".4g"))
     reasons: dict[tuple[str, str], list[str]] = {}
     for row in rows:
         for peer, reason in row["absent"].items():
@@ -56,15 +71,18 @@ def text(results: Results) -> str:
 
 
 def plot(results: Results, path: Path) -> None:
-    rows = [row for suite in results["suites"].values() for row in suite]
-    names = [OURS, *_present_peers(rows)]
+    rows = [row for suite in results["suites"].values() for row in suite if row["flops"]]
+    if not rows:
+        return
+    names = [OURS, *(peer for peer in _present_peers(rows) if peer != DETERMINISTIC)]
     axes, width = new_axes(3 + 0.36 * len(rows), 5), 0.8 / len(names)
     for number, name in enumerate(names):
-        rates = [row["flops"] / row["microseconds"].get(name, float("nan")) / 1e6 for row in rows]
+        rates = [_teraflops(row, name) or 0 for row in rows]
         axes.bar([x + number * width for x in range(len(rows))], rates, width, label=name)
     centres = [x + 0.4 - width / 2 for x in range(len(rows))]
     axes.set_xticks(centres, [row["name"] for row in rows], rotation=60, ha="right")
-    axes.set(ylabel="TFLOP/s", title=f"Attention forward in bfloat16, {results['machine']['gpu']}")
+    what = "forward and backward" if results["train"] else "forward"
+    axes.set(ylabel="TFLOP/s", title=f"Attention {what} in bfloat16, {results['machine']['gpu']}")
     axes.margins(x=0.01, y=0.15)
     axes.legend(ncols=len(names), loc="upper left")
     axes.figure.savefig(path)

@@ -19,7 +19,7 @@ SUITES: dict[str, dict[str, Shape]] = {
         for causal in (False, True)
         for length in (512, 2048, 8192, 16384)
     },
-    # None of these is among the shapes that the shipped table was measured on.
+    # None of these is among the shapes that the shipped tables were measured on.
     "models": {
         "llama3-8b 8k": _shape(1, 32, 8192, 128, key_heads=8, causal=True),
         "llama3-8b prompt 700": _shape(1, 32, 700, 128, key_heads=8, causal=True),
@@ -29,9 +29,20 @@ SUITES: dict[str, dict[str, Shape]] = {
         "sd1.5 4096": _shape(4, 8, 4096, 40),
         "flux 4608": _shape(1, 24, 4608, 128),
     },
+    "masks and dropout": {
+        "gpt2 dropout": _shape(16, 12, 1024, 64, causal=True, dropout_p=0.1),
+        "bert padded": _shape(32, 12, 512, 64, mask="padding"),
+        "packed documents": _shape(2, 16, 4096, 128, mask="documents"),
+        "t5 bias": _shape(16, 12, 512, 64, mask="bias"),
+    },
 }
 
 
-def flops(shape: Shape) -> float:
+def flops(shape: Shape, train: bool) -> float | None:
+    """The backward counts as five products, the least there can be. Masks have no agreed count."""
+    if "mask" in shape:
+        return None
     scores = shape["batch"] * shape["heads"] * shape["length"] ** 2
-    return float(4 * shape["head_size"] * scores * (0.5 if shape.get("causal") else 1))
+    return float(
+        (14 if train else 4) * shape["head_size"] * scores * (0.5 if shape.get("causal") else 1)
+    )

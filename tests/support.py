@@ -1,3 +1,5 @@
+import functools
+import math
 import os
 import subprocess
 import sys
@@ -9,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_vidrial as tv
 from torch_vidrial import jit
+from torch_vidrial.ops.attention import dropout
 
 ROOT = Path(__file__).resolve().parent.parent
 KERNELS = ROOT / "tests/kernels"
@@ -84,3 +87,119 @@ def kernels_launched(run):
         run()
         torch.cuda.synchronize()
     return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+
+
+def visible(q, k, causal=False, window=None):
+    rows, keys = q.shape[-2], k.shape[-2]
+    left, right = window or (None, None)
+    keep = torch.ones(rows, keys, dtype=torch.bool, device=q.device)
+    keep = keep if left is None else keep.triu(keys - rows - left)
+    keep = keep if right is None else keep.tril(keys - rows + right)
+    return keep.tril(keys - rows) if causal else keep
+
+
+def plain_attention(
+    q, k, v, *, causal=False, window=None, mask=None, scale=None, softcap=None, sinks=None,
+    dropout_p=0.0, return_lse=False,
+):  # fmt: skip
+    """`tv.attention` as the textbook has it, all in the inputs' dtype."""
+    (_, heads, rows, size), keys = q.shape, k.shape[2]
+    k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * (size**-0.5 if scale is None else scale)
+    scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
+    keep = visible(q, k, causal, window)
+    if mask is not None and mask.dtype == torch.bool:
+        keep = keep & mask
+    elif mask is not None:
+        scores = scores + mask
+    sink = scores.new_full((heads,), -math.inf) if sinks is None else sinks
+    sink = sink.view(-1, 1, 1).expand(*scores.shape[:3], 1)
+    scores = torch.cat([scores.where(keep, -math.inf), sink.to(scores.dtype)], -1)
+    empty = (scores == -math.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(empty, 0)
+    weights = scores.softmax(-1)[..., :-1].masked_fill(empty, 0).to(q.dtype)
+    if dropout_p:
+        row, key = (torch.arange(n, device=q.device) for n in (rows, keys))
+        stays = dropout.stays(dropout.draw_seeds(q), heads, row[:, None], key, dropout_p)
+        weights = weights * stays / (1 - dropout_p)
+    lse = scores.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
+    return (weights @ v, lse) if return_lse else weights @ v
+
+
+def results_and_gradients(function, tensors, wide=False):
+    """Every run starts from one seed, and gets the same gradients for its results."""
+    leaves = {
+        name: (x.double() if wide else x).detach().requires_grad_() if x.is_floating_point() else x
+        for name, x in tensors.items()
+    }
+    torch.manual_seed(1)
+    results = function(**leaves)
+    results = dict(
+        zip(("out", "lse"), [results] if torch.is_tensor(results) else results, strict=False)
+    )
+    torch.manual_seed(2)
+    upstream = [
+        torch.randn(x.shape, device=x.device).bfloat16().to(x.dtype) for x in results.values()
+    ]
+    leaves = {f"d_{name}": x for name, x in leaves.items() if x.requires_grad}
+    gradients = torch.autograd.grad(list(results.values()), list(leaves.values()), upstream)
+    return results | dict(zip(leaves, gradients, strict=True))
+
+
+def assert_trains_alike(ours, formula, **tensors):
+    """Holds the results of `ours`, and the gradient of each tensor, to the accuracy bound."""
+    actual, plain = (results_and_gradients(f, tensors) for f in (ours, formula))
+    exact = results_and_gradients(formula, tensors, wide=True)
+    for name in exact:
+        # The plain formula finds the sinks' gradient in the inputs' dtype, whatever theirs is.
+        found = actual[name].to(tensors["v"].dtype) if name == "d_sinks" else actual[name]
+        try:
+            inputs = [tensors["v"]]
+            tv.testing.assert_accurate(found, exact=exact[name], plain=plain[name], inputs=inputs)
+        except AssertionError as error:
+            raise AssertionError(f"{name}: {error}") from None
+    return actual
+
+
+def check_training(q, k, v, **options):
+    tensors = {name: options.pop(name) for name in list(options) if torch.is_tensor(options[name])}
+    ours, formula = (functools.partial(f, **options) for f in (tv.attention, plain_attention))
+    return assert_trains_alike(ours, formula, q=q, k=k, v=v, **tensors)
+
+
+def check_sdpa_training(q, k, v, attn_mask=None, **options):
+    def ours(q, k, v, mask=None):
+        return tv.scaled_dot_product_attention(q, k, v, mask, **options)
+
+    def formula(q, k, v, mask=None):
+        # MATH otherwise computes in float32, whatever the inputs' dtype.
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        try:
+            return math_sdpa(
+                q,
+                k,
+                v,
+                mask if mask is None or mask.dtype == torch.bool else mask.to(q.dtype),
+                **options,
+            )
+        finally:
+            torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
+
+    mask = {} if attn_mask is None else {"mask": attn_mask}
+    return assert_trains_alike(ours, formula, q=q, k=k, v=v, **mask)
+
+
+LAYOUTS = {
+    "heads inside length": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "length first": lambda x: x.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3),
+    "features strided": lambda x: x.mT.contiguous().mT,
+    "every other row": lambda x: x.repeat_interleave(2, 2)[:, :, ::2],
+    "misaligned start": lambda x: x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x),
+    "misaligned rows": lambda x: torch.nn.functional.pad(x, (0, 3))[..., :-3],
+    "one batch": lambda x: x[:1].expand_as(x),
+    "one head": lambda x: x[:, :1].expand_as(x),
+    "one row": lambda x: x[:, :, :1].expand_as(x),
+    "one feature": lambda x: x[..., :1].expand_as(x),
+    "overlapping rows": lambda x: x.as_strided(x.shape, (*x.stride()[:2], 8, 1)),
+    "lazily negated": torch._neg_view,
+}

@@ -9,13 +9,13 @@ from support import HOPPER, qkv
 
 import torch_vidrial as tv
 from torch_vidrial import jit
-from torch_vidrial.ops.attention import kernels
-from torch_vidrial.ops.attention.library import forward
+from torch_vidrial.ops.attention import forward_configs, variants
+from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.tuning import selection, space
 
 KERNEL = forward.definition
 table_specs = pytest.mark.parametrize(
-    ("size", "causal"), [(size, c) for size in kernels.TABLE_HEAD_SIZES for c in (False, True)]
+    ("size", "causal"), [(size, c) for size in variants.TABLE_HEAD_SIZES for c in (False, True)]
 )
 
 
@@ -26,7 +26,11 @@ def planned(**case):
 def assert_compiles_cleanly(spec, tuning):
     binary = jit.build(KERNEL.template.program(HOPPER, spec, tuning))
     assert binary.slowdowns == [], (spec, tuning)
-    assert 0 <= kernels.shared_bytes_at_most(spec, tuning) - binary.facts["shared_bytes"] < 3072
+    assert (
+        0
+        <= forward_configs.shared_bytes_at_most(spec, tuning) - binary.facts["shared_bytes"]
+        < 3072
+    )
 
 
 @table_specs
@@ -58,7 +62,9 @@ def test_every_spec_gets_a_valid_config():
     for size in range(16, 257, 16):
         for value_size in (1, 8, 100, 128, 200, 256):
             call = planned(head_size=size, value_size=value_size)
-            assert kernels.valid(call.spec, selection.choose(KERNEL, call, HOPPER).tuning, HOPPER)
+            assert forward_configs.valid(
+                call.spec, selection.choose(KERNEL, call, HOPPER).tuning, HOPPER
+            )
 
 
 def test_a_hundred_lengths_need_a_handful_of_kernels():
@@ -80,9 +86,11 @@ def test_shipped_configs_are_right(size, causal):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("field", dataclasses.fields(kernels.Tuning), ids=lambda field: field.name)
+@pytest.mark.parametrize(
+    "field", dataclasses.fields(forward_configs.Tuning), ids=lambda field: field.name
+)
 def test_changing_one_field_gives_another_right_kernel(field):
-    base = kernels.Tuning(key_tile=64)
+    base = forward_configs.Tuning(key_tile=64)
     tunings = [dataclasses.replace(base, **{field.name: v}) for v in field.metadata["choices"]]
     assert {space.differences(tuning, base) for tuning in tunings} == {0, 1}
     assert tv.testing.check_configs(forward, *ragged_inputs(64, True), tunings=tunings) > 1

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from support import assert_attention, bottom_right, check_sdpa, math_sdpa, qkv
+from support import assert_attention, bottom_right, check_sdpa, check_sdpa_training, qkv
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import torch_vidrial as tv
@@ -31,7 +31,7 @@ quiet = pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
 )
 def test_ranks_and_broadcasting(device, q_leading, k_leading, v_leading):
     shapes = (*q_leading, 30, 64), (*k_leading, 50, 64), (*v_leading, 50, 64)
-    check_sdpa(*(torch.randn(shape, device=device).bfloat16() for shape in shapes))
+    check_sdpa_training(*(torch.randn(shape, device=device).bfloat16() for shape in shapes))
 
 
 def test_the_output_is_laid_out_like_the_query(device):
@@ -43,7 +43,7 @@ def test_the_output_is_laid_out_like_the_query(device):
 
 def test_key_and_value_grouped_differently(device):
     q, k, v = qkv(device, heads=8)
-    check_sdpa(q, k[:, :2], v[:, :4], enable_gqa=True)
+    check_sdpa_training(q, k[:, :2], v[:, :4], enable_gqa=True)
 
 
 @pytest.mark.filterwarnings("ignore:Lower right causal bias")
@@ -58,95 +58,29 @@ def test_causal_bias_objects(device, rows, keys):
 
 def test_autocast(device):
     q, k, v = qkv(device)
+    leaves = [x.requires_grad_() for x in (q.float(), k.float(), v.clone())]
     with torch.autocast(device, torch.bfloat16):
-        out = tv.scaled_dot_product_attention(q.float(), k.float(), v)
-    assert_attention(out, q, k, v)
-
-
-@quiet
-@pytest.mark.parametrize("kind", ["bool", "same dtype", "float32", "one row", "per head"])
-def test_masks(device, lenient, kind):
-    q, k, v = qkv(device, rows=40, keys=56)
-    bias = torch.randn(2, 1, 40, 56, device=device)
-    masks = {
-        "bool": bias > -1,
-        "same dtype": bias.to(q.dtype),
-        "float32": bias,
-        "one row": bias[0, 0, 0] > -1,
-        "per head": torch.randn(4, 40, 56, device=device) > -1,
-    }
-    check_sdpa(q, k, v, masks[kind])
-
-
-@quiet
-def test_a_mask_in_five_dimensions(device, lenient):
-    q, k, v = (x.unflatten(0, (2, 3)) for x in qkv(device, batch=6, rows=40))
-    check_sdpa(q, k, v, torch.randn(3, 1, 40, 40, device=device) > -1)
-
-
-@quiet
-def test_a_mask_with_is_causal_applies_both(device, lenient):
-    q, k, v = qkv(device, rows=40)
-    mask = (torch.randn(40, 40, device=device) > 0).fill_diagonal_(True)
-    out = tv.scaled_dot_product_attention(q, k, v, mask, is_causal=True)
-    assert_attention(out, q, k, v, mask.tril())
+        out = tv.scaled_dot_product_attention(*leaves)
+        gradients = torch.autograd.grad(out, leaves, out)
+    assert_attention(out.detach(), q, k, v)
+    assert [x.dtype for x in gradients] == [torch.float32, torch.float32, torch.bfloat16]
+    inputs = [x.requires_grad_() for x in (q, k, v)]
+    expected = torch.autograd.grad(tv.scaled_dot_product_attention(*inputs), inputs, out)
+    torch.testing.assert_close(gradients, expected, rtol=0, atol=0, check_dtype=False)
 
 
 @quiet
 @pytest.mark.parametrize("hidden", [False, -math.inf, torch.finfo(torch.bfloat16).min])
-def test_a_row_that_a_mask_hides(device, lenient, hidden):
-    q, k, v = qkv(device, rows=64)
-    mask = torch.ones(64, 64, device=device, dtype=torch.bool if hidden is False else q.dtype)
+def test_the_fallback_on_a_row_that_a_mask_hides(device, lenient, hidden):
+    mask = torch.ones(
+        64, 64, device=device, dtype=torch.bool if hidden is False else torch.bfloat16
+    )
     mask[5] = hidden
-    check_sdpa(q, k, v, mask)
+    check_sdpa(*qkv(device, rows=64, size=320), mask)
 
 
 @quiet
-def test_dropout(device, lenient):
-    q = torch.zeros(1, 8, 64, 64, device=device, dtype=torch.bfloat16)
-    v = torch.eye(64, device=device, dtype=q.dtype).repeat(1, 8, 1, 1)
-    weights = tv.scaled_dot_product_attention(q, q, v, dropout_p=0.5)
-    assert weights.unique().tolist() == [0, 2 / 64]
-    assert (weights == 0).float().mean().item() == pytest.approx(0.5, abs=0.02)
-    assert not tv.scaled_dot_product_attention(q, q, v, dropout_p=1).any()
-
-
-@quiet
-@pytest.mark.parametrize(("rows", "keys"), [(64, 64), (24, 64), (64, 24)])
-@pytest.mark.parametrize("with_lse", [False, True])
-def test_gradients(device, lenient, rows, keys, with_lse):
-    inputs = qkv(device, rows=rows, keys=keys, key_heads=2)
-    keep, seeing = bottom_right(*inputs[:2]), slice(max(rows - keys, 0), None)
-
-    def ours(q, k, v):
-        if not with_lse:
-            return tv.attention(q, k, v, causal=True).sum()
-        out, lse = tv.attention(q, k, v, causal=True, return_lse=True)
-        return out.sum() + lse[..., seeing].sum()
-
-    def formula(q, k, v):
-        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
-        scores = (q @ k.mT / 8).where(keep, -math.inf)[:, :, seeing]
-        return (scores.softmax(-1) @ v).sum() + with_lse * scores.logsumexp(-1).sum()
-
-    def gradients(loss, dtype):
-        leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
-        return torch.autograd.grad(loss(*leaves), leaves)
-
-    runs = (ours, torch.bfloat16), (formula, torch.float64), (formula, torch.bfloat16)
-    for actual, exact, plain in zip(*(gradients(*run) for run in runs), strict=True):
-        tv.testing.assert_accurate(actual, exact=exact, plain=plain, inputs=inputs)
-
-
-@quiet
-def test_forward_mode_is_not_silently_zero(device, lenient):
-    primals, tangents = (tuple(qkv(device, rows=9, dtype=torch.float64)) for _ in range(2))
-    ours = torch.func.jvp(tv.scaled_dot_product_attention, primals, tangents)
-    torch.testing.assert_close(ours, torch.func.jvp(math_sdpa, primals, tangents))
-
-
-@quiet
-def test_window_softcap_and_sinks(device, lenient):
+def test_window_softcap_and_sinks_in_float64(device, lenient):
     q, k, v = qkv(device, rows=12, keys=20, dtype=torch.float64)
     sinks = torch.randn(4, device=device, dtype=q.dtype)
     out, lse = tv.attention(q, k, v, window=(3, 1), softcap=2.0, sinks=sinks, return_lse=True)
@@ -176,8 +110,12 @@ def test_device_lengths_and_pages(device, lenient):
 FALLBACKS = {
     "float32": lambda q, k, v: (q.float(), k.float(), v.float()),
     "head sizes": lambda q, k, v: (q.repeat(1, 1, 1, 5), k.repeat(1, 1, 1, 5), v),
-    "gradients": lambda q, k, v: (q.requires_grad_(), k, v),
-    "attn_mask": lambda q, k, v: (q, k, v, bottom_right(q, k)),
+    "not torch.float32": lambda q, k, v: (
+        q.float().requires_grad_(),
+        k.float(),
+        v.float(),
+        bottom_right(q, k),
+    ),
 }
 
 
@@ -224,7 +162,10 @@ def test_wrong_sdpa_arguments_are_named(device, message):
         {"window": (-1, 0)},
         {"window": 3},
         {"softcap": 0},
+        {"softcap": math.inf},
+        {"dropout_p": -0.1},
         {"sinks": torch.zeros(3)},
+        {"mask": torch.zeros(1, 1, 1, 1, 1)},
         {"mask": torch.zeros(7, dtype=torch.bool)},
         {"kv_lengths": torch.zeros(2)},
         {"q_lengths": torch.zeros(3, dtype=torch.int32)},

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_vidrial as tv
-from torch_vidrial.ops.attention.library import forward
+from torch_vidrial.ops.attention.forward import forward
 
 gpu = pytest.mark.gpu
 
@@ -47,9 +47,9 @@ def test_one_dynamic_graph_serves_every_size(device, function):
 
 
 @pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
-@pytest.mark.parametrize("case", ["mask", "gradients", "float32", "window"])
+@pytest.mark.parametrize("case", ["mask", "gradients", "plain", "window"])
 def test_fallbacks_compile_whole(device, lenient, case):
-    q, k, v = qkv(device, rows=32, dtype=torch.float32 if case == "float32" else torch.bfloat16)
+    q, k, v = qkv(device, rows=32, dtype=torch.float32)
     keep = bottom_right(q, k)
     functions = {
         "mask": lambda q: tv.scaled_dot_product_attention(q, k, v, keep),

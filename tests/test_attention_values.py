@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import assert_attention, bottom_right, check_sdpa, qkv
+from support import LAYOUTS, assert_attention, bottom_right, check_sdpa, qkv
 
 import torch_vidrial as tv
 
@@ -142,22 +142,6 @@ def test_garbage_around_a_slice_changes_no_bit(device, causal):
         for filler in (0, math.nan)
     )
     assert torch.equal(zeros, nans)
-
-
-LAYOUTS = {
-    "heads inside length": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
-    "length first": lambda x: x.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3),
-    "features strided": lambda x: x.mT.contiguous().mT,
-    "every other row": lambda x: x.repeat_interleave(2, 2)[:, :, ::2],
-    "misaligned start": lambda x: x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x),
-    "misaligned rows": lambda x: torch.nn.functional.pad(x, (0, 3))[..., :-3],
-    "one batch": lambda x: x[:1].expand_as(x),
-    "one head": lambda x: x[:, :1].expand_as(x),
-    "one row": lambda x: x[:, :, :1].expand_as(x),
-    "one feature": lambda x: x[..., :1].expand_as(x),
-    "overlapping rows": lambda x: x.as_strided(x.shape, (*x.stride()[:2], 8, 1)),
-    "lazily negated": torch._neg_view,
-}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -11,7 +11,7 @@ from support import HOPPER, ROOT, run_python
 from torch_vidrial import jit
 from torch_vidrial.cli import main, report
 from torch_vidrial.jit import headers, nvrtc
-from torch_vidrial.ops.attention.library import forward
+from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.tuning import records, selection
 from torch_vidrial.tuning.sweep import Outcome, Sweep
 

@@ -23,6 +23,7 @@ class Parameter:
         rank: int,
         vector: int,
         box_rows: int,
+        box_cols: int,
         swizzle_bytes: int,
     ) -> None: ...
 

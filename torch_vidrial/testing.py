@@ -32,8 +32,9 @@ def check_configs(kernel: Kernel, *inputs: Any, tunings: Iterable[Any] | None = 
     """
     with undisturbed(next(x.get_device() for x in inputs if isinstance(x, torch.Tensor))):
         trial = Trial(kernel.definition, inputs)
-        every = kernel.definition.tunings(trial.call.spec, trial.gpu)
-        chosen = every if tunings is None else list(tunings)
+        if tunings is None:
+            tunings = kernel.definition.tunings(trial.call.spec, trial.gpu)
+        chosen = list(tunings)
         failures = [
             f"\n  {space.label(tuning)}: {outcome.status}: {outcome.detail}"
             for tuning, outcome, runner in checked_configs(trial, chosen, Watcher())

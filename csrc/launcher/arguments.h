@@ -24,7 +24,7 @@ struct Parameter {
   Kind kind;
   int offset;
   py::object dtype;
-  int item_bytes, rank, vector, box_rows, swizzle_bytes;
+  int item_bytes, rank, vector, box_rows, box_cols, swizzle_bytes;
 
   bool is_tensor() const { return kind == Kind::global || kind == Kind::tma; }
 };
@@ -108,7 +108,7 @@ inline void write_tma(const Parameter& parameter, const abi::Tensor& raw, abi::T
     strides[axis] = dim >= 0 ? raw.stride[dim] * parameter.item_bytes : 0;
     box[axis] = steps[axis] = 1;
   }
-  box[0] = parameter.swizzle_bytes / parameter.item_bytes;
+  box[0] = parameter.box_cols;
   box[1] = parameter.box_rows;
 
   // Copies only move bits, so any type of the right width will do.
@@ -118,7 +118,8 @@ inline void write_tma(const Parameter& parameter, const abi::Tensor& raw, abi::T
                                                                : CU_TENSOR_MAP_DATA_TYPE_UINT64;
   const CUtensorMapSwizzle swizzle = parameter.swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : parameter.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                                     : CU_TENSOR_MAP_SWIZZLE_32B;
+                                     : parameter.swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                                                     : CU_TENSOR_MAP_SWIZZLE_NONE;
   const Driver& driver = Driver::get();
   driver.check(driver.cuTensorMapEncodeTiled(
                    reinterpret_cast<CUtensorMap*>(tma.map), type, abi::max_rank, raw.data, sizes,

@@ -108,9 +108,9 @@ PYBIND11_MODULE(_launcher, module) {
       .value("BOOLEAN", Kind::boolean);
 
   py::class_<Parameter>(module, "Parameter")
-      .def(py::init<std::string, Kind, int, py::object, int, int, int, int, int>(), "label"_a,
+      .def(py::init<std::string, Kind, int, py::object, int, int, int, int, int, int>(), "label"_a,
            "kind"_a, "offset"_a, "dtype"_a, "item_bytes"_a, "rank"_a, "vector"_a, "box_rows"_a,
-           "swizzle_bytes"_a);
+           "box_cols"_a, "swizzle_bytes"_a);
 
   py::class_<Kernel>(module, "Kernel")
       .def(py::init<std::string, std::string, int, int, int, std::vector<Parameter>>(), "name"_a,

@@ -4,6 +4,8 @@
 #include <vidrial/core/copy.cuh>
 #include <vidrial/core/facts.cuh>
 #include <vidrial/core/gemm.cuh>
+#include <vidrial/core/output.cuh>
+#include <vidrial/core/parts.cuh>
 #include <vidrial/core/pipeline.cuh>
 #include <vidrial/core/reduce.cuh>
 #include <vidrial/core/roles.cuh>

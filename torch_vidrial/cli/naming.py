@@ -14,13 +14,14 @@ from typing import Any
 import torch
 
 from torch_vidrial import jit
-from torch_vidrial.ops.attention.library import forward
+from torch_vidrial.ops.attention.backward import gradient_pass
+from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.tuning import space
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.kernel import Kernel
 
-BUILT_IN = {"attention": forward}
+BUILT_IN = {"attention": forward, "attention_backward": gradient_pass}
 
 
 class UsageError(Exception):

@@ -10,7 +10,7 @@ except ModuleNotFoundError as error:
 
 from torch_vidrial.jit.binary import Binary
 from torch_vidrial.jit.build import CompileError, build, build_many
-from torch_vidrial.jit.launch import Launcher
+from torch_vidrial.jit.launch import Launcher, aligned
 from torch_vidrial.jit.program import Program, Template
 from torch_vidrial.jit.target import Target, target_named, target_of
 
@@ -22,6 +22,7 @@ __all__ = [
     "Program",
     "Target",
     "Template",
+    "aligned",
     "build",
     "build_many",
     "target_named",

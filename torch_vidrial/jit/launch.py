@@ -31,6 +31,7 @@ def _parameter(label: str, facts: dict[str, Any]) -> _launcher.Parameter:
         rank=facts.get("rank", 0),
         vector=facts.get("vector", 1),
         box_rows=facts.get("box_rows", 0),
+        box_cols=facts.get("box_cols", 0),
         swizzle_bytes=facts.get("swizzle_bytes", 0),
     )
 
@@ -40,6 +41,14 @@ def _aligned_copy(tensor: torch.Tensor) -> torch.Tensor:
     cols = tensor.shape[-1]
     padding = -cols % (16 // tensor.element_size())
     return tensor.new_empty((*tensor.shape[:-1], cols + padding))[..., :cols].copy_(tensor)
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy if TMA cannot read it. Its storage is taken to start on 16 bytes."""
+    *outer, (cols, step) = zip(tensor.shape, tensor.stride(), strict=True)
+    starts = [tensor.storage_offset(), *(stride for size, stride in outer if size > 1)]
+    fits = (step == 1 or cols == 1) and all(n * tensor.element_size() % 16 == 0 for n in starts)
+    return tensor if fits else _aligned_copy(tensor)
 
 
 class Launcher:

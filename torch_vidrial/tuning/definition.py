@@ -32,6 +32,8 @@ class Definition:
     backward: Callable[..., Any] | None = None
     setup_context: Callable[..., None] | None = None
     fallback: Callable[..., Any] | None = None
+    scaled_by: Sequence[str] | None = None
+    checked_results: int | None = None
     example: Callable[..., tuple[Any, ...]] | None = None
     cases: Sequence[Mapping[str, Any]] = ({},)
     peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
@@ -59,7 +61,7 @@ class Definition:
 
     @functools.cached_property
     def template(self) -> jit.Template:
-        name = self.name.removeprefix("vidrial::").replace("::", "_")
+        name = self.name.removeprefix("vidrial::").lstrip("_").replace("::", "_")
         return jit.Template(name, self.header, self.struct)
 
     @functools.cached_property
@@ -69,8 +71,14 @@ class Definition:
 
     @functools.cached_property
     def mutated_positions(self) -> list[int]:
+        return self.positions_of(self.mutates)
+
+    def positions_of(self, parameters: Sequence[str]) -> list[int]:
         names = list(inspect.signature(self.plan).parameters)
-        return [names.index(name) for name in self.mutates]
+        return [names.index(name) for name in parameters]
+
+    def with_defaults(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        return (*inputs, *self.defaults[len(inputs) :])
 
     def current_revision(self) -> str:
         """The author's number, or else a digest of the author's own headers."""

@@ -23,7 +23,8 @@ class Kernel:
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
-        self.op = registration.register(definition, self._run)
+        self._differentiate: Callable[..., Any] = self.differentiate_in_pytorch
+        self.op = registration.register(definition, self._run, self._run_with_gradients)
         # Defining a name again, as a notebook does, destroys the op that earlier objects hold.
         for earlier in _defined.setdefault(definition.name, []):
             earlier.op, earlier._exact_types = self.op, []
@@ -32,7 +33,7 @@ class Kernel:
         self.__doc__ = definition.plan.__doc__
         self._chosen: dict[Any, Runner] = {}
         self._runner = functools.cache(self._compile)
-        self._device_gap = functools.cache(self._find_device_gap)
+        self.device_gap = functools.cache(self._find_device_gap)
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         eager = not torch.compiler.is_compiling()
@@ -41,26 +42,50 @@ class Kernel:
         if self.definition.backward and shortcut.in_forward_mode():
             bound = inspect.signature(self.definition.plan).bind(*inputs, **named)
             bound.apply_defaults()
-            return registration.differentiate_in_pytorch(self.definition, *bound.args)
+            return self.differentiate_in_pytorch(*bound.args)
         return self.op(*inputs, **named)
 
     def run_with(self, tuning: Any, *inputs: Any) -> Any:
         """Runs one config on CUDA tensors, outside the dispatcher and autograd."""
         call, device = self.definition.plan(*inputs), tensors_in(inputs)[0].get_device()
-        gap = "its inputs are not on a GPU" if device < 0 else self._device_gap(device)
+        gap = "its inputs are not on a GPU" if device < 0 else self.device_gap(device)
         if reason := call.unsupported or gap:
             raise ValueError(f"{self.definition.name} cannot run this call: {reason}")
         if call.spec is None:
             return call.result
         return self._runner(call.spec, tuning, jit.target_of(device))(call, device)
 
+    def on_autograd(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Decorates the function that takes over a call whose inputs require gradients."""
+        self._differentiate = function
+        return function
+
+    def differentiate_in_pytorch(self, *inputs: Any) -> Any:
+        """An op with no derivative of its own would silently give none, so PyTorch runs it."""
+        kernel = self.definition
+        call, first = kernel.plan(*inputs), tensors_in(inputs)[0]
+        if not first.is_cuda:
+            return kernel.reference(*inputs)
+        if shortcut.in_forward_mode():  # which PyTorch's fused kernels lack too
+            fallback.announce(kernel.name, "it has no forward-mode derivative")
+            return kernel.reference(*inputs)
+        reason = call.unsupported or self.device_gap(first.get_device())
+        fallback.announce(
+            kernel.name, reason or "gradients are needed, and it has no backward kernel"
+        )
+        return (kernel.fallback or kernel.reference)(*inputs)
+
+    def _run_with_gradients(self, *inputs: Any) -> Any:
+        run = self.differentiate_in_pytorch if shortcut.in_forward_mode() else self._differentiate
+        return run(*self.definition.with_defaults(inputs))
+
     def _run(self, *inputs: Any) -> Any:
         call = self.definition.plan(*inputs)
-        inputs += self.definition.defaults[len(inputs) :]
+        inputs = self.definition.with_defaults(inputs)
         first = inputs[0] if isinstance(inputs[0], torch.Tensor) else tensors_in(inputs)[0]
         if not first.is_cuda:
             self._fill(call, self.definition.reference(*inputs))
-        elif reason := call.unsupported or self._device_gap(device := first.get_device()):
+        elif reason := call.unsupported or self.device_gap(device := first.get_device()):
             fallback.announce(self.definition.name, reason)
             self._fill(call, (self.definition.fallback or self.definition.reference)(*inputs))
         elif call.spec is not None:

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_vidrial import fallback
-from torch_vidrial.tuning.call import Call, tensors_in
+from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.shortcut import in_forward_mode
 
@@ -36,19 +35,29 @@ def _schema(kernel: Definition) -> str:
     return torch.library.infer_schema(prototype, mutates_args=kernel.mutates)
 
 
-def differentiate_in_pytorch(kernel: Definition, *inputs: Any) -> Any:
-    """An op with no derivative of its own would silently give none, so PyTorch runs it instead."""
-    kernel.plan(*inputs)  # for its checks
-    if not tensors_in(inputs)[0].is_cuda:
-        return kernel.reference(*inputs)
-    if in_forward_mode():  # which PyTorch's fused kernels lack too
-        fallback.announce(kernel.name, "it has no forward-mode derivative")
-        return kernel.reference(*inputs)
-    fallback.announce(kernel.name, "gradients are needed, and it has no backward kernel")
-    return (kernel.fallback or kernel.reference)(*inputs)
+def route_gradients(
+    library: torch.library.Library,
+    op: torch._ops.OpOverload,
+    run: Callable[..., Any],
+    differentiate: Callable[..., Any],
+) -> None:
+    """Sends the calls that need a derivative to `differentiate`, and the others on their way."""
+
+    def autograd(keys: Any, *inputs: Any) -> Any:
+        if in_forward_mode() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
+            return differentiate(*inputs)
+        keys = keys & torch._C._after_autograd_keyset
+        with torch._C._AutoDispatchBelowAutograd():
+            if keys.highestPriorityTypeId() == torch.DispatchKey.CUDA:  # nothing lies between
+                return run(*inputs)
+            return op.redispatch(keys, *inputs)
+
+    library.impl(op, autograd, "Autograd", with_keyset=True)
 
 
-def register(kernel: Definition, run: Callable[..., Any]) -> torch._ops.OpOverload:
+def register(
+    kernel: Definition, run: Callable[..., Any], differentiate: Callable[..., Any]
+) -> torch._ops.OpOverload:
     namespace, name = kernel.name.split("::")
     schema = _schema(kernel)
     if kernel.name in _libraries:  # defined again, as in a notebook
@@ -59,19 +68,10 @@ def register(kernel: Definition, run: Callable[..., Any]) -> torch._ops.OpOverlo
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, lambda *inputs: kernel.plan(*inputs).result, lib=library)
 
-    def autograd(keys: Any, *inputs: Any) -> Any:
-        if in_forward_mode() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
-            return differentiate_in_pytorch(kernel, *inputs, *kernel.defaults[len(inputs) :])
-        keys = keys & torch._C._after_autograd_keyset
-        with torch._C._AutoDispatchBelowAutograd():
-            if keys.highestPriorityTypeId() == torch.DispatchKey.CUDA:  # nothing lies between
-                return run(*inputs)
-            return op.redispatch(keys, *inputs)
-
     if kernel.backward:
         torch.library.register_autograd(
             op, kernel.backward, setup_context=kernel.setup_context, lib=library
         )
     else:
-        library.impl(name, autograd, "Autograd", with_keyset=True)
+        route_gradients(library, op, run, differentiate)
     return op

@@ -13,6 +13,11 @@ def choices(default: T, *others: T) -> T:
     return dataclasses.field(default=default, metadata={"choices": (default, *others)})
 
 
+@dataclasses.dataclass(frozen=True)
+class NoTuning:
+    """For a kernel with one config."""
+
+
 def values_of(field: dataclasses.Field[Any]) -> tuple[Any, ...]:
     """A field that is not made by `choices` has only its default."""
     return tuple(field.metadata.get("choices", (field.default,)))
@@ -33,6 +38,12 @@ def fields_of(config: Any) -> dict[str, Any]:
         name: value if isinstance(value, int | float) else str(value).removeprefix("torch.")
         for name, value in config.items()
     }
+
+
+def defaults_of(config: Any) -> dict[str, Any]:
+    """The fields that have defaults, as JSON values."""
+    fields = dataclasses.fields(config)
+    return fields_of({f.name: f.default for f in fields if f.default is not dataclasses.MISSING})
 
 
 def label(config: Any) -> str:

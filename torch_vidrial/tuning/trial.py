@@ -24,7 +24,7 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 
 class Trial:
     def __init__(self, kernel: Definition, inputs: Sequence[Any]) -> None:
-        inputs = (*inputs, *kernel.defaults[len(inputs) :])
+        inputs = kernel.with_defaults(inputs)
         self.kernel, self._inputs = kernel, _map_tensors(torch.Tensor.detach, inputs)
         self.device = tensors_in(self._inputs)[0].get_device()
         if self.device < 0:
@@ -40,7 +40,10 @@ class Trial:
             copies = _map_tensors(convert, self._inputs)
             return self._effects(kernel.reference(*copies), copies)
 
-        scale = input_scale(self._inputs)
+        named = kernel.scaled_by
+        scale = input_scale(
+            inputs if named is None else [inputs[i] for i in kernel.positions_of(named)]
+        )
         self._bounds = [
             Bound(exact, plain, actual.dtype, scale)
             for exact, plain, actual in zip(
@@ -52,7 +55,8 @@ class Trial:
         ]
 
     def _effects(self, result: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        return tensors_in(result) + tensors_in([inputs[i] for i in self.kernel.mutated_positions])
+        checked = tensors_in(result)[: self.kernel.checked_results]
+        return checked + tensors_in([inputs[i] for i in self.kernel.mutated_positions])
 
     def fault(
         self, runner: Runner, watch: AbstractContextManager[None] | None = None

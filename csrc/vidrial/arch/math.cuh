@@ -26,7 +26,20 @@ VIDRIAL_FN float fast_exp2(float x) {
   return result;
 }
 
+// One instruction.
+VIDRIAL_FN float fast_tanh(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 namespace arch {
+
+// Adds to two neighbours in global memory, each atomically.
+VIDRIAL_FN void add_pair(float* to, float first, float second) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second)
+               : "memory");
+}
 
 // Rounds two floats into one register of 16-bit values.
 template <class T>

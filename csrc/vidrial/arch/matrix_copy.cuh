@@ -13,6 +13,13 @@ VIDRIAL_FN void load_matrices(uint32_t* words, uint32_t row_address) {
                : "memory");
 }
 
+VIDRIAL_FN void load_matrices_transposed(uint32_t* words, uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row_address)
+               : "memory");
+}
+
 VIDRIAL_FN void store_matrices(uint32_t row_address, const uint32_t* words) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),

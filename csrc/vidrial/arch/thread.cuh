@@ -17,6 +17,7 @@ inline constexpr int warpgroup_threads = 128;
 // Lane 0's value. The compiler then knows that a branch on it cannot split the warp.
 VIDRIAL_FN int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 VIDRIAL_FN bool any_lane(bool condition) { return __any_sync(~0u, condition); }
+VIDRIAL_FN uint32_t lanes_where(bool condition) { return __ballot_sync(~0u, condition); }
 
 VIDRIAL_FN int lane_index() { return threadIdx.x % warp_threads; }
 VIDRIAL_FN int warp_index() { return uniform(threadIdx.x / warp_threads); }

@@ -1,24 +1,33 @@
-// The Band policy: which keys a query may see, by position alone.
+// The Band policy: which columns of the scores a row may see, by position alone.
 #pragma once
 
-#include <vidrial/core/layout.cuh>
+#include <vidrial/core/gemm.cuh>
 
 namespace vidrial::attention {
 
-// Query `row` sees the keys before key_end(row), which never falls as the row grows.
-struct FullBand {
-  int keys;
+// Row i sees the columns from i + lower to i + upper. A side that is not bounded ignores its
+// number. Rows are queries and columns keys, or the other way round: a transposed band is a band
+// too.
+template <bool BoundedBelow, bool BoundedAbove>
+struct Band {
+  int cols, lower, upper;
 
-  VIDRIAL_FN FullBand(int keys, int /*diagonal*/) : keys(keys) {}
-  VIDRIAL_FN int key_end(int /*row*/) const { return keys; }
-};
+  // Neither falls as the row grows.
+  VIDRIAL_FN int begin(int row) const { return BoundedBelow ? min(max(0, row + lower), cols) : 0; }
+  VIDRIAL_FN int end(int row) const { return BoundedAbove ? min(cols, row + upper + 1) : cols; }
 
-// Query 0 stands at key `diagonal`.
-struct CausalBand {
-  int keys, diagonal;
-
-  VIDRIAL_FN CausalBand(int keys, int diagonal) : keys(keys), diagonal(diagonal) {}
-  VIDRIAL_FN int key_end(int row) const { return min(keys, row + diagonal + 1); }
+  // Only a tile on an edge of the band pays for this.
+  template <class P>
+  VIDRIAL_FN void hide_outside(Fragment<float, P>& scores, Place corner) const {
+    if (corner.col + P::cols > end(corner.row)) {
+      fill_from_column(scores, -infinity,
+                       [&](int row) { return end(corner.row + row) - corner.col; });
+    }
+    if (BoundedBelow && corner.col < begin(corner.row + P::rows - 1)) {
+      fill_to_column(scores, -infinity,
+                     [&](int row) { return begin(corner.row + row) - corner.col; });
+    }
+  }
 };
 
 }  // namespace vidrial::attention

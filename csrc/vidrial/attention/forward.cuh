@@ -1,9 +1,9 @@
-// Attention forward on Hopper: a persistent grid, in which one thread of a block streams tiles in
-// by TMA, and each consumer warpgroup computes softmax(Q K^T) V for 64 queries at a time.
+// Attention forward on Hopper: a persistent grid, in which one warp of a block streams tiles in by
+// TMA, and each consumer warpgroup computes softmax(Q K^T) V for 64 queries at a time.
 #pragma once
 
 #include <vidrial/attention/forward_layouts.cuh>
-#include <vidrial/attention/softmax.cuh>
+#include <vidrial/attention/statistics.cuh>
 
 namespace vidrial::attention {
 
@@ -11,77 +11,75 @@ template <class Config>
 class ForwardConsumer {
   using L = ForwardLayouts<Config>;
   using T = typename L::T;
-  using Softmax = OnlineSoftmax<typename L::Scores::Partition>;
+  using P = typename L::P;
+  using Softmax = OnlineSoftmax<P>;
 
  public:
-  VIDRIAL_FN ForwardConsumer(typename L::Shared& shared, int warpgroup,
-                             const typename L::Outputs& out, const typename L::LogSumExps& lse,
-                             typename L::Band band, float scale)
+  VIDRIAL_FN ForwardConsumer(typename L::Shared& shared, int warpgroup, typename L::Results results,
+                             const typename L::Policies& policies, typename L::Sink sinks)
       : shared(shared),
         warpgroup(warpgroup),
-        out(out),
-        lse(lse),
-        band(band),
-        queries(shared.queries, warpgroup),
-        keys(shared.keys),
-        values(shared.values),
+        results(results),
+        scoring(policies, shared.mask(), warpgroup),
+        sinks(sinks),
+        queries(shared.queries(), warpgroup),
+        keys(shared.keys()),
+        values(shared.values()),
         turns(warpgroup),
-        softmax(scale) {}
+        softmax(policies.exponent_scale) {}
 
   // Each step multiplies out the scores of one key tile and adds the values of the tile before.
   // The steps run on from one piece of work into the next, so the tensor cores never drain.
-  // Key tiles come last to first, which puts the ones that need masking at the start.
   VIDRIAL_FN void run() {
     Work work = next_work();
-    start_scores();
-    finish_scores<0>(work, work.key_tiles - 1);
+    start_scores(work);
+    finish_scores<0>(work);
     softmax.start(scores);
-    weights = convert<T>(scores);
+    keep_weights(work);
     fill(output, 0.f);
 
     while (true) {
-      for (int tile = work.key_tiles - 2; tile >= 0; --tile) {
-        step(work, tile, [&] { softmax.extend(scores); });
-        weights = convert<T>(scores);
+      while (!step.last()) {
+        advance(work, [&] { softmax.extend(scores); });
         softmax.rescale(output);
       }
       const Work next = next_work();
-      if (next.key_tiles == 0) break;
+      if (!next) break;
 
       const Softmax finished = softmax;
-      step(next, next.key_tiles - 1, [&] { softmax.start(scores); });
-      weights = convert<T>(scores);
-      write(work, finished.totals());
+      advance(next, [&] { softmax.start(scores); });
+      write(work, finished);
       fill(output, 0.f);
       work = next;
     }
 
     start_values();
     finish_values();
-    write(work, softmax.totals());
-    if constexpr (Config::staged_output) arch::tma_wait_for_store_reads();
+    write(work, softmax);
+    L::Writer::wait();
   }
 
  private:
   template <class F>
-  VIDRIAL_FN void step(const Work& work, int tile, F&& weigh_scores) {
+  VIDRIAL_FN void advance(const Work& work, F&& weigh_scores) {
     turns.wait();
     if constexpr (Config::overlap) {
-      start_scores();
+      start_scores(work);
       start_values();
       turns.pass();
-      finish_scores<1>(work, tile);
+      finish_scores<1>(work);
       weigh_scores();
       finish_values();
     } else {
       // The weights are dead before the scores exist, which leaves registers for larger tiles.
       start_values();
       finish_values();
-      start_scores();
+      start_scores(work);
       turns.pass();
-      finish_scores<0>(work, tile);
+      finish_scores<0>(work);
       weigh_scores();
     }
+    keep_weights(work);
   }
 
   VIDRIAL_FN auto query_tile() const {
@@ -90,8 +88,8 @@ class ForwardConsumer {
 
   VIDRIAL_FN Work next_work() {
     queries.wait();
-    Work work = queries.note();
-    work.row = uniform(work.row), work.key_tiles = uniform(work.key_tiles);
+    const Work work = queries.note().read();
+    scoring.dropout.begin(work);
     if constexpr (Config::queries_in_registers) {
       load(held_queries, query_tile());
       queries.pop();
@@ -99,7 +97,7 @@ class ForwardConsumer {
     return work;
   }
 
-  VIDRIAL_FN void start_scores() {
+  VIDRIAL_FN void start_scores(const Work& work) {
     keys.wait();
     const auto key_tile = keys.tile().template first_cols<Config::head_size>();
     if constexpr (Config::queries_in_registers) {
@@ -110,15 +108,19 @@ class ForwardConsumer {
   }
 
   template <int Later>
-  VIDRIAL_FN void finish_scores(const Work& work, int tile) {
+  VIDRIAL_FN void finish_scores(const Work& work) {
+    step = keys.note().read();
+    scoring.mask.prefetch(work, step);
     gemm_wait<Later>(scores);
     keys.pop();
-    if (!Config::queries_in_registers && tile == 0) queries.pop();
-    const int first_key = tile * L::key_tile;
-    if (first_key + L::key_tile > band.key_end(work.row)) {
-      fill_from_column(scores, -infinity,
-                       [&](int row) { return band.key_end(work.row + row) - first_key; });
-    }
+    if (!Config::queries_in_registers && step.last()) queries.pop();
+    scoring.apply(scores, work, step);
+  }
+
+  VIDRIAL_FN void keep_weights(const Work& work) {
+    scoring.dropout.for_each(work, step,
+                             [&](Element e, bool stays) { scores[e] = stays ? scores[e] : 0; });
+    weights = convert<T>(scores);
   }
 
   VIDRIAL_FN void start_values() {
@@ -131,41 +133,33 @@ class ForwardConsumer {
     values.pop();
   }
 
-  VIDRIAL_FN void write(const Work& work, const typename Softmax::Totals& totals) {
+  VIDRIAL_FN void write(const Work& work, const Softmax& finished) {
+    const auto [batch, head, row] = work;
+    auto totals = finished.totals();
+    sinks.join(totals, head, finished.exponent_scale());
+    for_each_row<P>([&](Element e) { totals.reciprocal[e] *= scoring.dropout.rescale(); });
     scale_rows(output, totals.reciprocal);
-    if constexpr (Config::staged_output) {
-      // Each warp sends off its own rows, so none waits for another.
-      const auto tile = shared.outputs[warpgroup].view();
-      const int warp = warp_index() % (mma_rows / L::warp_rows);
-      arch::tma_wait_for_store_reads();
-      __syncwarp();
-      store(tile.template first_cols<Config::value_size>(), convert<T>(output));
-      arch::fence_shared_for_async();
-      __syncwarp();
-      if (arch::elect_one()) {
-        out.store({work.batch, work.head, work.row + warp * L::warp_rows, 0},
-                  tile.template row_group<L::warp_rows>(warp));
-      }
-    } else {
-      store(out.matrix(work.batch, work.head).from(work.row), widen(convert<T>(output)));
-    }
-    if (lse) {
-      store_rows<typename L::Scores::Partition>(lse.column(work.batch, work.head).from(work.row),
-                                                totals.log_sum_exp);
+    L::Writer::wait();
+    L::Writer::write(results.out, batch, head, row, output, shared.outputs(), warpgroup);
+    if (results.lse) store_rows<P>(results.lse.column(batch, head).from(row), totals.log_sum_exp);
+    if (const auto& statistics = results.statistics) {
+      store_rows<P>(statistics.column(batch, head, int(shifts)).from(row), totals.shift);
+      store_rows<P>(statistics.column(batch, head, int(offsets)).from(row), totals.offset);
     }
     __syncwarp();  // or the compiler takes the main loop for divergent, and slows it
   }
 
   typename L::Shared& shared;
   const int warpgroup;
-  const typename L::Outputs& out;
-  const typename L::LogSumExps& lse;
-  const typename L::Band band;
+  const typename L::Results results;
+  typename L::Policies::Scoring scoring;
+  const typename L::Sink sinks;
   RingReader<typename L::QueryRing, Config::warpgroups> queries;
   RingReader<typename L::KeyRing> keys;
   RingReader<typename L::ValueRing> values;
   const Turns<Config::take_turns ? Config::warpgroups : 1> turns;
 
+  Step step;
   typename L::QueryFragment held_queries;
   typename L::Scores scores;
   typename L::Weights weights;
@@ -178,53 +172,69 @@ struct Forward : ForwardLayouts<Config> {
   using L = ForwardLayouts<Config>;
   static constexpr int threads = L::Team::threads;
 
-  // `scale` is positive and includes log2(e). Under a causal band, query 0 stands at `diagonal`.
+  // The parameters from `lower` on are those of Variants.
   static VIDRIAL_FN void run(typename L::Shared& shared, const typename L::Queries& q,
                              const typename L::Keys& k, const typename L::Values& v,
-                             const typename L::Outputs& out, const typename L::LogSumExps& lse,
-                             float scale, int diagonal) {
+                             const typename L::Writer::Tensor& out, const Global<float, 3>& lse,
+                             const Global<float, 4>& statistics, const SinkLogits& sinks, int lower,
+                             int upper, const BlockKinds& kinds,
+                             const typename L::Mask::Tensor& mask, const Seeds& seeds,
+                             float cap_scale, float bias_scale, float exponent_scale, int threshold,
+                             float rescale) {
     if (threadIdx.x == 0) {
       q.prefetch_map(), k.prefetch_map(), v.prefetch_map();
-      shared.queries.init(warpgroup_threads / warp_threads);
-      shared.keys.init(L::Team::consumer_warps);
-      shared.values.init(L::Team::consumer_warps);
+      shared.queries().init(warpgroup_threads / warp_threads);
+      shared.keys().init(L::Team::consumer_warps);
+      shared.values().init(L::Team::consumer_warps);
+      shared.mask().init(L::Team::consumer_warps);
     }
     __syncthreads();
 
-    const typename L::Band band(k.size(2), diagonal);
-    L::Team::split([&] { produce(shared, q, k, v, band); },
+    const typename L::Policies policies{{k.size(2), lower, upper},
+                                        kinds,
+                                        mask,
+                                        seeds,
+                                        cap_scale,
+                                        bias_scale,
+                                        exponent_scale,
+                                        threshold,
+                                        rescale};
+    L::Team::split([&] { produce(shared, q, k, v, policies); },
                    [&](int warpgroup) {
-                     ForwardConsumer<Config>(shared, warpgroup, out, lse, band, scale).run();
+                     ForwardConsumer<Config>(shared, warpgroup, {out, lse, statistics}, policies,
+                                             {sinks})
+                         .run();
                    });
   }
 
  private:
   static VIDRIAL_FN void produce(typename L::Shared& shared, const typename L::Queries& q,
                                  const typename L::Keys& k, const typename L::Values& v,
-                                 typename L::Band band) {
-    RingWriter queries(shared.queries);
-    RingWriter keys(shared.keys);
-    RingWriter values(shared.values);
+                                 const typename L::Policies& policies) {
+    RingWriter queries(shared.queries());
+    RingWriter keys(shared.keys());
+    RingWriter values(shared.values());
+    typename L::Mask::Loader mask(shared.mask(), policies.mask);
     const unsigned heads = q.size(1), heads_per_key_head = heads / k.size(1);
     const unsigned query_tiles = ceil_div(q.size(2), L::query_tile);
     typename L::Schedule schedule(q.size(0) * heads, query_tiles, blockIdx.x, gridDim.x);
 
     while (const Job job = schedule.next()) {
       const int batch = job.problem / heads, head = job.problem % heads;
-      const int key_head = head / heads_per_key_head, first_row = job.tile * L::query_tile;
-      const int last_row = min(first_row + L::query_tile, q.size(2)) - 1;
-      // Queries that see no key still take one tile, fully masked, and so get their zeros.
-      const int key_tiles = max(1, ceil_div(band.key_end(last_row), L::key_tile));
+      const int key_head = head / heads_per_key_head;
+      const Work block{batch, head, job.tile * L::query_tile};
+      auto walk = policies.walk(block, q.size(2));
 
-      for (int tile = key_tiles - 1; tile >= 0; --tile) {
-        keys.push(k, {batch, key_head, tile * L::key_tile, 0});
+      for (bool first = true, last = false; !last; first = false) {
+        const Step step = walk.next().of_head(head, true);
+        keys.push(k, {batch, key_head, step.col(), 0}, step);
         // The queries follow the first keys, because their stage is the last to come free.
-        if (tile == key_tiles - 1) {
-          for (int row = first_row; row < first_row + L::query_tile; row += mma_rows) {
-            queries.push(q, {batch, head, row, 0}, {batch, head, row, key_tiles});
-          }
+        for (int row = block.row; first && row < block.row + L::query_tile; row += mma_rows) {
+          queries.push(q, {batch, head, row, 0}, {batch, head, row});
         }
-        values.push(v, {batch, key_head, tile * L::key_tile, 0});
+        mask.push(block, step);
+        values.push(v, {batch, key_head, step.col(), 0});
+        last = step.last();
       }
     }
     unroll<Config::warpgroups>([&](int) { queries.push_note({}); });

@@ -1,24 +1,27 @@
 // Everything that the forward kernel derives from its config.
 #pragma once
 
-#include <vidrial/attention/band.cuh>
-#include <vidrial/core.cuh>
+#include <vidrial/attention/sinks.cuh>
+#include <vidrial/attention/variants.cuh>
 
 namespace vidrial::attention {
-
-// The 64 queries that a warpgroup works on. The producer sends it along with them.
-struct Work {
-  int batch, head, row;
-  int key_tiles;  // 0 when the block has no more work
-};
 
 template <class Config>
 struct ForwardLayouts {
   using T = typename Config::dtype;
-  using Band = conditional_t<Config::causal, CausalBand, FullBand>;
   using Schedule = conditional_t<Config::balanced, BalancedSchedule, InOrderSchedule>;
-  using Team = Roles<Config::warpgroups>;
+  using Team = TeamFor<Config>;
   static constexpr int query_tile = Config::warpgroups * mma_rows, key_tile = Config::key_tile;
+
+  using QueryFragment = MmaFragment<T, Config::head_size>;
+  using Scores = Accumulator<key_tile>;
+  using Weights = MmaFragment<T, key_tile>;
+  using Output = Accumulator<Config::value_size>;
+  using P = typename Scores::Partition;
+
+  using Policies = Variants<Config, query_tile, key_tile, false>;
+  using Mask = typename Policies::Mask;
+  using Sink = conditional_t<Config::sinks, Sinks<P>, NoSinks<P>>;
 
   // Shared tiles are padded to rows of 64 bytes, the least that TMA moves at full speed.
   // The products skip that padding.
@@ -29,29 +32,28 @@ struct ForwardLayouts {
   using Queries = Tma<const T, 4, mma_rows, head_cols>;
   using Keys = Tma<const T, 4, key_tile, head_cols>;
   using Values = Tma<const T, 4, key_tile, value_cols>;
-  static constexpr int warp_rows = 16;
-  using Outputs = conditional_t<Config::staged_output, Tma<T, 4, warp_rows, value_cols>,
-                                Global<T, 4, Config::aligned_output ? 8 : 1>>;
-  using LogSumExps = Global<float, 3>;
+  using Writer =
+      conditional_t<Config::staged_output, StagedOutput<T, Config::value_size, Config::warpgroups>,
+                    DirectOutput<T, Config::value_size, Config::aligned_output>>;
 
-  using QueryRing = Ring<typename Queries::Tile, Config::warpgroups * Config::query_stages, Work>;
-  using KeyRing = Ring<typename Keys::Tile, Config::stages>;
-  using ValueRing = Ring<typename Values::Tile, Config::stages>;
-  using OutputTile = SharedTile<T, mma_rows, value_cols>;
-  struct Absent {};
-
-  struct Shared {
-    QueryRing queries;
-    KeyRing keys;
-    ValueRing values;
-    [[no_unique_address]] conditional_t<Config::staged_output, OutputTile[Config::warpgroups],
-                                        Absent> outputs;
+  struct Results {
+    const typename Writer::Tensor& out;
+    const Global<float, 3>& lse;         // or None
+    const Global<float, 4>& statistics;  // or None
   };
 
-  using QueryFragment = MmaFragment<T, Config::head_size>;
-  using Scores = Accumulator<key_tile>;
-  using Weights = MmaFragment<T, key_tile>;
-  using Output = Accumulator<Config::value_size>;
+  using QueryRing = Ring<typename Queries::Tile, Config::warpgroups * Config::query_stages, Work>;
+  using KeyRing = Ring<typename Keys::Tile, Config::stages, Step>;
+  using ValueRing = Ring<typename Values::Tile, Config::stages>;
+
+  struct Shared
+      : Parts<QueryRing, KeyRing, ValueRing, typename Mask::Shared, typename Writer::Shared> {
+    VIDRIAL_FN auto& queries() { return this->template part<0>(); }
+    VIDRIAL_FN auto& keys() { return this->template part<1>(); }
+    VIDRIAL_FN auto& values() { return this->template part<2>(); }
+    VIDRIAL_FN auto& mask() { return this->template part<3>(); }
+    VIDRIAL_FN auto& outputs() { return this->template part<4>(); }
+  };
 
   static constexpr void describe(Facts& facts) {
     facts.number("query tile", query_tile);
@@ -62,7 +64,7 @@ struct ForwardLayouts {
     facts.layout<typename Queries::Tile>("queries");
     facts.layout<typename Keys::Tile>("keys");
     facts.layout<typename Values::Tile>("values");
-    if constexpr (Config::staged_output) facts.layout<OutputTile>("staged output");
+    if constexpr (Config::staged_output) facts.layout<typename Writer::Tile>("staged output");
     if constexpr (Config::queries_in_registers) facts.layout<QueryFragment>("held queries");
     facts.layout<Scores>("scores");
     facts.layout<Weights>("weights");

@@ -5,6 +5,8 @@
 
 namespace vidrial::attention {
 
+inline constexpr float ln2 = 0.69314718056f;
+
 // Weights are 2^((score - anchor) * scale). A row's anchor is its maximum at some earlier time, and
 // moves only when a weight would pass 2^8. Most tiles therefore need no exchange between threads
 // and no rescaling of the output. A row's result does not depend on the other rows.
@@ -16,6 +18,8 @@ class OnlineSoftmax {
  public:
   // `scale` is positive, and includes log2(e).
   VIDRIAL_FN explicit OnlineSoftmax(float scale) : scale(scale) {}
+
+  VIDRIAL_FN float exponent_scale() const { return scale; }
 
   // Turns the first tile of scores into weights, forgetting earlier rows.
   VIDRIAL_FN void start(Scores& scores) {
@@ -36,18 +40,21 @@ class OnlineSoftmax {
     if (moved) scale_rows(output, correction);
   }
 
+  // A normalised weight is 2^((score - shift) * scale - offset). The shift is zero unless the
+  // scores are too large for one float to hold their log-sum-exp exactly enough.
   struct Totals {
-    Rows reciprocal, log_sum_exp;
+    Rows reciprocal, log_sum_exp, shift, offset;
   };
 
-  // A row with no key has a reciprocal of 0 and a log-sum-exp of -inf.
+  // A row with no key has a reciprocal of 0 and a log-sum-exp and offset of -inf.
   VIDRIAL_FN Totals totals() const {
-    constexpr float ln2 = 0.69314718056f;
     const Rows total = combine_threads<P>(sum, Sum{});
     Totals result;
     for_each_row<P>([&](Element row) {
       result.reciprocal[row] = total[row] == 0 ? 0 : __fdividef(1, total[row]);
       result.log_sum_exp[row] = fmaf(anchor[row], scale * ln2, __logf(total[row]));
+      result.shift[row] = shift_of(anchor[row]);
+      result.offset[row] = offset_of(anchor[row]) + __log2f(total[row]);
     });
     return result;
   }
@@ -57,6 +64,14 @@ class OnlineSoftmax {
   // Beyond this, rounding anchor * scale would show in the weights, and in the end overflow them.
   static constexpr float largest_fused_offset = 1024;
   static constexpr int always = cuda::std::numeric_limits<int>::min();
+
+  VIDRIAL_FN bool fuses(float anchor) const {
+    return fabsf(anchor * scale) <= largest_fused_offset;
+  }
+  VIDRIAL_FN float offset_of(float anchor) const { return fuses(anchor) ? anchor * scale : 0; }
+  VIDRIAL_FN float shift_of(float anchor) const {
+    return fuses(anchor) || anchor == -infinity ? 0 : anchor;
+  }
 
   // Compares bit patterns, for Hopper has a three-way maximum only on integers. They order like
   // the floats against a limit that is not negative; other rows have the limit `always`.
@@ -71,23 +86,21 @@ class OnlineSoftmax {
   VIDRIAL_FN void move_anchors(Scores& scores) {
     const Rows top = reduce_rows(scores, Max{});
     const float slack = fminf(__fdividef(headroom, scale), 1e38f);
-    Rows unfused;
-    bool any_moves = false, any_unfused = false;
+    Rows shift;
+    bool any_moves = false, any_shift = false;
     for_each_row<P>([&](Element row) {
       const bool moves = top[row] > __fadd_rd(anchor[row], slack);
       correction[row] = moves ? fast_exp2((anchor[row] - top[row]) * scale) : 1;
       anchor[row] = moves ? top[row] : anchor[row];
       sum[row] *= correction[row];
 
-      const bool fused = fabsf(anchor[row] * scale) <= largest_fused_offset;
       const float limit = __fadd_rd(anchor[row], slack);
-      offset[row] = fused ? anchor[row] * scale : 0;
-      unfused[row] = fused || anchor[row] == -infinity ? 0 : anchor[row];
-      limit_bits[row] = fused && limit > 0 ? __float_as_int(limit) : always;
-      any_moves |= moves, any_unfused |= unfused[row] != 0;
+      offset[row] = offset_of(anchor[row]), shift[row] = shift_of(anchor[row]);
+      limit_bits[row] = fuses(anchor[row]) && limit > 0 ? __float_as_int(limit) : always;
+      any_moves |= moves, any_shift |= shift[row] != 0;
     });
     moved = any_lane(any_moves);
-    if (any_lane(any_unfused)) for_each_element<P>([&](Element e) { scores[e] -= unfused[e]; });
+    if (any_lane(any_shift)) for_each_element<P>([&](Element e) { scores[e] -= shift[e]; });
   }
 
   VIDRIAL_FN void exponentiate(Scores& scores) {

@@ -18,6 +18,9 @@ struct alignas(Count * sizeof(T)) Vector {
 template <class T, class P, int Contiguous>
 inline constexpr int vector_width = cute::gcd(cute::gcd(P::run, Contiguous), int(16 / sizeof(T)));
 
+template <class T, class P, class View>
+inline constexpr int shared_vector_width = vector_width<T, P, (View::row_major ? 16 : 1)>;
+
 // Calls f(registers, place) for each vector of a fragment.
 template <int Width, class P, class T, class F>
 VIDRIAL_FN void for_each_vector(T* values, F&& f) {
@@ -42,22 +45,25 @@ VIDRIAL_FN T* shared_pointer(View view, Place p) {
   return static_cast<T*>(__cvta_shared_to_generic(view.address(p.row, p.col)));
 }
 
-template <class T, class P, class View>
+template <class T, class P>
 constexpr bool moves_as_matrices() {
-  if constexpr (sizeof(T) == 2 && View::row_major && P::rows % 16 == 0 && P::cols % 16 == 0) {
+  if constexpr (sizeof(T) == 2 && P::rows % 16 == 0 && P::cols % 16 == 0) {
     return is_same_v<P, MmaPartition<P::rows, P::cols>>;
   }
   return false;
 }
 
 // Calls f(words, address) for each ldmatrix or stmatrix. Row r of matrix m starts at value 2m of
-// lane 4r, so the partition itself says which address a lane must give.
+// lane 4r, so the partition itself says which address a lane must give. In a transposed view, that
+// lane gives column r.
 template <class P, class Word, class View, class F>
 VIDRIAL_FN void for_each_four_matrices(Word* words, View view, F&& f) {
   const unsigned lane = lane_index();
-  const Place row = P::origin(P::thread() - lane + lane % 8 * 4), matrix = P::offset(lane / 8 * 2);
+  const int row = P::origin(P::thread() - lane + (View::row_major ? lane % 8 * 4 : 0)).row;
+  const int col = View::row_major ? 0 : lane % 8;
+  const Place matrix = P::offset(lane / 8 * 2);
   unroll<P::values / 8>([&](int i) {
-    f(words + 4 * i, view.address(row.row + matrix.row, matrix.col + P::offset(8 * i).col));
+    f(words + 4 * i, view.address(row + matrix.row, col + matrix.col + P::offset(8 * i).col));
   });
 }
 
@@ -83,6 +89,26 @@ VIDRIAL_FN void store(GlobalView<T, Vector> to, const Fragment<T, P>& x) {
   });
 }
 
+// Adds atomically, so the view may be broadcast, and other blocks may add to it too (Hopper).
+template <class P>
+VIDRIAL_FN void add_to(GlobalView<float, 2> to, const Fragment<float, P>& x) {
+  static_assert(P::run % 2 == 0);
+  detail::for_each_vector<2, P>(x.values, [&](const float* pair, Place p) {
+    if (to.contains(p)) arch::add_pair(&to[p], pair[0], pair[1]);
+  });
+}
+
+// Reads one value a row from a column. Rows past the tensor's edge get zero.
+template <class P, class T>
+VIDRIAL_FN auto load_rows(GlobalView<T, 1> from) {
+  PerRow<remove_const_t<T>, P> x;
+  for_each_row<P>([&](Element e) {
+    const Place p{place_of<P>(e).row, 0};
+    x[e] = from.contains(p) ? from[p] : T{};
+  });
+  return x;
+}
+
 // Writes one value a row into a column. Of the threads that share a row, the first writes.
 template <class P, class T>
 VIDRIAL_FN void store_rows(GlobalView<T, 1> to, const PerRow<T, P>& x) {
@@ -95,11 +121,13 @@ VIDRIAL_FN void store_rows(GlobalView<T, 1> to, const PerRow<T, P>& x) {
 template <class T, class P, int Rows, int Cols, class Offsets, int Swizzle>
 VIDRIAL_FN void load(Fragment<T, P>& x, SharedView<T, Rows, Cols, Offsets, Swizzle> from) {
   static_assert(P::rows == Rows && P::cols == Cols, "the fragment and the view differ in shape");
-  if constexpr (detail::moves_as_matrices<T, P, decltype(from)>()) {
-    detail::for_each_four_matrices<P>(
-        x.words(), from, [](uint32_t* words, uint32_t at) { arch::load_matrices(words, at); });
+  if constexpr (detail::moves_as_matrices<T, P>()) {
+    detail::for_each_four_matrices<P>(x.words(), from, [&](uint32_t* words, uint32_t at) {
+      if constexpr (decltype(from)::row_major) arch::load_matrices(words, at);
+      else arch::load_matrices_transposed(words, at);
+    });
   } else {
-    constexpr int width = detail::vector_width < T, P, decltype(from)::row_major ? Swizzle : 1 > ;
+    constexpr int width = detail::shared_vector_width<T, P, decltype(from)>;
     detail::for_each_vector<width, P>(x.values, [&](T* registers, Place p) {
       detail::read_vector<width>(registers, detail::shared_pointer<T>(from, p));
     });
@@ -109,11 +137,11 @@ VIDRIAL_FN void load(Fragment<T, P>& x, SharedView<T, Rows, Cols, Offsets, Swizz
 template <class T, class P, int Rows, int Cols, class Offsets, int Swizzle>
 VIDRIAL_FN void store(SharedView<T, Rows, Cols, Offsets, Swizzle> to, const Fragment<T, P>& x) {
   static_assert(P::rows == Rows && P::cols == Cols, "the fragment and the view differ in shape");
-  if constexpr (detail::moves_as_matrices<T, P, decltype(to)>()) {
+  if constexpr (detail::moves_as_matrices<T, P>() && decltype(to)::row_major) {
     detail::for_each_four_matrices<P>(
         x.words(), to, [](const uint32_t* words, uint32_t at) { arch::store_matrices(at, words); });
   } else {
-    constexpr int width = detail::vector_width < T, P, decltype(to)::row_major ? Swizzle : 1 > ;
+    constexpr int width = detail::shared_vector_width<T, P, decltype(to)>;
     detail::for_each_vector<width, P>(x.values, [&](const T* registers, Place p) {
       detail::write_vector<width>(detail::shared_pointer<T>(to, p), registers);
     });

@@ -5,6 +5,7 @@
 #include <cuda/std/utility>
 #include <vidrial/core/facts.cuh>
 #include <vidrial/core/global.cuh>
+#include <vidrial/core/parts.cuh>
 #include <vidrial/core/tma.cuh>
 
 namespace vidrial::detail {
@@ -24,7 +25,9 @@ constexpr void write_parameter(Text& text, const Global<T, Rank, Vector>*) {
 template <class T, int Rank, int Rows, int Cols>
 constexpr void write_parameter(Text& text, const Tma<T, Rank, Rows, Cols>*) {
   write_tensor<T>(text, "tma", Rank);
-  text << R"(,"box_rows":)" << Rows << R"(,"swizzle_bytes":)" << swizzle_bytes_for<T, Cols>;
+  using Tile = typename Tma<T, Rank, Rows, Cols>::Tile;
+  text << R"(,"box_rows":)" << Rows << R"(,"box_cols":)" << Tile::panel << R"(,"swizzle_bytes":)"
+       << Tile::swizzle_bytes;
 }
 
 template <class T>
@@ -36,14 +39,7 @@ template <class... Parameter>
 struct ArgumentPack {
   static constexpr int count = sizeof...(Parameter);
 
-  // With index == count, the end of the last.
-  static constexpr int offset(int index) {
-    int end = 0, seen = 0;
-    ((end = seen <= index ? round_up(end, alignof(Parameter)) : end,
-      end += seen++ < index ? sizeof(Parameter) : 0),
-     ...);
-    return end;
-  }
+  static constexpr int offset(int index) { return offset_among<Parameter...>(index); }
 
   static constexpr void write(Text& text) {
     int index = 0;

@@ -109,6 +109,14 @@ VIDRIAL_FN void fill_from_column(Fragment<T, P>& x, T filler, F&& end_of) {
   for_each_element<P>([&](Element e) { x[e] = P::offset(e.value).col < end[e] ? x[e] : filler; });
 }
 
+// Replaces each row's elements before column begin_of(row).
+template <class T, class P, class F>
+VIDRIAL_FN void fill_to_column(Fragment<T, P>& x, T filler, F&& begin_of) {
+  PerRow<int, P> begin;
+  for_each_row<P>([&](Element e) { begin[e] = begin_of(place_of<P>(e).row) - P::origin().col; });
+  for_each_element<P>([&](Element e) { x[e] = P::offset(e.value).col < begin[e] ? filler : x[e]; });
+}
+
 // Keeps the compiler from moving work on the fragment across this point.
 template <class T, class P>
 VIDRIAL_FN void pin(Fragment<T, P>& x) {

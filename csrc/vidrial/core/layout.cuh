@@ -2,6 +2,7 @@
 // because they would quadruple the time to compile a kernel.
 #pragma once
 
+#include <cuda/std/array>
 #include <cute/layout.hpp>
 #include <cute/swizzle.hpp>
 #include <vidrial/arch/math.cuh>
@@ -21,6 +22,19 @@ using Ints = cute::tuple<Int<Values>...>;
 
 constexpr VIDRIAL_FN int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr VIDRIAL_FN int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+// The coordinates of an index, the fastest first. The last one needs no size.
+template <class... Size>
+VIDRIAL_FN cuda::std::array<int, sizeof...(Size) + 1> unravel(unsigned index, Size... sizes) {
+  const auto take = [&](unsigned size) {
+    const int coordinate = index % size;
+    return index /= size, coordinate;
+  };
+  return {take(sizes)..., int(index)};
+}
+
+// Stands for a member that a config does not need.
+struct Absent {};
 
 // A position in a tile.
 struct Place {

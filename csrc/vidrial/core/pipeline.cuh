@@ -1,4 +1,4 @@
-// A ring of shared tiles that one thread fills by TMA and whole warps consume.
+// A ring of shared tiles that one warp fills by TMA and other warps consume.
 #pragma once
 
 #include <vidrial/core/tma.cuh>
@@ -24,6 +24,11 @@ struct Ring {
   }
 };
 
+// Stands for a ring that a config does not need.
+struct NoRing {
+  VIDRIAL_FN void init(int /*warps*/) {}
+};
+
 namespace detail {
 
 // Counts through two laps of a ring, which is all that a barrier's parity can tell apart.
@@ -38,6 +43,7 @@ struct Cursor {
 
 }  // namespace detail
 
+// Every lane of the warp makes the same calls.
 template <class Tile, int Stages, class Note>
 class RingWriter {
  public:
@@ -47,23 +53,30 @@ class RingWriter {
   template <class T, int Rank, int Rows, int Cols>
   VIDRIAL_FN void push(const Tma<T, Rank, Rows, Cols>& from, const int (&corner)[Rank],
                        const Note& note = {}) {
-    const int stage = claim(note);
-    ring.full[stage].arrive_expecting(from.bytes);
-    from.load(ring.tiles[stage].view(), corner, ring.full[stage]);
+    push(from.bytes, note,
+         [&](Tile& tile, arch::Barrier& done) { from.load(tile.view(), corner, done); });
+  }
+
+  // For a stage of several parts. One lane calls load(tile, barrier), which must load `bytes`.
+  template <class F>
+  VIDRIAL_FN void push(int bytes, const Note& note, F&& load) {
+    const int stage = cursor.stage();
+    ring.empty[stage].wait(cursor.parity() ^ 1);
+    __syncwarp();  // no lane may still be looking when the barrier moves on
+    if (arch::elect_one()) {
+      if constexpr (!is_same_v<Note, NoNote>) ring.notes[stage] = note;
+      ring.full[stage].arrive_expecting(bytes);
+      load(ring.tiles[stage], ring.full[stage]);
+    }
+    cursor.advance(1);
   }
 
   // Sends a note with no tile, such as "no more work".
-  VIDRIAL_FN void push_note(const Note& note) { ring.full[claim(note)].arrive(); }
-
- private:
-  VIDRIAL_FN int claim(const Note& note) {
-    const int stage = cursor.stage();
-    ring.empty[stage].wait(cursor.parity() ^ 1);
-    if constexpr (!is_same_v<Note, NoNote>) ring.notes[stage] = note;
-    cursor.advance(1);
-    return stage;
+  VIDRIAL_FN void push_note(const Note& note) {
+    push(0, note, [](Tile&, arch::Barrier&) {});
   }
 
+ private:
   Ring<Tile, Stages, Note>& ring;
   detail::Cursor<Stages> cursor;
 };
@@ -86,12 +99,23 @@ class RingReader<Ring<Tile, Stages, Note>, Step> {
 
   // This warp is done with the tile.
   VIDRIAL_FN void pop() {
-    __syncwarp();
-    if (lane_index() == 0) ring.empty[cursor.stage()].arrive();
-    cursor.advance(Step);
+    release(cursor.stage());
+    advance();
   }
 
+  // The two halves of pop, for a reader that needs two tiles at once.
+  VIDRIAL_FN void advance() { cursor.advance(Step); }
+  VIDRIAL_FN auto previous_tile() const { return ring.tiles[previous_stage()].view(); }
+  VIDRIAL_FN void release_previous() { release(previous_stage()); }
+
  private:
+  VIDRIAL_FN int previous_stage() const { return (cursor.count + Stages - Step) % Stages; }
+
+  VIDRIAL_FN void release(int stage) {
+    __syncwarp();
+    if (lane_index() == 0) ring.empty[stage].arrive();
+  }
+
   Ring<Tile, Stages, Note>& ring;
   detail::Cursor<Stages> cursor;
 };

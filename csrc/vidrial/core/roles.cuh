@@ -1,11 +1,11 @@
-// Warp specialisation: one thread loads, and whole warpgroups compute.
+// Warp specialisation: one warp loads, and whole warpgroups compute.
 #pragma once
 
 #include <vidrial/core/layout.cuh>
 
 namespace vidrial {
 
-template <int Consumers>
+template <int Consumers, int LeastProducerRegisters = 24>
 struct Roles {
   static_assert(1 <= Consumers && Consumers <= 4);
   static constexpr int threads = (Consumers + 1) * warpgroup_threads;
@@ -14,17 +14,17 @@ struct Roles {
   // The block starts with equal shares of the register file, in steps of 8. The producer then keeps
   // what the consumers cannot use. Asking for more than the pool would wait for ever.
   static constexpr int pool = 65536 / threads / 8 * 8 * (Consumers + 1);
-  static constexpr int consumer_registers = (pool - 24) / Consumers / 8 * 8;
+  static constexpr int consumer_registers = (pool - LeastProducerRegisters) / Consumers / 8 * 8;
   static constexpr int producer_registers = pool - Consumers * consumer_registers;
   static constexpr bool trades_registers = Consumers > 1;
 
-  // Calls produce() in one thread and consume(number) in each consumer warpgroup.
+  // Calls produce() in one warp and consume(number) in each consumer warpgroup.
   template <class Produce, class Consume>
   static VIDRIAL_FN void split(Produce&& produce, Consume&& consume) {
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
       if constexpr (trades_registers) arch::shrink_registers<producer_registers>();
-      if (warp_index() == 0 && arch::elect_one()) produce();
+      if (warp_index() == 0) produce();
     } else {
       if constexpr (trades_registers) arch::grow_registers<consumer_registers>();
       consume(warpgroup - 1);

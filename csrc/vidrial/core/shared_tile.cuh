@@ -5,11 +5,14 @@
 
 namespace vidrial {
 
-// A tile is stored as panels of whole rows, each row as wide as the swizzle.
-template <class T, int Cols>
-inline constexpr int swizzle_bytes_for = Cols * sizeof(T) % 128 == 0  ? 128
-                                         : Cols * sizeof(T) % 64 == 0 ? 64
-                                                                      : 32;
+// A tile is stored as panels of whole rows, each row as wide as the swizzle. A tile of fewer than
+// eight rows has no use for one, and is plain row-major: a swizzle of 16 bytes moves nothing.
+inline constexpr int no_swizzle = 16;
+template <class T, int Rows, int Cols>
+inline constexpr int swizzle_bytes_for = Rows < 8                      ? no_swizzle
+                                         : Cols * sizeof(T) % 128 == 0 ? 128
+                                         : Cols * sizeof(T) % 64 == 0  ? 64
+                                                                       : 32;
 
 // Rows x Cols elements of a shared tile. Offsets maps (row, col) to elements before the swizzle.
 template <class T, int Rows, int Cols, class OffsetLayout, int SwizzleBytes>
@@ -44,6 +47,14 @@ struct SharedView {
     return SharedView<T, Rows, Count, Offsets, SwizzleBytes>{origin};
   }
 
+  // One row of a plain tile, as every row of a matrix.
+  template <int Count>
+  VIDRIAL_FN auto repeated_row(int row) const {
+    static_assert(SwizzleBytes == no_swizzle && row_major);
+    using Repeated = Layout<Ints<Count, Cols>, Ints<0, 1>>;
+    return SharedView<T, Count, Cols, Repeated, no_swizzle>{origin + bytes_to(row, 0)};
+  }
+
   VIDRIAL_FN auto transposed() const {
     using Swapped = decltype(cute::select<1, 0>(Offsets{}));
     return SharedView<T, Cols, Rows, Swapped, SwizzleBytes>{origin};
@@ -52,10 +63,10 @@ struct SharedView {
 
 template <class T, int Rows, int Cols>
 struct SharedTile {
-  static_assert(Rows % 8 == 0 && Cols * sizeof(T) % 32 == 0,
-                "a shared tile needs a multiple of 8 rows, each a multiple of 32 bytes");
-  static constexpr int swizzle_bytes = swizzle_bytes_for<T, Cols>;
-  static constexpr int panel = swizzle_bytes / sizeof(T);
+  static_assert((Rows < 8 || Rows % 8 == 0) && Cols * sizeof(T) % 32 == 0,
+                "a shared tile needs under 8 rows or a multiple of 8, each a multiple of 32 bytes");
+  static constexpr int swizzle_bytes = swizzle_bytes_for<T, Rows, Cols>;
+  static constexpr int panel = swizzle_bytes == no_swizzle ? Cols : swizzle_bytes / sizeof(T);
   using Offsets = Layout<Shape<Int<Rows>, Ints<panel, Cols / panel>>,
                          Stride<Int<panel>, Ints<1, Rows * panel>>>;
   using View = SharedView<T, Rows, Cols, Offsets, swizzle_bytes>;

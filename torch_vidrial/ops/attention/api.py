@@ -1,12 +1,10 @@
 """`tv.attention`."""
 
-from typing import Any
-
 from torch import Tensor
 
-from torch_vidrial.ops.attention import checks, pytorch, reference
-from torch_vidrial.ops.attention.autocast import as_autocast_would
-from torch_vidrial.ops.attention.library import forward
+from torch_vidrial.ops.attention import checks, op_inputs, pytorch, reference
+from torch_vidrial.ops.attention.forward import forward
+from torch_vidrial.ops.attention.options import Options
 
 
 def attention(
@@ -32,41 +30,28 @@ def attention(
     With `return_lse`, the float32 log-sum-exp of each row is returned too. docs/attention.md
     describes the other arguments.
     """
-    q, k, v = as_autocast_would(q, k, v)
-    variants: dict[str, Any] = {
-        "window": window,
-        "mask": mask,
-        "softcap": softcap,
-        "sinks": sinks,
-        "dropout_p": dropout_p or None,
-        "q_lengths": q_lengths,
-        "kv_lengths": kv_lengths,
-        "page_table": page_table,
-    }
-    variants = {name: value for name, value in variants.items() if value is not None}
-    if not variants:
-        result: list[Tensor] = forward(q, k, v, causal, False, scale, return_lse)
-        return (result[0], result[1]) if return_lse else result[0]
-
-    checks.check_tensors(q, k, v, paged=page_table is not None)
-    checks.check_scale(scale)
-    checks.check_dropout(dropout_p)
-    keys = k.shape[2]
-    if page_table is not None:
-        checks.check_per_sequence("page_table", page_table, q, rank=2)
-        keys = keys * page_table.shape[1]
-    for name in ("q_lengths", "kv_lengths"):
-        if name in variants:
-            checks.check_per_sequence(name, variants[name], q, rank=1)
-    if mask is not None:
-        checks.check_mask("mask", mask, q, (*q.shape[:3], keys))
+    q, k, v = op_inputs.as_autocast_would(q, k, v)
     if window is not None:
         checks.check_window(window)
     if sinks is not None:
         checks.check_sinks(sinks, q)
-    if softcap is not None and not 0 < softcap < float("inf"):
-        raise ValueError(f"softcap must be positive and finite, not {softcap}")
+    if mask is not None:
+        mask = op_inputs.mask_for_op("mask", mask, q)
+    left, right = window or (None, None)
+    seeds = op_inputs.seeds_for_op(q, dropout_p)
+    rest = mask, left, right, softcap, sinks, dropout_p, seeds
+    if q_lengths is None and kv_lengths is None and page_table is None:
+        result: list[Tensor] = forward(q, k, v, causal, False, scale, return_lse, *rest)
+        return (result[0], result[1]) if return_lse else result[0]
 
-    pytorch.announce(q, "no kernel takes " + " or ".join(variants))
-    out, lse = reference.attention(q, k, v, causal=causal, scale=scale, **variants)
+    options = Options(causal, False, scale, *rest)
+    checks.check_tensors(q, k, v, paged=page_table is not None)
+    sizes = {"q_lengths": q_lengths, "kv_lengths": kv_lengths, "page_table": page_table}
+    given = {name: x for name, x in sizes.items() if x is not None}
+    for name, x in given.items():
+        checks.check_per_sequence(name, x, q, rank=2 if name == "page_table" else 1)
+    keys = k.shape[2] * (1 if page_table is None else page_table.shape[1])
+    checks.check_options(options, q, (*q.shape[:3], keys))
+    pytorch.announce(q, "no kernel takes " + " or ".join(given))
+    out, lse = reference.attention(q, k, v, options, **given)
     return (out, lse.float()) if return_lse else out

@@ -3,8 +3,11 @@
 import torch
 from torch import Tensor
 
+from torch_vidrial.ops.attention.options import Options
+
 # A scale beyond this overflows float32 once the kernel has multiplied it by log2(e).
 _LARGEST_SCALE = 1e38
+MASK_DTYPES = (torch.bool, torch.bfloat16, torch.float16, torch.float32)
 
 
 def _check_alike(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -52,11 +55,6 @@ def check_grouping(query_heads: int, heads: int, name: str) -> None:
         raise ValueError(f"query's {query_heads} heads are not a multiple of {name}'s {heads}")
 
 
-def check_scale(scale: float | None) -> None:
-    if scale is not None and not -_LARGEST_SCALE <= scale <= _LARGEST_SCALE:
-        raise ValueError(f"scale must be finite and at most {_LARGEST_SCALE:g}, not {scale}")
-
-
 def check_dropout(dropout_p: float) -> None:
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be from 0 to 1, not {dropout_p}")
@@ -69,10 +67,14 @@ def _check_device(name: str, tensor: Tensor, q: Tensor) -> None:
         raise ValueError(f"{name} is on {tensor.device}, but query is on {q.device}")
 
 
-def check_mask(name: str, mask: Tensor, q: Tensor, scores_shape: tuple[int, ...]) -> None:
+def check_mask_type(name: str, mask: Tensor, q: Tensor) -> None:
     _check_device(name, mask, q)
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"{name} must be bool or floating-point, not {mask.dtype}")
+
+
+def check_mask(name: str, mask: Tensor, q: Tensor, scores_shape: tuple[int, ...]) -> None:
+    check_mask_type(name, mask, q)
     pairs = zip(reversed(mask.shape), reversed(scores_shape), strict=False)
     if mask.dim() > len(scores_shape) or any(have != 1 and have != want for have, want in pairs):
         raise ValueError(
@@ -104,5 +106,28 @@ def check_window(window: tuple[int | None, int | None]) -> None:
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise TypeError(f"window must be (left, right), not {window!r}")
     for side in window:
-        if side is not None and (not isinstance(side, int) or side < 0):
+        if side is not None and (not isinstance(side, int | torch.SymInt) or side < 0):
             raise ValueError(f"each side of window must be None or an int from 0, not {side!r}")
+
+
+def check_options(options: Options, q: Tensor, scores_shape: tuple[int, ...]) -> None:
+    _, _, scale, mask, left, right, softcap, sinks, dropout_p, seeds = options
+    if scale is not None and not -_LARGEST_SCALE <= scale <= _LARGEST_SCALE:
+        raise ValueError(f"scale must be finite and at most {_LARGEST_SCALE:g}, not {scale}")
+    if mask is not None:
+        check_mask("mask", mask, q, scores_shape)
+        if mask.dim() != 4 or (mask.dtype not in MASK_DTYPES and mask.dtype != q.dtype):
+            raise ValueError(
+                f"the op takes a 4-D mask of {MASK_DTYPES}, not {mask.dim()}-D of {mask.dtype}"
+            )
+    if left is not None or right is not None:
+        check_window((left, right))
+    if softcap is not None and not 0 < softcap <= _LARGEST_SCALE:
+        raise ValueError(f"softcap must be positive and at most {_LARGEST_SCALE:g}, not {softcap}")
+    if sinks is not None:
+        check_sinks(sinks, q)
+    if dropout_p or seeds is not None:
+        check_dropout(dropout_p)
+        if seeds is None or seeds.dtype != torch.int64:
+            raise TypeError("with dropout_p, the op needs int64 seeds")
+        check_per_sequence("seeds", seeds, q, rank=1)

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_vidrial import fallback
 from torch_vidrial.ops.attention import reference
+from torch_vidrial.ops.attention.options import Options
 
 # Bound now, so that a model whose SDPA has been replaced with ours does not call us in a circle.
 sdpa = torch.nn.functional.scaled_dot_product_attention
@@ -35,45 +36,45 @@ def _both(mask: Tensor | None, keep: Tensor) -> Tensor:
     return mask & keep if mask.dtype == torch.bool else mask.where(keep, -math.inf)
 
 
-def formula(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: bool = False,
-    top_left: bool = False,
-    scale: float | None = None,
-    return_lse: bool = False,
-) -> list[Tensor]:
-    out, lse = reference.attention(q, k, v, causal=causal, top_left=top_left, scale=scale)
-    return [out, lse.float()] if return_lse else [out]
+def _options(inputs: tuple[Any, ...]) -> tuple[Options, int]:
+    """From the op's arguments after q, k and v: its options, and how many results it has."""
+    return_lse, for_backward = any(inputs[3:4]), any(inputs[11:])
+    return Options(*inputs[:3], *inputs[4:11]), 3 if for_backward else 1 + return_lse
 
 
-def masked(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    causal: bool,
-    top_left: bool,
-    scale: float | None,
-) -> Tensor:
+def formula(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
+    options, results = _options(rest)
+    out, lse = reference.attention(q, k, v, options)
+    lse = lse.float()
+    if results < 3:
+        return [out, lse][:results]
+    # Of the statistics, the backward's formula asks only whether a row is empty.
+    return [out, lse, torch.stack([torch.zeros_like(lse), lse.detach()], 2)]
+
+
+def _sdpa_is_right(q: Tensor, k: Tensor, options: Options) -> bool:
+    causal, top_left, scale, mask, left, right, softcap, sinks, dropout_p, _ = options
+    return (
+        all(x is None for x in (left, right, softcap, sinks))
+        and k.shape[2] > 0
+        and not (causal and not top_left and q.shape[2] > k.shape[2])
+        and dropout_p < 1
+        and (scale is None or scale > 0)
+        and (mask is None or mask.dtype in (torch.bool, q.dtype))
+    )
+
+
+def fused(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
     """PyTorch's SDPA, but the formula for what its fused kernels lack or get wrong."""
-    rows, keys = q.shape[2], k.shape[2]
-    if (
-        keys == 0
-        or (causal and not top_left and rows > keys)
-        or dropout_p == 1
-        or (scale is not None and scale <= 0)
-        or (mask is not None and mask.dtype not in (torch.bool, q.dtype))
-    ):
-        options: dict[str, Any] = {"mask": mask, "dropout_p": dropout_p, "scale": scale}
-        return reference.attention(q, k, v, causal=causal, top_left=top_left, **options)[0]
-    if causal and (mask is not None or (not top_left and rows != keys)):
-        mask, causal = _both(mask, _causal_mask(q, k, top_left)), False
-    grouping = {} if q.shape[1] == k.shape[1] else {"enable_gqa": True}
+    options, results = _options(rest)
+    if results > 1 or not _sdpa_is_right(q, k, options):
+        return formula(q, k, v, *rest)
+    causal, mask = options.causal, options.mask
+    if causal and (mask is not None or (not options.top_left and q.shape[2] != k.shape[2])):
+        mask, causal = _both(mask, _causal_mask(q, k, options.top_left)), False
+    named: dict[str, Any] = {"scale": options.scale, "enable_gqa": bool(q.shape[1] != k.shape[1])}
     if mask is None:
-        return sdpa(q, k, v, None, dropout_p, causal, scale=scale, **grouping)
+        return [sdpa(q, k, v, None, options.dropout_p, causal, **named)]
 
     # cuDNN is wrong on a row that the mask hides altogether, so it is never shown one.
     if mask.dtype == torch.bool:
@@ -84,21 +85,7 @@ def masked(
         empty, swamped = top == -math.inf, top.float() < _SWAMPING
         q = q.masked_fill(swamped, 0)
         mask = mask.masked_fill(swamped & (mask == top), 0)
-    return sdpa(q, k, v, mask, dropout_p, scale=scale, **grouping).masked_fill(empty, 0)
-
-
-def fused(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: bool = False,
-    top_left: bool = False,
-    scale: float | None = None,
-    return_lse: bool = False,
-) -> list[Tensor]:
-    if return_lse:
-        return formula(q, k, v, causal, top_left, scale, return_lse)
-    return [masked(q, k, v, None, 0.0, causal, top_left, scale)]
+    return [sdpa(q, k, v, mask, options.dropout_p, **named).masked_fill(empty, 0)]
 
 
 def on_back_end(name: str) -> Callable[..., list[Tensor]]:

@@ -5,16 +5,16 @@ It reads no size on the host, so it also compiles and captures.
 
 import contextlib
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torch_vidrial.ops.attention import dropout
+from torch_vidrial.ops.attention.options import Options
+
 # Queries go a block at a time, so that no more scores than this exist at once.
 _MOST_SCORES = 1 << 27
-
-
-def default_scale(head_size: int) -> float:
-    return 1 / math.sqrt(head_size) if head_size else 1.0
 
 
 def _live(lengths: Tensor | None, capacity: int, device: torch.device) -> Tensor:
@@ -47,7 +47,18 @@ def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     return weights / total, (top + total.log()).masked_fill(empty, -math.inf)
 
 
-def _row_blocks(rows: int, scores_per_row: int) -> list[slice]:
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _row_blocks(q: Tensor, k: Tensor) -> list[slice]:
+    rows, scores_per_row = q.shape[2], q.shape[0] * q.shape[1] * k.shape[2]
     symbolic = torch.compiler.is_compiling() or not isinstance(rows * scores_per_row, int)
     if symbolic or rows * scores_per_row <= _MOST_SCORES:
         return [slice(None)]
@@ -55,25 +66,56 @@ def _row_blocks(rows: int, scores_per_row: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
+def _by_group(x: Tensor, groups: int) -> Tensor:
+    """Stacks the rows of the heads in each group."""
+    batch, heads, rows, cols = x.shape
+    return x.reshape(batch, groups, (heads // groups if groups else 1) * rows, cols)
+
+
+def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
+    return (_by_group(a, b.shape[1]) @ b).view(*a.shape[:3], b.shape[3])
+
+
+class _Weights(NamedTuple):
+    softmax: Tensor
+    dropped: Tensor  # what multiplies the values
+    lse: Tensor
+    capped: Tensor | None  # the softcap's tanh
+
+
+def _weights(
+    q: Tensor, k: Tensor, block: slice, options: Options, live_rows: Tensor, live_keys: Tensor
+) -> _Weights:
+    (batch, heads, rows, head_size), keys = q.shape, k.shape[2]
+    row, key = torch.arange(rows, device=q.device)[block, None], torch.arange(keys, device=q.device)
+    position = row if options.top_left else row + live_keys - live_rows
+    keep = (key < live_keys) & (row < live_rows)
+    keep = keep if options.left is None else keep & (position - key <= options.left)
+    keep = keep if options.reach is None else keep & (key - position <= options.reach)
+
+    scores, capped = _grouped_product(q[:, :, block], k.mT) * options.scale_for(head_size), None
+    if options.softcap is not None:
+        capped = torch.tanh(scores / options.softcap)
+        scores = options.softcap * capped
+    if options.mask is not None:
+        part = options.mask.expand(batch, heads, rows, keys)[:, :, block]
+        if part.dtype == torch.bool:
+            keep = keep & part
+        else:
+            scores = scores + part.to(scores.dtype)
+    softmax, lse = _softmax(scores.where(keep, -math.inf), options.sinks)
+    dropped = softmax
+    if options.seeds is not None:
+        stays = dropout.stays(options.seeds, heads, row, key, options.dropout_p)
+        dropped = softmax * stays * dropout.rescale(options.dropout_p)
+    return _Weights(softmax, dropped, lse.where(row < live_rows, -math.inf).squeeze(-1), capped)
 
 
 def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    *,
-    causal: bool = False,
-    top_left: bool = False,
-    window: tuple[int | None, int | None] | None = None,
-    mask: Tensor | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
+    options: Options,
     q_lengths: Tensor | None = None,
     kv_lengths: Tensor | None = None,
     page_table: Tensor | None = None,
@@ -81,43 +123,55 @@ def attention(
     """The output in q's dtype, and the log-sum-exp in the working dtype: float32 or wider."""
     if page_table is not None:
         k, v = _unpaged(k, page_table), _unpaged(v, page_table)
-    (batch, heads, rows, head_size), (_, key_heads, keys, _) = q.shape, k.shape
-    dtype, group = q.dtype, heads // key_heads if key_heads else 1
-    q, k, v = (x.to(torch.promote_types(dtype, torch.float32)) for x in (q, k, v))
-    live_rows, live_keys = _live(q_lengths, rows, q.device), _live(kv_lengths, keys, q.device)
+    dtype, (q, k, v) = q.dtype, map(_widened, (q, k, v))
+    live_rows = _live(q_lengths, q.shape[2], q.device)
+    live_keys = _live(kv_lengths, k.shape[2], q.device)
     if q_lengths is not None:
         q = _zero_past(q, live_rows)
     if kv_lengths is not None:
         k, v = _zero_past(k, live_keys), _zero_past(v, live_keys)
-    left, right = window or (None, None)
-    right = 0 if causal else right
-    key = torch.arange(keys, device=q.device)
 
-    def grouped_product(a: Tensor, b: Tensor) -> Tensor:
-        product = a.reshape(batch, key_heads, group * a.shape[2], a.shape[3]) @ b
-        return product.view(batch, heads, a.shape[2], b.shape[3])
+    outs, lses = [], []
+    with _without_autocast(q.device):
+        for block in _row_blocks(q, k):
+            weights = _weights(q, k, block, options, live_rows, live_keys)
+            outs.append(_grouped_product(weights.dropped, v))
+            lses.append(weights.lse)
+    out = torch.cat(outs, 2)
+    return (out if q_lengths is None else _zero_past(out, live_rows)).to(dtype), torch.cat(lses, 2)
 
-    def attend(block: slice) -> tuple[Tensor, Tensor]:
-        row = torch.arange(rows, device=q.device)[block, None]
-        position = row if top_left else row + live_keys - live_rows
-        keep = (key < live_keys) & (row < live_rows)
-        keep = keep if left is None else keep & (key >= position - left)
-        keep = keep if right is None else keep & (key <= position + right)
 
-        scores = grouped_product(q[:, :, block], k.mT)
-        scores = scores * (default_scale(head_size) if scale is None else scale)
-        if softcap is not None:
-            scores = softcap * torch.tanh(scores / softcap)
-        if mask is not None:
-            part = mask.expand(batch, heads, rows, keys)[:, :, block]
-            if part.dtype == torch.bool:
-                keep = keep & part
-            else:
-                scores = scores + part.to(scores.dtype)
-        weights, lse = _softmax(scores.where(keep, -math.inf), sinks)
-        out = grouped_product(torch.nn.functional.dropout(weights, dropout_p), v)
-        return out.where(row < live_rows, 0), lse.where(row < live_rows, -math.inf).squeeze(-1)
+def gradients(
+    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, deltas: Tensor, options: Options, groups: int
+) -> dict[str, Tensor]:
+    """Those of "q", "k", "v" and of a float mask, "b". Keys and values get `groups` heads.
+
+    As in any formula computed in q's dtype, the weights and their gradients are rounded to it.
+    """
+    dtype, (q, k, v, d_out) = q.dtype, map(_widened, (q, k, v, d_out))
+    live = _live(None, q.shape[2], q.device), _live(None, k.shape[2], q.device)
+    scale, mask = options.scale_for(q.shape[3]), options.mask
+    found = {"q": torch.zeros_like(q)}
+    found |= {n: x.new_zeros((x.shape[0], groups, *x.shape[2:])) for n, x in (("k", k), ("v", v))}
+    if mask is not None and mask.is_floating_point():
+        found["b"] = q.new_zeros(mask.shape)
+
+    def rounded(x: Tensor) -> Tensor:
+        return x.to(dtype).to(q.dtype)
 
     with _without_autocast(q.device):
-        blocks = [attend(block) for block in _row_blocks(rows, batch * heads * keys)]
-    return torch.cat([b[0] for b in blocks], 2).to(dtype), torch.cat([b[1] for b in blocks], 2)
+        for block in _row_blocks(q, k):
+            weights = _weights(q, k, block, options, *live)
+            d_scores = weights.dropped * _grouped_product(d_out[:, :, block], v.mT)
+            d_scores -= weights.softmax * deltas[:, :, block, None]
+            if (d_bias := found.get("b")) is not None:
+                part = d_bias if d_bias.shape[2] == 1 else d_bias[:, :, block]
+                part += rounded(d_scores).sum_to_size(part.shape)
+            if weights.capped is not None:
+                d_scores *= 1 - weights.capped**2
+            d_scores = rounded(d_scores)
+            found["q"][:, :, block] = _grouped_product(d_scores, k) * scale
+            found["k"] += _by_group(d_scores, groups).mT @ _by_group(q[:, :, block], groups) * scale
+            dropped = _by_group(rounded(weights.dropped), groups)
+            found["v"] += dropped.mT @ _by_group(d_out[:, :, block], groups)
+    return {name: x if name == "b" else x.to(dtype) for name, x in found.items()}

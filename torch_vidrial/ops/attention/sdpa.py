@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from torch_vidrial.ops.attention import checks, pytorch
-from torch_vidrial.ops.attention.autocast import as_autocast_would
-from torch_vidrial.ops.attention.library import forward
+from torch_vidrial.ops.attention import checks, op_inputs, pytorch
+from torch_vidrial.ops.attention.forward import forward
 
 
 def scaled_dot_product_attention(
@@ -28,14 +27,13 @@ def scaled_dot_product_attention(
         return pytorch.sdpa(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    q, k, v = as_autocast_would(query, key, value)
+    q, k, v = op_inputs.as_autocast_would(query, key, value)
     if attn_mask is None and dropout_p == 0 and _in_op_form(q, k, v, enable_gqa):
         out: Tensor = forward(q, k, v, is_causal, True, scale)[0]
         return out
 
     q, k, v, leading = _broadcast(q, k, v, enable_gqa)
     rows, keys = q.shape[-2], k.shape[-2]
-    checks.check_dropout(dropout_p)
     top_left = True
     # A CausalBias is a tensor only in name: its storage is uninitialised.
     if attn_mask is not None and hasattr(attn_mask, "variant"):
@@ -45,20 +43,15 @@ def scaled_dot_product_attention(
         attn_mask, is_causal = None, True
     if attn_mask is not None:
         checks.check_mask("attn_mask", attn_mask, q, (*leading, rows, keys))
-        attn_mask = _with_rank(attn_mask, q.dim())
         if q.dim() > 4:
-            attn_mask = attn_mask.expand(*q.shape[:-3], -1, -1, -1).flatten(0, -4)
+            attn_mask = (
+                _with_rank(attn_mask, q.dim()).expand(*q.shape[:-3], -1, -1, -1).flatten(0, -4)
+            )
+        attn_mask = op_inputs.mask_for_op("attn_mask", attn_mask, q)
 
     q, k, v = (x.flatten(0, -4) for x in (q, k, v))
-    if attn_mask is None and dropout_p == 0:
-        out = forward(q, k, v, is_causal, top_left, scale)[0]
-    else:
-        pytorch.announce(
-            q, "no kernel takes " + ("dropout_p" if attn_mask is None else "attn_mask")
-        )
-        checks.check_tensors(q, k, v)
-        checks.check_scale(scale)
-        out = pytorch.masked(q, k, v, attn_mask, dropout_p, is_causal, top_left, scale)
+    rest = attn_mask, None, None, None, None, dropout_p, op_inputs.seeds_for_op(q, dropout_p)
+    out = forward(q, k, v, is_causal, top_left, scale, False, *rest)[0]
     return out.view(*leading, rows, v.shape[-1])
 
 

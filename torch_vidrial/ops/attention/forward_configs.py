@@ -2,28 +2,21 @@
 
 from dataclasses import dataclass, replace
 
-import torch
-
 from torch_vidrial.jit import Target
+from torch_vidrial.ops.attention import variants
 from torch_vidrial.tuning.space import choices
 
 # Raise it when a change to the kernel or to Tuning outdates measured records.
 REVISION = 1
 
-ROWS_PER_WARPGROUP = 64
-TABLE_HEAD_SIZES = (64, 96, 128, 192, 256)
-_KEY_TILES = (128, 96, 80, 64, 48)
+_KEY_TILES = (128, 96, 80, 64, 48, 32)
 # A consumer thread's registers, less the 32 that addresses and the softmax take.
 _TILE_REGISTERS = {1: 223, 2: 208, 3: 128, 4: 80}
 
 
 @dataclass(frozen=True)
-class Spec:
-    dtype: torch.dtype
-    head_size: int  # both sizes are rounded up to 16; TMA fills the rest with zeros
-    value_size: int
-    causal: bool
-    aligned_output: bool  # whether the output's rows are multiples of 16 bytes
+class Spec(variants.Spec):
+    sinks: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,22 +34,24 @@ class Tuning:
 
 def shared_bytes_at_most(spec: Spec, tuning: Tuning) -> int:
     """Pruning needs this before there is a binary to ask."""
-    head, value = (-(-size // 32) * 32 for size in (spec.head_size, spec.value_size))
-    rows = ROWS_PER_WARPGROUP * tuning.warpgroups
+    head, value = spec.shared_sizes()
+    rows = variants.ROWS_PER_WARPGROUP * tuning.warpgroups
     elements = rows * (tuning.query_stages * head + tuning.staged_output * value)
     elements += tuning.stages * tuning.key_tile * (head + value)
-    return 2 * elements + 3 * 1024  # each ring's barriers are padded to the tiles' alignment
+    barriers = 3 * 1024  # each ring's are padded to the tiles' alignment
+    return 2 * elements + barriers + spec.bias_bytes(tuning.warpgroups, tuning.key_tile)
 
 
 def _tile_registers(spec: Spec, tuning: Tuning) -> int:
     floats = tuning.key_tile + spec.value_size
     halves = tuning.overlap * tuning.key_tile + tuning.queries_in_registers * spec.head_size
-    return floats // 2 + halves // 4
+    return floats // 2 + halves // 4 + spec.policy_registers(tuning.key_tile)
 
 
 def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     return (
         (spec.aligned_output or not tuning.staged_output)
+        and spec.takes_tile(tuning.key_tile)
         and shared_bytes_at_most(spec, tuning) <= gpu.shared_bytes
         and _tile_registers(spec, tuning) <= _TILE_REGISTERS.get(tuning.warpgroups, 0)
     )
@@ -96,5 +91,4 @@ def heuristic(spec: Spec, gpu: Target) -> Tuning:
 
 def table_spec(spec: Spec) -> Spec:
     """The Spec in the shipped table whose configs this one borrows: the next larger in size."""
-    size = next(n for n in TABLE_HEAD_SIZES if n >= max(spec.head_size, spec.value_size))
-    return replace(spec, dtype=torch.bfloat16, head_size=size, value_size=size, aligned_output=True)
+    return replace(variants.table_sized(spec), sinks=False)

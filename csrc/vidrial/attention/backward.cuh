@@ -1,0 +1,295 @@
+// Attention backward on Hopper. One pass finds the gradient of the queries, and another those of
+// the keys and values. Each recomputes the weights, and each row of a gradient is summed in the
+// registers of one warpgroup, so the result is deterministic. backward_layouts.cuh names the
+// operands.
+#pragma once
+
+#include <vidrial/attention/backward_layouts.cuh>
+
+namespace vidrial::attention {
+
+template <class Config>
+class BackwardConsumer {
+  using L = BackwardLayouts<Config>;
+  using T = typename L::T;
+  using P = typename L::P;
+  using Scored = typename L::Scored;
+  using Valued = typename L::Valued;
+
+ public:
+  VIDRIAL_FN BackwardConsumer(typename L::Shared& shared, int warpgroup, typename L::Inputs inputs,
+                              typename L::Results results, const typename L::Policies& policies)
+      : shared(shared),
+        warpgroup(warpgroup),
+        results(results),
+        scoring(policies, shared.mask(), warpgroup),
+        scale(policies.exponent_scale),
+        statistics(shared.statistics(), inputs.statistics),
+        held(shared.held(), warpgroup),
+        scored(shared.scored()),
+        valued(shared.valued()),
+        turns(warpgroup) {}
+
+  // As in the forward, a step works out the weights of one tile and sums over the tile before, and
+  // the steps run on from one piece of work into the next.
+  VIDRIAL_FN void run() {
+    Work work = next_work();
+    start_scores();
+    start_weight_gradients();
+    differentiate(work);
+    fill(scored_sum, 0.f), fill(valued_sum, 0.f);
+
+    while (true) {
+      const bool finished = step.last();
+      const Work next = finished ? next_work() : work;
+      if (!next) break;
+
+      advance(next);
+      if (finished) {
+        write(work);
+        fill(scored_sum, 0.f), fill(valued_sum, 0.f);
+      }
+      work = next;
+    }
+
+    start_sums();
+    finish_sums<0>();
+    write(work);
+    Scored::Writer::wait(), Valued::Writer::wait();
+  }
+
+ private:
+  // In this order the tensor cores always have a product waiting, and the operands of the sums are
+  // dead before the weights' gradients take their registers.
+  VIDRIAL_FN void advance(const Work& work) {
+    turns.wait();
+    start_sums();
+    start_scores();
+    finish_sums<1>();
+    start_weight_gradients();
+    turns.pass();
+    differentiate(work);
+  }
+
+  template <class Side, class View>
+  static VIDRIAL_FN auto unpadded(View view) {
+    return view.template first_cols<Side::size>();
+  }
+
+  VIDRIAL_FN Work next_work() {
+    held.wait();
+    const Work work = held.note().read();
+    if (work) statistics.begin(work), scoring.dropout.begin(work);
+    if constexpr (Config::held_in_registers) {
+      load(held_scored, unpadded<Scored>(held.tile()->scored()));
+      if constexpr (L::sums_scored) load(held_valued, unpadded<Valued>(held.tile()->valued()));
+      held.pop();
+    }
+    return work;
+  }
+
+  VIDRIAL_FN void start_scores() {
+    scored.wait();
+    const auto tile = unpadded<Scored>(scored.tile());
+    if constexpr (Config::held_in_registers) gemm(scores, held_scored, tile);
+    else gemm(scores, unpadded<Scored>(held.tile()->scored()), tile);
+  }
+
+  VIDRIAL_FN void start_weight_gradients() {
+    valued.wait();
+    if constexpr (L::sums_scored) {
+      const auto tile = unpadded<Valued>(valued.tile());
+      if constexpr (Config::held_in_registers) gemm(gradients, held_valued, tile);
+      else gemm(gradients, unpadded<Valued>(held.tile()->valued()), tile);
+    }
+  }
+
+  // Turns the scores into weights, and the weights' gradients into the scores'.
+  VIDRIAL_FN void differentiate(const Work& work) {
+    step = scored.note().read();
+    scoring.mask.prefetch(work, step);
+    statistics.wait();
+    const bool shifted = statistics.any_shift();
+    gemm_wait<L::sums_scored>(scores);
+    if constexpr (!L::sums_scored) scored.pop();
+
+    const auto capped = scoring.apply(scores, work, step);
+    if (shifted) {
+      const auto shift = statistics[shifts];
+      for_each_element<P>([&](Element e) { scores[e] -= shift[e]; });
+    }
+    const auto offset = statistics[offsets];
+    for_each_element<P>(
+        [&](Element e) { scores[e] = fast_exp2(fmaf(scores[e], scale, -offset[e])); });
+
+    if constexpr (L::sums_scored) gemm_wait(gradients);
+    if constexpr (!L::sums_valued) valued.pop();
+    if (!Config::knob && !Config::held_in_registers && step.last()) held.pop();
+
+    const auto delta = statistics[deltas];
+    const float rescale = scoring.dropout.rescale();
+    scoring.dropout.for_each(work, step, [&](Element e, bool stays) {
+      if constexpr (L::sums_scored) {
+        gradients[e] = scores[e] * (stays ? fmaf(gradients[e], rescale, -delta[e]) : -delta[e]);
+      }
+      scores[e] = stays ? scores[e] : 0;
+    });
+    statistics.pop();
+    if constexpr (Config::of_bias) {
+      add_to(results.bias.matrix(work.batch, work.head).from(work.row, step.col()), gradients);
+      __syncwarp();
+    }
+    if constexpr (L::sums_scored) scoring.cap.chain(gradients, capped);
+
+    // A sum also keeps its streamed tile, until the next step.
+    if constexpr (L::sums_scored) score_gradients = convert<T>(gradients), scored.advance();
+    if constexpr (L::sums_valued) weights = convert<T>(scores), valued.advance();
+    if (Config::knob && !Config::held_in_registers && step.last()) held.pop();
+  }
+
+  VIDRIAL_FN void start_sums() {
+    if constexpr (L::sums_valued) {
+      gemm_add(valued_sum, weights, unpadded<Valued>(valued.previous_tile()).transposed());
+    }
+    if constexpr (L::sums_scored) {
+      gemm_add(scored_sum, score_gradients, unpadded<Scored>(scored.previous_tile()).transposed());
+    }
+  }
+
+  template <int Later>
+  VIDRIAL_FN void finish_sums() {
+    if constexpr (L::sums_valued) gemm_wait<Later>(valued_sum), valued.release_previous();
+    if constexpr (L::sums_scored) gemm_wait<Later>(scored_sum), scored.release_previous();
+  }
+
+  VIDRIAL_FN void write(const Work& work) {
+    Scored::Writer::wait(), Valued::Writer::wait();
+    if constexpr (L::sums_scored) {
+      scale_rows(scored_sum, PerRow<float, P>(results.scale));
+      Scored::Writer::write(results.scored, work.batch, work.head, work.row, scored_sum,
+                            shared.scored_output(), warpgroup);
+    }
+    if constexpr (L::sums_valued) {
+      scale_rows(valued_sum, PerRow<float, P>(scoring.dropout.rescale()));
+      Valued::Writer::write(results.valued, work.batch, work.head, work.row, valued_sum,
+                            shared.valued_output(), warpgroup);
+    }
+    __syncwarp();  // or the compiler takes the main loop for divergent, and slows it
+  }
+
+  typename L::Shared& shared;
+  const int warpgroup;
+  const typename L::Results results;
+  typename L::Policies::Scoring scoring;
+  const float scale;
+  typename L::Statistics statistics;
+  RingReader<typename L::HeldRing, Config::warpgroups> held;
+  RingReader<typename Scored::Stream> scored;
+  RingReader<typename Valued::Stream> valued;
+  const Turns<Config::take_turns ? Config::warpgroups : 1> turns;
+
+  Step step;
+  MmaFragment<T, Scored::size> held_scored;
+  MmaFragment<T, Valued::size> held_valued;
+  typename L::Scores scores, gradients;
+  typename L::Operand weights, score_gradients;
+  Accumulator<Scored::size> scored_sum;
+  Accumulator<Valued::size> valued_sum;
+};
+
+template <class Config>
+struct Backward : BackwardLayouts<Config> {
+  using L = BackwardLayouts<Config>;
+  using Scored = typename L::Scored;
+  using Valued = typename L::Valued;
+  static constexpr int threads = L::Team::threads;
+
+  // The gradients have `heads` heads. Each sums over the query heads that it spans, which must
+  // share a key head. The parameters from `lower` on are those of Variants.
+  static VIDRIAL_FN void run(
+      typename L::Shared& shared, const typename Scored::Held& held_scored,
+      const typename Valued::Held& held_valued, const typename Scored::Streamed& scored,
+      const typename Valued::Streamed& valued, const typename L::Statistics::Tensor& statistics,
+      const typename Scored::Writer::Tensor& d_scored,
+      const typename Valued::Writer::Tensor& d_valued, const Global<float, 4, 2>& d_bias, int heads,
+      float gradient_scale, int lower, int upper, const BlockKinds& kinds,
+      const typename L::Mask::Tensor& mask, const Seeds& seeds, float cap_scale, float bias_scale,
+      float exponent_scale, int threshold, float rescale) {
+    if (threadIdx.x == 0) {
+      held_scored.prefetch_map(), held_valued.prefetch_map();
+      scored.prefetch_map(), valued.prefetch_map();
+      shared.held().init(warpgroup_threads / warp_threads);
+      shared.scored().init(L::Team::consumer_warps);
+      shared.valued().init(L::Team::consumer_warps);
+      shared.mask().init(L::Team::consumer_warps);
+      shared.statistics().init(L::Team::consumer_warps);
+    }
+    __syncthreads();
+
+    const typename L::Inputs inputs{held_scored, held_valued, scored, valued, statistics};
+    const typename L::Results results{d_scored, d_valued, d_bias, gradient_scale};
+    const typename L::Policies policies{{scored.size(2), lower, upper},
+                                        kinds,
+                                        mask,
+                                        seeds,
+                                        cap_scale,
+                                        bias_scale,
+                                        exponent_scale,
+                                        threshold,
+                                        rescale};
+    L::Team::split([&] { produce(shared, inputs, heads, policies); },
+                   [&](int warpgroup) {
+                     BackwardConsumer<Config>(shared, warpgroup, inputs, results, policies).run();
+                   });
+  }
+
+ private:
+  static VIDRIAL_FN void produce(typename L::Shared& shared, const typename L::Inputs& in,
+                                 unsigned heads, const typename L::Policies& policies) {
+    RingWriter held(shared.held());
+    RingWriter scored(shared.scored());
+    RingWriter valued(shared.valued());
+    typename L::Mask::Loader mask(shared.mask(), policies.mask);
+    typename L::Statistics::Loader statistics(shared.statistics(), in.statistics);
+    const int rows = in.held_scored.size(2), tiles = ceil_div(rows, L::row_tile);
+    const int span = L::rows_are_keys ? in.scored.size(1) / heads : 1;
+    const unsigned heads_per_key_head =
+        heads / (L::rows_are_keys ? in.held_scored.size(1) : in.scored.size(1));
+    typename L::Schedule schedule(in.scored.size(0) * heads, tiles, blockIdx.x, gridDim.x);
+
+    while (const Job job = schedule.next()) {
+      const int batch = job.problem / heads, head = job.problem % heads;
+      const int key_head = head / heads_per_key_head;
+      // Schedules take late tiles for the dear ones, but under a causal band those are early keys.
+      const int first_row = (L::rows_are_keys ? tiles - 1 - job.tile : job.tile) * L::row_tile;
+      const auto push_held = [&](int row) {
+        const int corner[] = {batch, L::rows_are_keys ? key_head : head, row, 0};
+        held.push(sizeof(typename L::HeldTiles), {batch, head, row},
+                  [&](auto& tiles, arch::Barrier& done) {
+                    in.held_scored.load(tiles.scored(), corner, done);
+                    if constexpr (L::sums_scored) in.held_valued.load(tiles.valued(), corner, done);
+                  });
+      };
+
+      bool first = true;
+      for (int member = 0; member < span; ++member) {
+        const Work block{batch, head * span + member, first_row};
+        auto walk = policies.walk(block, rows);
+        for (bool last = false; !last; first = false) {
+          const Step next = walk.next(), step = next.of_head(block.head, member == span - 1);
+          const int corner[] = {batch, L::rows_are_keys ? block.head : key_head, step.col(), 0};
+          scored.push(in.scored, corner, step);
+          for (int row = first_row; first && row < first_row + L::row_tile; row += mma_rows)
+            push_held(row);
+          statistics.push(block, step);
+          mask.push(block, step);
+          valued.push(in.valued, corner);
+          last = next.last();
+        }
+      }
+    }
+    unroll<Config::warpgroups>([&](int) { held.push_note({}); });
+  }
+};
+
+}  // namespace vidrial::attention

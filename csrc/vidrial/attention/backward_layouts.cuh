@@ -1,0 +1,99 @@
+// Everything that the backward kernel derives from its config.
+#pragma once
+
+#include <vidrial/attention/statistics.cuh>
+#include <vidrial/attention/variants.cuh>
+
+namespace vidrial::attention {
+
+// A pass holds rows of two tensors, and streams columns of the other two past them. Of each pair,
+// the "scored" tensor makes the scores, and the "valued" one makes the gradient of the weights.
+//
+//   pass     held        streamed    scored gradient    valued gradient
+//   queries  q, d_out    k, v        dq += dS k         -
+//   keys     k, v        q, d_out    dk += dS^T q       dv += P^T d_out
+template <class Config>
+struct BackwardLayouts {
+  using T = typename Config::dtype;
+  using Schedule = conditional_t<Config::balanced, BalancedSchedule, InOrderSchedule>;
+  using Team = TeamFor<Config>;
+  static constexpr bool rows_are_keys = !Config::of_queries;
+  static constexpr bool sums_scored = Config::of_queries || Config::of_keys;
+  static constexpr bool sums_valued = Config::of_values;
+  static_assert(rows_are_keys || !(Config::of_keys || Config::of_values));
+  static constexpr int row_tile = Config::warpgroups * mma_rows, col_tile = Config::tile;
+
+  using Scores = Accumulator<col_tile>;
+  using Operand = MmaFragment<T, col_tile>;
+  using P = typename Scores::Partition;
+
+  using Policies = Variants<Config, row_tile, col_tile, rows_are_keys>;
+  using Mask = typename Policies::Mask;
+  using Statistics =
+      conditional_t<rows_are_keys, ColumnStatistics<col_tile>, RowStatistics<col_tile>>;
+
+  // One of the two tensors of a pair. Shared tiles are padded as in the forward.
+  template <int Size, int Stages, bool Summed, class Note>
+  struct Side {
+    static_assert(Stages > 1 || !Summed, "a sum keeps one tile while the next is in use");
+    static constexpr int size = Size;
+    using Held = Tma<const T, 4, mma_rows, round_up(Size, 32)>;
+    using Streamed = Tma<const T, 4, col_tile, round_up(Size, 32)>;
+    using Stream = Ring<typename Streamed::Tile, Stages, Note>;
+    using Writer =
+        conditional_t<Config::staged_output && Summed, StagedOutput<T, Size, Config::warpgroups>,
+                      DirectOutput<T, Size, Config::aligned_output>>;
+  };
+  using Scored = Side<Config::head_size, Config::stages, sums_scored, Step>;
+  using Valued = Side<Config::value_size, Config::value_stages, sums_valued, NoNote>;
+
+  // The values' gradient alone has no use for the held values.
+  struct HeldTiles : Parts<typename Scored::Held::Tile,
+                           conditional_t<sums_scored, typename Valued::Held::Tile, Absent>> {
+    VIDRIAL_FN HeldTiles* view() { return this; }
+    VIDRIAL_FN auto scored() { return this->template part<0>().view(); }
+    VIDRIAL_FN auto valued() { return this->template part<1>().view(); }
+  };
+  using HeldRing = Ring<HeldTiles, Config::warpgroups * Config::held_stages, Work>;
+
+  struct Inputs {
+    const typename Scored::Held& held_scored;
+    const typename Valued::Held& held_valued;
+    const typename Scored::Streamed& scored;
+    const typename Valued::Streamed& valued;
+    const typename Statistics::Tensor& statistics;
+  };
+
+  struct Results {
+    const typename Scored::Writer::Tensor& scored;
+    const typename Valued::Writer::Tensor& valued;
+    const Global<float, 4, 2>& bias;
+    float scale;  // of the scored gradient
+  };
+
+  struct Shared : Parts<HeldRing, typename Scored::Stream, typename Valued::Stream,
+                        typename Mask::Shared, typename Scored::Writer::Shared,
+                        typename Valued::Writer::Shared, typename Statistics::Shared> {
+    VIDRIAL_FN auto& held() { return this->template part<0>(); }
+    VIDRIAL_FN auto& scored() { return this->template part<1>(); }
+    VIDRIAL_FN auto& valued() { return this->template part<2>(); }
+    VIDRIAL_FN auto& mask() { return this->template part<3>(); }
+    VIDRIAL_FN auto& scored_output() { return this->template part<4>(); }
+    VIDRIAL_FN auto& valued_output() { return this->template part<5>(); }
+    VIDRIAL_FN auto& statistics() { return this->template part<6>(); }
+  };
+
+  static constexpr void describe(Facts& facts) {
+    facts.number("row tile", row_tile);
+    facts.number("consumer registers", Team::trades_registers ? Team::consumer_registers : 255);
+    facts.number("held ring bytes", sizeof(HeldRing));
+    facts.number("scored ring bytes", sizeof(typename Scored::Stream));
+    facts.number("valued ring bytes", sizeof(typename Valued::Stream));
+    facts.layout<typename Scored::Held::Tile>("held");
+    facts.layout<typename Scored::Streamed::Tile>("streamed");
+    facts.layout<Scores>("scores");
+    facts.layout<Accumulator<sums_scored ? Scored::size : Valued::size>>("gradient");
+  }
+};
+
+}  // namespace vidrial::attention

@@ -1,0 +1,66 @@
+// The policies that a config selects, which the forward and the backward share. An absent feature
+// is a type that does nothing.
+#pragma once
+
+#include <vidrial/attention/band.cuh>
+#include <vidrial/attention/dropout.cuh>
+#include <vidrial/attention/mask.cuh>
+#include <vidrial/attention/softcap.cuh>
+
+namespace vidrial::attention {
+
+// Walking a mask takes the producer more registers.
+template <class Config>
+using TeamFor = Roles<Config::warpgroups, Config::masked ? 32 : 24>;
+
+// A block has Rows rows, and visits Cols columns a step.
+template <class Config, int Rows, int Cols, bool RowsAreKeys>
+struct Variants {
+  using MaskType = typename Config::mask_type;
+  using Limits = conditional_t<RowsAreKeys, Band<Config::causal, Config::windowed>,
+                               Band<Config::windowed, Config::causal>>;
+  using Cap = conditional_t<Config::softcap, Softcap, NoCap>;
+  using Mask = conditional_t<!Config::masked, NoMask<Rows, Cols>,
+                             conditional_t<is_same_v<MaskType, bool>, BitMask<Rows, Cols>,
+                                           Bias<MaskType, Rows, Cols, 2, RowsAreKeys>>>;
+  using Drop = conditional_t<Config::dropout, Dropout<Cols, RowsAreKeys>, NoDropout<Cols>>;
+
+  Limits band;
+  const BlockKinds& kinds;
+  const typename Mask::Tensor& mask;
+  const Seeds& seeds;
+  // A score is multiplied by cap_scale under a softcap, then by bias_scale under a bias, and last
+  // by exponent_scale, which includes log2(e). All are positive.
+  float cap_scale, bias_scale, exponent_scale;
+  int dropout_threshold;
+  float dropout_rescale;
+
+  VIDRIAL_FN auto walk(const Work& block, int rows) const {
+    const int last_row = min(block.row + Rows, rows) - 1;
+    return typename Mask::Walk(kinds, block, band.begin(block.row), band.end(last_row));
+  }
+
+  // What a consumer warpgroup holds.
+  struct Scoring {
+    const Limits band;
+    const Cap cap;
+    Mask mask;
+    Drop dropout;
+
+    VIDRIAL_FN Scoring(const Variants& variants, typename Mask::Shared& shared, int warpgroup)
+        : band(variants.band),
+          cap{variants.cap_scale},
+          mask(shared, variants.mask, variants.bias_scale, warpgroup),
+          dropout(variants.seeds, variants.dropout_threshold, variants.dropout_rescale) {}
+
+    // From products to what the softmax takes. Returns what Cap::chain needs.
+    VIDRIAL_FN auto apply(Accumulator<Cols>& scores, const Work& work, Step step) {
+      const auto capped = cap.apply(scores);
+      mask.apply(scores, step);
+      band.hide_outside(scores, {work.row, step.col()});
+      return capped;
+    }
+  };
+};
+
+}  // namespace vidrial::attention

@@ -1,0 +1,124 @@
+"""Dropout. With zero scores and an identity for the values, the output shows the mask."""
+
+import pytest
+import torch
+from support import check_training, qkv
+from torch.utils.checkpoint import checkpoint
+
+import torch_vidrial as tv
+from torch_vidrial.ops.attention import dropout
+
+gpu = pytest.mark.gpu
+
+
+def show(v, p=0.5):
+    zeros = torch.zeros_like(v)
+    return tv.scaled_dot_product_attention(zeros, zeros, v, dropout_p=p)
+
+
+def identity(device):
+    return torch.eye(64, device=device, dtype=torch.bfloat16).repeat(2, 4, 1, 1).requires_grad_()
+
+
+def assert_one_mask_both_ways(out, d_v, upstream):
+    assert out.unique().tolist() == [0, 2 / 64]
+    torch.testing.assert_close(d_v, (out.float().mT @ upstream.float()).to(d_v.dtype))
+
+
+def train(function, v):
+    out = function(v)
+    upstream = torch.randn_like(out)
+    return out, torch.autograd.grad(out, v, upstream)[0], upstream
+
+
+@pytest.mark.parametrize(("size", "causal"), [(64, False), (64, True), (128, False), (256, False)])
+def test_results_and_gradients(device, size, causal):
+    inputs = qkv(device, rows=200, keys=333, size=size, key_heads=2)
+    check_training(*inputs, causal=causal, dropout_p=0.2, return_lse=True)
+
+
+@pytest.mark.parametrize("p", [0.01, 0.1, 0.9])
+def test_the_rate(device, p):
+    dropped = torch.stack([show(identity(device), p) == 0 for _ in range(8)]).float()
+    assert dropped.mean().item() == pytest.approx(p, abs=4 * (p * (1 - p) / dropped.numel()) ** 0.5)
+
+
+def test_everything_dropped(device):
+    out, d_v, _ = train(lambda v: show(v, 1.0), identity(device))
+    assert not out.any() and not d_v.any()
+
+
+def test_the_random_numbers_are_uncorrelated():
+    numbers = torch.arange(512)
+    signs = dropout.stays(torch.tensor([0, 1]), 4, numbers[:, None], numbers, 0.5) * 2.0 - 1
+    shifts = [(1, 0, 0, 0), (0, 1, 0, 0)]
+    shifts += [(0, 0, i, j) for i in (0, 1, 2, 8, 16, 64) for j in (0, 1, 2, 8, 16, 64) if i or j]
+    for shift in shifts:
+        correlation = (signs * signs.roll(shift, (0, 1, 2, 3))).mean()
+        assert abs(correlation) < 5 / signs.numel() ** 0.5, shift
+    assert abs((signs * signs.mT).triu(1).mean()) < 5 / signs.numel() ** 0.5
+    for dim in (2, 3):
+        assert signs.sum(dim).var().item() == pytest.approx(512, rel=0.1)
+
+
+def test_the_seed_decides_the_mask(device):
+    v, masks = identity(device), []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        masks.append(show(v))
+    assert torch.equal(masks[0], masks[1]) and not torch.equal(masks[0], masks[2])
+    assert len(masks[0].flatten(0, 1).unique(dim=0)) == 8
+
+
+def compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, **options)
+
+
+WAYS = {
+    "eager": lambda: show,
+    "checkpoint": lambda: lambda v: checkpoint(show, v, use_reentrant=False),
+    "compile": lambda: compiled(show, backend="aot_eager"),
+    "compiled checkpoint": lambda: compiled(WAYS["checkpoint"](), backend="aot_eager"),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_call_has_a_new_mask_that_the_backward_finds_again(device, way):
+    function, v = WAYS[way](), identity(device)
+    first, second = train(function, v), train(function, v)
+    assert_one_mask_both_ways(*first)
+    assert_one_mask_both_ways(*second)
+    assert not torch.equal(first[0], second[0])
+
+
+def test_two_equal_calls_in_one_compiled_graph_differ(device):
+    mode = "reduce-overhead" if device == "cuda" else None
+    twice = compiled(lambda v: torch.stack([show(v), show(v)]), mode=mode)
+    masks = []
+    for _ in range(4):
+        out, d_v, upstream = train(twice, identity(device))
+        expected = (out.float().mT @ upstream.float()).sum(0)
+        torch.testing.assert_close(d_v.float(), expected, rtol=0.01, atol=0.01)
+        masks.append(out.detach().clone())
+    assert len(torch.cat(masks).unique(dim=0)) == 8
+
+
+@gpu
+def test_each_graph_replay_has_a_new_mask():
+    graph, masks = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        results = train(show, identity("cuda"))
+    for _ in range(3):
+        graph.replay()
+        assert_one_mask_both_ways(*results)
+        masks.append(results[0].detach().clone())
+    assert len(torch.stack(masks).unique(dim=0)) == 3
+
+
+def test_vmap_follows_its_randomness(device):
+    v = identity(device).detach().expand(3, -1, -1, -1, -1)
+    assert len(torch.vmap(show, randomness="same")(v).unique(dim=0)) == 1
+    assert len(torch.vmap(show, randomness="different")(v).unique(dim=0)) == 3
+    with pytest.raises(RuntimeError, match="randomness"):
+        torch.vmap(show)(v)

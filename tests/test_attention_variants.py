@@ -1,0 +1,126 @@
+"""Window, softcap and sinks, and seeded property tests over every pair of features."""
+
+import itertools
+import math
+import random
+
+import pytest
+import torch
+from support import LAYOUTS, check_training, qkv, results_and_gradients
+
+import torch_vidrial as tv
+
+gpu = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    "window", [(0, 0), (1, 0), (63, 64), (200, 0), (130, None), (None, 70), (2**40, 2**40)]
+)
+def test_windows(device, window):
+    for rows, keys in [(500, 500), (100, 700), (700, 100)]:
+        check_training(*qkv(device, 1, 2, rows, keys=keys), window=window, return_lse=True)
+
+
+def test_causal_closes_the_right_side_of_a_window(device):
+    check_training(*qkv(device, rows=300), window=(40, 40), causal=True)
+
+
+@gpu
+def test_keys_outside_a_window_are_never_loaded():
+    q, k, v = qkv("cuda", rows=128, keys=2048)
+    clean = tv.attention(q, k, v, window=(100, 0))
+    k[:, :, :1536] = v[:, :, :1536] = math.nan
+    assert torch.equal(tv.attention(q, k, v, window=(100, 0)), clean)
+
+
+@pytest.mark.parametrize("softcap", [0.5, 5.0, 50.0, 1e6])
+def test_softcap(device, softcap):
+    q, k, v = qkv(device, rows=300)
+    for scale in (None, 0.6, -0.3, 0.0):
+        check_training(q, k, v, softcap=softcap, scale=scale, return_lse=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "keys"), [(300, 300), (300, 100), (5, 0)])
+def test_sinks(device, rows, keys, dtype):
+    sinks = torch.tensor([-math.inf, -200, 0, 3, 5, 200], device=device, dtype=dtype)
+    inputs = qkv(device, heads=6, rows=rows, keys=keys, key_heads=2)
+    check_training(*inputs, sinks=sinks, causal=True, return_lse=True)
+
+
+def test_a_sink_takes_a_row_of_finite_minus_infinities(device):
+    mask = torch.zeros(150, 150, device=device, dtype=torch.bfloat16)
+    mask[5] = torch.finfo(mask.dtype).min
+    sinks = torch.randn(4, device=device)
+    found = check_training(*qkv(device), mask=mask, sinks=sinks, return_lse=True)
+    assert not found["out"][:, :, 5].any()
+
+
+def draw(name, chance, shape, device):
+    def broadcast_randn():
+        return torch.randn([chance.choice([1, n, n]) for n in shape], device=device)
+
+    return {
+        "causal": lambda: {"causal": True},
+        "window": lambda: {"window": (chance.randrange(300), chance.randrange(300))},
+        "mask": lambda: {"mask": broadcast_randn() > chance.choice([-3, 0, 2])},
+        "bias": lambda: {"mask": broadcast_randn().bfloat16()},
+        "softcap": lambda: {"softcap": chance.choice([1.0, 20.0])},
+        "sinks": lambda: {"sinks": 3 * torch.randn(shape[1], device=device)},
+        "dropout": lambda: {"dropout_p": chance.choice([0.1, 0.5])},
+    }[name]()
+
+
+# Every pair of features that can meet does so in one of these. Each is three kernels to compile.
+COMBINATIONS = [
+    (64, ("causal", "window", "mask", "softcap", "sinks", "dropout")),
+    (64, ("causal", "window", "bias", "softcap", "sinks", "dropout")),
+    (128, ("causal", "window", "softcap", "sinks")),
+    (256, ("causal", "window", "mask", "softcap")),
+    (72, ("bias", "dropout")),
+]
+
+
+def test_the_combinations_cover_every_pair():
+    features = {name for _, names in COMBINATIONS for name in names}
+    met = {frozenset(p) for _, names in COMBINATIONS for p in itertools.combinations(names, 2)}
+    assert set(map(frozenset, itertools.combinations(features, 2))) - met == {
+        frozenset({"mask", "bias"})
+    }
+
+
+@pytest.mark.parametrize(("size", "features"), COMBINATIONS)
+def test_random_shapes_strides_and_features(device, size, features):
+    for seed in range(25 if device == "cuda" else 3):
+        chance = random.Random(seed)
+        torch.manual_seed(seed)
+        batch, key_heads, group = (chance.randint(1, 3) for _ in range(3))
+        rows, keys = (
+            chance.choice([chance.randint(20, 70), chance.randint(70, 600)]) for _ in range(2)
+        )
+        inputs = qkv(device, batch, key_heads * group, rows, size, keys=keys, key_heads=key_heads)
+        layouts = [name for name in LAYOUTS if not name.startswith(("one", "overlapping"))]
+        inputs = [LAYOUTS[chance.choice(layouts)](x) for x in inputs]
+        options = {"return_lse": chance.random() < 0.5}
+        for name in features:
+            options |= draw(name, chance, (batch, key_heads * group, rows, keys), device)
+        print("seed", seed)
+        check_training(*inputs, **options)
+
+
+@gpu
+@pytest.mark.parametrize(("size", "features"), COMBINATIONS[:3])
+def test_repeats_give_the_same_bits(size, features):
+    tensors = dict(zip("qkv", qkv("cuda", 5, 14, 900, size, key_heads=7), strict=True))
+    options = {}
+    for name in features:
+        options |= draw(name, random.Random(0), (5, 14, 900, 900), "cuda")
+    if "bias" in features:  # with no broadcasting, nothing is added in any order
+        tensors["mask"] = options.pop("mask").expand(5, 14, 900, 900).clone()
+
+    def run():
+        return results_and_gradients(lambda **x: tv.attention(**x, **options), tensors)
+
+    first = run()
+    for _ in range(50):
+        assert all(torch.equal(x, first[name]) for name, x in run().items())

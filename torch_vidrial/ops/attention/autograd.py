@@ -1,0 +1,130 @@
+"""The derivatives of the attention op: the first on our kernels, and higher ones in PyTorch."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd.function import _SingleLevelFunction
+
+from torch_vidrial.ops.attention import gradients, pytorch, reference, variants
+from torch_vidrial.ops.attention.forward import forward
+from torch_vidrial.ops.attention.options import Options
+from torch_vidrial.tuning import registration
+from torch_vidrial.tuning.shortcut import in_forward_mode
+
+
+class _Function(_SingleLevelFunction):
+    """Runs inside the dispatcher, where torch.func has already peeled off one of its transforms."""
+
+    @classmethod
+    def call(cls, *inputs: Any) -> list[Tensor]:
+        with enable_single_level_autograd_function():
+            return list(cls.apply(*inputs))  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def _below_autograd() -> Iterator[None]:
+    # The transforms further out must still record the call, or their derivatives would be zero.
+    transformed = torch._C._are_functorch_transforms_active()
+    with torch._C._AutoDispatchBelowAutograd(), torch.set_grad_enabled(transformed):
+        yield
+
+
+def _save(ctx: Any, values: Sequence[Any]) -> None:
+    ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in values))
+    ctx.constants = [None if isinstance(x, Tensor) else x for x in values]
+    ctx.set_materialize_grads(False)
+
+
+def _saved(ctx: Any) -> list[Any]:
+    return [c if x is None else x for x, c in zip(ctx.saved_tensors, ctx.constants, strict=True)]
+
+
+_BIAS, _SINKS = (Options._fields.index(name) for name in ("mask", "sinks"))
+
+
+class Attention(_Function):
+    """Its inputs are q, k, v and the options."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        with _below_autograd():
+            out, lse, statistics = forward(*inputs[:6], True, *inputs[6:], True)
+        # A caller may change the log-sum-exp in place, so it is kept only where it is needed.
+        kept_lse = None if inputs[3 + _SINKS] is None else lse
+        _save(ctx, (*inputs[:3], out, kept_lse, statistics, *inputs[3:]))
+        ctx.mark_non_differentiable(statistics)
+        return out, lse, statistics
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Any, ...]:
+        saved, needed = _saved(ctx), ctx.needs_input_grad
+        names = {0: "q", 1: "k", 2: "v", 3 + _BIAS: "b", 3 + _SINKS: "s"}
+        wanted = "".join(name for position, name in names.items() if needed[position])
+        d_out = torch.zeros_like(saved[3]) if d_out is None else d_out
+        run: Callable[..., list[Tensor]] = gradients.op
+        if in_forward_mode():
+            pytorch.announce(d_out, "it has no forward-mode derivative")
+            run = _gradients_in_pytorch
+        found = iter(run(*saved[:6], d_out, d_lse, wanted, *saved[6:]))
+        return tuple(next(found) if need else None for need in needed)
+
+
+@forward.on_autograd
+def _differentiate(*inputs: Any) -> list[Tensor]:
+    q, k, v, causal, top_left, scale, return_lse, *rest, for_backward = inputs
+    if variants.gap(q.dtype, q.shape[-1], v.shape[-1]) or (
+        q.is_cuda and forward.device_gap(q.get_device())
+    ):
+        result: list[Tensor] = forward.differentiate_in_pytorch(*inputs)
+        return result
+    return Attention.call(q, k, v, causal, top_left, scale, *rest)[
+        : 3 if for_backward else 1 + return_lse
+    ]
+
+
+def _gradients_in_pytorch(*inputs: Any) -> list[Tensor]:
+    """The backward op as a formula, which depends on the forward's inputs and not its results."""
+    (d_out, d_lse, wanted), options = inputs[6:9], Options(*inputs[9:])
+    tensors = gradients.differentiable(inputs)
+
+    def attend(*leaves: Tensor) -> tuple[Tensor, Tensor]:
+        q, k, v, mask, sinks = (tensors | dict(zip(wanted, leaves, strict=True))).values()
+        return reference.attention(q, k, v, options._replace(mask=mask, sinks=sinks))
+
+    (_, lse), pull_back = torch.func.vjp(attend, *(tensors[name] for name in wanted))[:2]
+    return list(pull_back((d_out, torch.zeros_like(lse) if d_lse is None else d_lse)))
+
+
+class Gradients(_Function):
+    """Its inputs are those of the backward op."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        _save(ctx, inputs)
+        ctx.set_materialize_grads(True)
+        with _below_autograd():
+            return tuple(gradients.op(*inputs))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
+        inputs, needed = _saved(ctx), ctx.needs_input_grad
+        pytorch.announce(inputs[0], "it has no kernel for a second derivative")
+
+        def formula(*leaves: Tensor) -> list[Tensor]:
+            leaf = iter(leaves)
+            return _gradients_in_pytorch(
+                *(next(leaf) if n else x for x, n in zip(inputs, needed, strict=True))
+            )
+
+        pull_back = torch.func.vjp(formula, *(x for x, n in zip(inputs, needed, strict=True) if n))[
+            1
+        ]
+        found = iter(pull_back(list(cotangents)))
+        return tuple(next(found) if need else None for need in needed)
+
+
+registration.route_gradients(gradients.library, gradients.op, gradients.run, Gradients.call)

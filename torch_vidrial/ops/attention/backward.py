@@ -1,0 +1,174 @@
+"""The two kernels of the backward: the queries' deltas, and one pass for some of the gradients."""
+
+import inspect
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_vidrial.jit import Target, headers
+from torch_vidrial.ops.attention import backward_configs, cases, reference, variants
+from torch_vidrial.ops.attention.forward import forward
+from torch_vidrial.ops.attention.options import Options
+from torch_vidrial.tuning.call import Call
+from torch_vidrial.tuning.kernel import kernel
+from torch_vidrial.tuning.space import NoTuning
+
+# The planes of the statistics, as in csrc/vidrial/attention/statistics.cuh.
+_OFFSETS, DELTAS = 1, 2
+
+
+@dataclass(frozen=True)
+class DeltasSpec:
+    dtype: torch.dtype
+    value_size: int
+    rows: int
+    aligned: bool
+
+
+def _deltas_formula(out: Tensor, d_out: Tensor, d_lse: Tensor | None, saved: Tensor) -> Tensor:
+    deltas = (out.to(saved.dtype) * d_out).sum(-1) - (0 if d_lse is None else d_lse)
+    empty = saved[:, :, _OFFSETS, None] == -math.inf
+    return torch.cat([saved, deltas[:, :, None]], 2).masked_fill(empty, 0)
+
+
+@kernel(
+    "vidrial::_attention_deltas",
+    header=headers.own_dir() / "vidrial/attention/deltas.cuh",
+    struct="vidrial::attention::Deltas",
+    tuning=NoTuning,
+    reference=_deltas_formula,
+    scaled_by=("out", "d_out"),
+)
+def with_deltas(out: Tensor, d_out: Tensor, d_lse: Tensor | None, saved: Tensor) -> Call[Tensor]:
+    """The forward's statistics with a third plane, in rows that TMA can read."""
+    batch, heads, rows, size = out.shape
+    statistics = saved.new_empty((batch, heads, 3, -(-rows // 4) * 4))[..., :rows]
+    padded = -(-size // 64) * 64
+    spec = DeltasSpec(out.dtype, padded, 32 * (256 // padded), size % 8 == 0)
+    blocks = batch * heads * -(-rows // spec.rows)
+    return Call(
+        statistics, spec, (out, d_out, d_lse, saved, statistics), lambda tuning, gpu: blocks
+    )
+
+
+def _pass_formula(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    d_out: Tensor,
+    statistics: Tensor,
+    of: str,
+    heads: int,
+    *options: Any,
+) -> list[Tensor]:
+    found = reference.gradients(q, k, v, d_out, statistics[:, :, DELTAS], Options(*options), heads)
+    return [found[name] for name in of]
+
+
+def _example(device: str, of: str = "q", **case: Any) -> tuple[Any, ...]:
+    q, k, v, causal, top_left, scale, _, *rest = cases.example(device, **case)
+    out, _, saved = forward(q, k, v, causal, top_left, scale, True, *rest, True)
+    d_out = torch.randn_like(out)
+    statistics = with_deltas(out, d_out, None, saved)
+    return (
+        q,
+        k,
+        v,
+        d_out,
+        statistics,
+        of,
+        (q if "q" in of else k).shape[1],
+        causal,
+        top_left,
+        scale,
+        *rest,
+    )
+
+
+_forward_case = inspect.signature(cases.example).parameters.values()
+_example.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [*_forward_case, inspect.signature(_example).parameters["of"]]
+)
+
+
+@kernel(
+    "vidrial::_attention_gradients",
+    header=headers.own_dir() / "vidrial/attention/backward.cuh",
+    struct="vidrial::attention::Backward",
+    capabilities=[90],
+    tuning=backward_configs.Tuning,
+    valid=backward_configs.valid,
+    promising=backward_configs.promising,
+    heuristic=backward_configs.heuristic,
+    revision=backward_configs.REVISION,
+    table=Path(__file__).with_name("backward_table.json"),
+    table_spec=backward_configs.table_spec,
+    reference=_pass_formula,
+    scaled_by=("q", "k", "v", "d_out"),
+    example=_example,
+    cases=cases.BACKWARD_CASES,
+)
+def gradient_pass(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    d_out: Tensor,
+    statistics: Tensor,
+    of: str,
+    heads: int,
+    causal: bool = False,
+    top_left: bool = False,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    left: int | None = None,
+    right: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    seeds: Tensor | None = None,
+) -> Call[list[Tensor]]:
+    """The gradients that `of` names: "q", "qb" (with the bias's), "kv", "k" or "v".
+
+    They have `heads` heads. With more than k has, those of keys and values are partial sums.
+    """
+    (batch, query_heads, queries, head_size), (_, _, keys, value_size) = q.shape, v.shape
+    options = Options(causal, top_left, scale, mask, left, right, softcap, sinks, dropout_p, seeds)
+    shape, by_keys = (batch, query_heads, queries, keys), "q" not in of
+    inputs = {"q": q, "k": k, "v": v}
+    found = {n: variants.new_like(inputs[n], heads, inputs[n].shape[3]) for n in of if n != "b"}
+    aligned = all(x.shape[3] % 8 == 0 for x in found.values())
+    d_bias = None
+    if mask is not None and "b" in of:
+        pairs = statistics.new_zeros((*mask.shape[:3], keys + keys % 2))
+        found["b"], d_bias = pairs[..., :keys], pairs.expand(*shape[:3], -1)
+    if q.is_cpu:
+        return Call(list(found.values()))
+
+    sizes = head_size, value_size
+    spec = variants.spec_of(
+        backward_configs.Spec, q, sizes, options, aligned, *(n in of for n in "qkvb")
+    )
+    signed_scale = options.scale_for(head_size)
+    q, scale = variants.with_positive_scale(q, signed_scale)
+    # The keys' gradient is a sum of queries, which have taken on the scale's sign.
+    gradient_scale = abs(signed_scale) if by_keys else signed_scale
+    operands = (k, v, q, d_out) if by_keys else (q, d_out, k, v)
+    results = found.get("k" if by_keys else "q"), found.get("v"), d_bias
+    policies = variants.arguments(options, scale, shape, by_keys)
+    rows, cols = (keys, queries) if by_keys else (queries, keys)
+
+    def grid(tuning: backward_configs.Tuning, gpu: Target) -> int:
+        tiles = -(-rows // (tuning.warpgroups * variants.ROWS_PER_WARPGROUP))
+        return min(gpu.multiprocessors, batch * heads * tiles)
+
+    return Call(
+        list(found.values()),
+        spec,
+        (*operands, statistics, *results, heads, gradient_scale, *policies),
+        grid,
+        {"rows": rows, "columns": cols, "heads": batch * heads},
+    )

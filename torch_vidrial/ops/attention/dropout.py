@@ -1,0 +1,36 @@
+"""Dropout's random numbers, in PyTorch. csrc/vidrial/attention/dropout.cuh draws the same ones."""
+
+import torch
+from torch import Tensor
+
+_WORD = (1 << 32) - 1
+
+
+def draw_seeds(q: Tensor) -> Tensor:
+    """Drawn outside the op, so that graphs, checkpoints and compilers see the randomness."""
+    return torch.randint(1 << 62, q.shape[:1], device=q.device)
+
+
+def threshold(p: float) -> int:
+    """A weight stays if its 16 random bits reach this."""
+    return min(round(p * 65536), 65535)
+
+
+def rescale(p: float) -> float:
+    return 1 / (1 - p) if p < 1 else 0.0
+
+
+def _philox(first: Tensor, second: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    for step in range(7):
+        product = first * 0xD256D193  # may wrap, which keeps its 64 bits
+        first = (product >> 32 ^ key + step * 0x9E3779B9 ^ second) & _WORD
+        second = product & _WORD
+    return first, second
+
+
+def stays(seeds: Tensor, heads: int, query: Tensor, key: Tensor, p: float) -> Tensor:
+    """(batch, heads, queries, keys), from a column of query numbers and a row of key numbers."""
+    seeds, head = seeds.view(-1, 1, 1, 1), torch.arange(heads, device=seeds.device).view(-1, 1, 1)
+    first, second = _philox(query & ~8, (key & ~8) + (seeds >> 32), seeds + head)
+    word = first.where(query & 8 == 0, second)
+    return (word >> 16).where(key & 8 == 0, word & 0xFFFF) >= threshold(p)

@@ -1,0 +1,31 @@
+"""All that shapes an attention call besides its three tensors."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Options(NamedTuple):
+    """Ops take these as separate arguments, in this order. docs/attention.md has their meaning."""
+
+    causal: bool = False
+    top_left: bool = False  # whether positions count from the first key, or back from the last
+    scale: float | None = None
+    mask: Tensor | None = None  # with four dimensions
+    left: int | None = None
+    right: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    dropout_p: float = 0.0
+    seeds: Tensor | None = None  # of dropout, one for each sequence
+
+    def scale_for(self, head_size: int) -> float:
+        if self.scale is not None:
+            return self.scale
+        return 1 / math.sqrt(head_size) if head_size else 1.0
+
+    @property
+    def reach(self) -> int | None:
+        """How far to the right of its position a query sees."""
+        return 0 if self.causal else self.right
