@@ -2,6 +2,7 @@
 
 from torch_vidrial import testing
 from torch_vidrial.fallback import FallbackError, FallbackWarning
+from torch_vidrial.integrations.patch import patch_sdpa
 from torch_vidrial.jit import CompileError, Target
 from torch_vidrial.ops.attention.api import attention
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
@@ -26,6 +27,7 @@ __all__ = [
     "autotune",
     "choices",
     "kernel",
+    "patch_sdpa",
     "scaled_dot_product_attention",
     "testing",
 ]

@@ -1,0 +1,1 @@
+"""Ways to run existing models on our attention."""
