@@ -9,6 +9,8 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,8 +20,23 @@ from torch import Tensor, nn
 import torch_vidrial as tv
 from torch_vidrial.cli import main as command_line
 
-WIDTH, HEADS, KEY_HEADS, HEAD_SIZE, LAYERS = 1024, 8, 2, 128, 4
 Attention = Callable[..., Tensor]
+ATTENTIONS: dict[str, Attention] = {
+    "PyTorch": F.scaled_dot_product_attention,
+    "vidrial": tv.scaled_dot_product_attention,
+}
+
+
+@dataclass(frozen=True)
+class Size:
+    layers: int
+    heads: int
+    key_heads: int
+    head_size: int
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_size
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -34,16 +51,17 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, size: Size) -> None:
         super().__init__()
-        self.norm = nn.RMSNorm(WIDTH, eps=1e-6, elementwise_affine=False)
-        self.qkv = linear(WIDTH, (HEADS + 2 * KEY_HEADS) * HEAD_SIZE)
-        self.merge = linear(HEADS * HEAD_SIZE, WIDTH)
-        self.up, self.down = linear(WIDTH, 6 * WIDTH), linear(3 * WIDTH, WIDTH)
+        self.head_counts, width = [size.heads, size.key_heads, size.key_heads], size.width
+        self.norm = nn.RMSNorm(width, eps=1e-6, elementwise_affine=False)
+        self.qkv = linear(width, sum(self.head_counts) * size.head_size)
+        self.merge = linear(width, width)
+        self.up, self.down = linear(width, 6 * width), linear(3 * width, width)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:
-        heads = self.qkv(self.norm(x)).unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2)
-        q, k, v = heads.split([HEADS, KEY_HEADS, KEY_HEADS], 1)
+        heads = self.qkv(self.norm(x)).unflatten(-1, (sum(self.head_counts), -1)).transpose(1, 2)
+        q, k, v = heads.split(self.head_counts, 1)
         q, k = rotate(q, cos, sin), rotate(k, cos, sin)
         mixed = attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + self.merge(mixed.transpose(1, 2).flatten(2))
@@ -52,16 +70,17 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, size: Size) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(256, WIDTH)
+        self.size = size
+        self.embedding = nn.Embedding(256, size.width)
         nn.init.normal_(self.embedding.weight, std=0.02)  # small, so that attention matters
-        self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
-        self.head = nn.Sequential(nn.RMSNorm(WIDTH, eps=1e-6), linear(WIDTH, 256))
+        self.blocks = nn.ModuleList(Block(size) for _ in range(size.layers))
+        self.head = nn.Sequential(nn.RMSNorm(size.width, eps=1e-6), linear(size.width, 256))
 
     def forward(self, tokens: Tensor, attention: Attention) -> Tensor:
         x = self.embedding(tokens)
-        speeds = 10_000 ** -torch.linspace(0, 1, HEAD_SIZE // 2, device=x.device)
+        speeds = 10_000 ** -torch.linspace(0, 1, self.size.head_size // 2, device=x.device)
         angles = torch.arange(tokens.shape[1], device=x.device)[:, None] * speeds
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         for block in self.blocks:
@@ -75,36 +94,41 @@ def milliseconds(run: Callable[[], Tensor]) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-@torch.no_grad()
-def main() -> int:
-    on_gpu = torch.cuda.is_available()
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_file_argument(parser: argparse.ArgumentParser) -> None:
     manual = Path(pydoc_data.topics.__file__)
     parser.add_argument(
         "file", type=Path, nargs="?", default=manual, help="default: Python's manual"
     )
+
+
+def read(file: Path, parser: argparse.ArgumentParser) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        parser.error(f"{file} cannot be read: {error.strerror}")
+
+
+@torch.no_grad()
+def main() -> int:
+    on_gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_file_argument(parser)
     parser.add_argument("--context", type=int, default=32768 if on_gpu else 256, help="in bytes")
     options = parser.parse_args()
-    try:
-        text = options.file.read_bytes()[: max(options.context, 0)]
-    except OSError as error:
-        parser.error(f"{options.file} cannot be read: {error.strerror}")
+    text = read(options.file, parser)[: max(options.context, 0)]
     if not text:
         parser.error("the file is empty, or --context is not positive")
 
     torch.manual_seed(0)
     device = "cuda" if on_gpu else "cpu"
     tokens = torch.tensor([list(text)], device=device)
-    model = Transformer().to(device, torch.bfloat16)
+    size = Size(layers=4, heads=8, key_heads=2, head_size=128)
+    model = Transformer(size).to(device, torch.bfloat16)
     where = torch.cuda.get_device_name() if on_gpu else "the CPU"
-    print(
-        f"{LAYERS} layers in bfloat16 over {len(text):,} bytes of {options.file.name}, on {where}"
-    )
+    source = f"{len(text):,} bytes of {options.file.name}"
+    print(f"{size.layers} layers in bfloat16 over {source}, on {where}")
 
-    runs = {
-        "PyTorch": lambda: model(tokens, F.scaled_dot_product_attention),
-        "vidrial": lambda: model(tokens, tv.scaled_dot_product_attention),
-    }
+    runs = {name: partial(model, tokens, attention) for name, attention in ATTENTIONS.items()}
     theirs, ours = (run() for run in runs.values())
     difference = ((ours - theirs).norm() / theirs.norm()).item()
     same = (ours.argmax(-1) == theirs.argmax(-1)).float().mean().item()
@@ -121,8 +145,8 @@ def main() -> int:
         print(
             "\nThere is no GPU, so vidrial ran its PyTorch reference. On Hopper it would run this:"
         )
-        call = f"batch=1 heads={HEADS} length={len(text)} head_size={HEAD_SIZE} causal=true"
-        if command_line(["explain", "attention", *call.split(), "--brief"]):
+        call = f"batch=1 heads={size.heads} length={len(text)} head_size={size.head_size}"
+        if command_line(["explain", "attention", *call.split(), "causal=true", "--brief"]):
             return 1
     return 0 if difference < 0.05 else 1
 
