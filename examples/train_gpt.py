@@ -107,6 +107,7 @@ def main() -> None:
         parser.error("the plot needs matplotlib: pip install matplotlib")
     options.out.parent.mkdir(parents=True, exist_ok=True)
 
+    torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
     torch.manual_seed(0)
     device = "cuda" if on_gpu else "cpu"
     data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
