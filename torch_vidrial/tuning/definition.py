@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ class Definition:
     checked_results: int | None = None
     example: Callable[..., tuple[Any, ...]] | None = None
     cases: Sequence[Mapping[str, Any]] = ({},)
-    peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    peers: Mapping[str, Callable[..., Any]] | None = None
     table: Path | None = None
     table_spec: Callable[[Any], Any] = lambda spec: spec
     revision: int | None = None

@@ -155,7 +155,8 @@ def sweep(
     if not entered:
         return result
 
-    peers = dict(kernel.peers or {"reference": kernel.reference}) if with_peers else {}
+    peers = {"reference": kernel.reference} if kernel.peers is None else kernel.peers
+    peers = peers if with_peers else {}
     for name, peer in peers.items():
         try:
             race.enter(name, trial.peer_workload(peer))

@@ -37,7 +37,7 @@ VIDRIAL_FN void tma_prefetch_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-// Makes this thread's ordinary writes to shared memory visible to TMA and WGMMA.
+// Orders this thread's ordinary reads and writes of shared memory before those of TMA and WGMMA.
 VIDRIAL_FN void fence_shared_for_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -1,7 +1,7 @@
 // Attention backward on Hopper. One pass finds the gradient of the queries, and another those of
 // the keys and values. Each recomputes the weights, and each row of a gradient is summed in the
-// registers of one warpgroup, so the result is deterministic. backward_layouts.cuh names the
-// operands.
+// registers of one warpgroup, so the result is deterministic.
+// backward_layouts.cuh names the operands.
 #pragma once
 
 #include <vidrial/attention/backward_layouts.cuh>
@@ -89,7 +89,10 @@ class BackwardConsumer {
   }
 
   VIDRIAL_FN void start_scores() {
-    scored.wait();
+    // Once this product runs, it leaves little of the shared memory's bandwidth for these loads.
+    scored.wait(), statistics.wait();
+    step = scored.note().read();
+    shifted = statistics.any_shift();
     const auto tile = unpadded<Scored>(scored.tile());
     if constexpr (Config::held_in_registers) gemm(scores, held_scored, tile);
     else gemm(scores, unpadded<Scored>(held.tile()->scored()), tile);
@@ -106,15 +109,12 @@ class BackwardConsumer {
 
   // Turns the scores into weights, and the weights' gradients into the scores'.
   VIDRIAL_FN void differentiate(const Work& work) {
-    step = scored.note().read();
     scoring.mask.prefetch(work, step);
-    statistics.wait();
-    const bool shifted = statistics.any_shift();
     gemm_wait<L::sums_scored>(scores);
-    if constexpr (!L::sums_scored) scored.pop();
+    if constexpr (!L::sums_scored) scored.pop_unfenced();
 
     const auto capped = scoring.apply(scores, work, step);
-    if (shifted) {
+    if (shifted) [[unlikely]] {
       const auto shift = statistics[shifts];
       for_each_element<P>([&](Element e) { scores[e] -= shift[e]; });
     }
@@ -123,8 +123,7 @@ class BackwardConsumer {
         [&](Element e) { scores[e] = fast_exp2(fmaf(scores[e], scale, -offset[e])); });
 
     if constexpr (L::sums_scored) gemm_wait(gradients);
-    if constexpr (!L::sums_valued) valued.pop();
-    if (!Config::knob && !Config::held_in_registers && step.last()) held.pop();
+    if constexpr (!L::sums_valued) valued.pop_unfenced();
 
     const auto delta = statistics[deltas];
     const float rescale = scoring.dropout.rescale();
@@ -134,7 +133,6 @@ class BackwardConsumer {
       }
       scores[e] = stays ? scores[e] : 0;
     });
-    statistics.pop();
     if constexpr (Config::of_bias) {
       add_to(results.bias.matrix(work.batch, work.head).from(work.row, step.col()), gradients);
       __syncwarp();
@@ -144,7 +142,9 @@ class BackwardConsumer {
     // A sum also keeps its streamed tile, until the next step.
     if constexpr (L::sums_scored) score_gradients = convert<T>(gradients), scored.advance();
     if constexpr (L::sums_valued) weights = convert<T>(scores), valued.advance();
-    if (Config::knob && !Config::held_in_registers && step.last()) held.pop();
+    statistics.advance();
+    // A branch any earlier would keep the compiler from running the rest under the exponentials.
+    if (!Config::held_in_registers && step.last()) held.pop_unfenced();
   }
 
   VIDRIAL_FN void start_sums() {
@@ -160,6 +160,7 @@ class BackwardConsumer {
   VIDRIAL_FN void finish_sums() {
     if constexpr (L::sums_valued) gemm_wait<Later>(valued_sum), valued.release_previous();
     if constexpr (L::sums_scored) gemm_wait<Later>(scored_sum), scored.release_previous();
+    statistics.release_previous();  // all that was loaded from it has gone into the sums
   }
 
   VIDRIAL_FN void write(const Work& work) {
@@ -189,6 +190,7 @@ class BackwardConsumer {
   const Turns<Config::take_turns ? Config::warpgroups : 1> turns;
 
   Step step;
+  bool shifted;
   MmaFragment<T, Scored::size> held_scored;
   MmaFragment<T, Valued::size> held_valued;
   typename L::Scores scores, gradients;
@@ -205,16 +207,18 @@ struct Backward : BackwardLayouts<Config> {
   static constexpr int threads = L::Team::threads;
 
   // The gradients have `heads` heads. Each sums over the query heads that it spans, which must
-  // share a key head. The parameters from `lower` on are those of Variants.
-  static VIDRIAL_FN void run(
-      typename L::Shared& shared, const typename Scored::Held& held_scored,
-      const typename Valued::Held& held_valued, const typename Scored::Streamed& scored,
-      const typename Valued::Streamed& valued, const typename L::Statistics::Tensor& statistics,
-      const typename Scored::Writer::Tensor& d_scored,
-      const typename Valued::Writer::Tensor& d_valued, const Global<float, 4, 2>& d_bias, int heads,
-      float gradient_scale, int lower, int upper, const BlockKinds& kinds,
-      const typename L::Mask::Tensor& mask, const Seeds& seeds, float cap_scale, float bias_scale,
-      float exponent_scale, int threshold, float rescale) {
+  // share a key head. The parameters from `kinds` on are those of Variants.
+  static VIDRIAL_FN void run(typename L::Shared& shared, const typename Scored::Held& held_scored,
+                             const typename Valued::Held& held_valued,
+                             const typename Scored::Streamed& scored,
+                             const typename Valued::Streamed& valued,
+                             const typename L::Statistics::Tensor& statistics,
+                             const typename Scored::Writer::Tensor& d_scored,
+                             const typename Valued::Writer::Tensor& d_valued,
+                             const Global<float, 4, 2>& d_bias, int heads, float gradient_scale,
+                             const BlockKinds& kinds, const typename L::Mask::Tensor& mask,
+                             const Seeds& seeds, int lower, int upper, float cap_scale,
+                             float bias_scale, float exponent_scale, int threshold, float rescale) {
     if (threadIdx.x == 0) {
       held_scored.prefetch_map(), held_valued.prefetch_map();
       scored.prefetch_map(), valued.prefetch_map();
@@ -279,11 +283,11 @@ struct Backward : BackwardLayouts<Config> {
           const Step next = walk.next(), step = next.of_head(block.head, member == span - 1);
           const int corner[] = {batch, L::rows_are_keys ? block.head : key_head, step.col(), 0};
           scored.push(in.scored, corner, step);
-          for (int row = first_row; first && row < first_row + L::row_tile; row += mma_rows)
-            push_held(row);
           statistics.push(block, step);
           mask.push(block, step);
           valued.push(in.valued, corner);
+          // The held tiles follow, because their stage is the last to come free.
+          for (int row = 0; first && row < L::row_tile; row += mma_rows) push_held(first_row + row);
           last = next.last();
         }
       }

@@ -5,9 +5,8 @@
 
 namespace vidrial::attention {
 
-// Row i sees the columns from i + lower to i + upper. A side that is not bounded ignores its
-// number. Rows are queries and columns keys, or the other way round: a transposed band is a band
-// too.
+// Row i sees the columns from i + lower to i + upper, on the sides that are bounded.
+// Rows may be queries or keys, for a transposed band is a band too.
 template <bool BoundedBelow, bool BoundedAbove>
 struct Band {
   int cols, lower, upper;
@@ -19,11 +18,11 @@ struct Band {
   // Only a tile on an edge of the band pays for this.
   template <class P>
   VIDRIAL_FN void hide_outside(Fragment<float, P>& scores, Place corner) const {
-    if (corner.col + P::cols > end(corner.row)) {
+    if (corner.col + P::cols > end(corner.row)) [[unlikely]] {
       fill_from_column(scores, -infinity,
                        [&](int row) { return end(corner.row + row) - corner.col; });
     }
-    if (BoundedBelow && corner.col < begin(corner.row + P::rows - 1)) {
+    if (BoundedBelow && corner.col < begin(corner.row + P::rows - 1)) [[unlikely]] {
       fill_to_column(scores, -infinity,
                      [&](int row) { return begin(corner.row + row) - corner.col; });
     }

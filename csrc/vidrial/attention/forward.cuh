@@ -112,8 +112,8 @@ class ForwardConsumer {
     step = keys.note().read();
     scoring.mask.prefetch(work, step);
     gemm_wait<Later>(scores);
-    keys.pop();
-    if (!Config::queries_in_registers && step.last()) queries.pop();
+    keys.pop_unfenced();
+    if (!Config::queries_in_registers && step.last()) queries.pop_unfenced();
     scoring.apply(scores, work, step);
   }
 
@@ -130,7 +130,7 @@ class ForwardConsumer {
 
   VIDRIAL_FN void finish_values() {
     gemm_wait(output);
-    values.pop();
+    values.pop_unfenced();
   }
 
   VIDRIAL_FN void write(const Work& work, const Softmax& finished) {
@@ -172,15 +172,14 @@ struct Forward : ForwardLayouts<Config> {
   using L = ForwardLayouts<Config>;
   static constexpr int threads = L::Team::threads;
 
-  // The parameters from `lower` on are those of Variants.
+  // The parameters from `kinds` on are those of Variants.
   static VIDRIAL_FN void run(typename L::Shared& shared, const typename L::Queries& q,
                              const typename L::Keys& k, const typename L::Values& v,
                              const typename L::Writer::Tensor& out, const Global<float, 3>& lse,
-                             const Global<float, 4>& statistics, const SinkLogits& sinks, int lower,
-                             int upper, const BlockKinds& kinds,
-                             const typename L::Mask::Tensor& mask, const Seeds& seeds,
-                             float cap_scale, float bias_scale, float exponent_scale, int threshold,
-                             float rescale) {
+                             const Global<float, 4>& statistics, const SinkLogits& sinks,
+                             const BlockKinds& kinds, const typename L::Mask::Tensor& mask,
+                             const Seeds& seeds, int lower, int upper, float cap_scale,
+                             float bias_scale, float exponent_scale, int threshold, float rescale) {
     if (threadIdx.x == 0) {
       q.prefetch_map(), k.prefetch_map(), v.prefetch_map();
       shared.queries().init(warpgroup_threads / warp_threads);

@@ -26,41 +26,36 @@ struct NoMask {
 // A bool mask, as the bits of its summary. They go straight to registers.
 template <int Rows, int Cols>
 class BitMask : public NoMask<Rows, Cols> {
-  static_assert(Cols % word_bits == 0, "a bool mask needs tiles of whole words");
   using P = MmaPartition<mma_rows, Cols>;
 
  public:
   using Walk = SparseWalk<Rows, Cols>;
 
-  VIDRIAL_FN BitMask(typename BitMask::Shared& shared, const BlockBits& bits, float, int)
+  VIDRIAL_FN BitMask(NoRing& shared, const BlockBits& bits, float, int)
       : NoMask<Rows, Cols>(shared, bits, 0, 0), bits(bits) {}
 
   VIDRIAL_FN void prefetch(const Work& work, Step step) {
     if (!step.mixed()) return;
-    // Past the last block any bits will do, for nothing there counts.
-    const int block_row = min(unsigned(work.row) / mask_block, bits.size(2) - 1);
-    const auto blocks = bits.matrix(work.batch, step.head, block_row);
-    unroll<Cols / word_bits>([&](int i) {
-      const unsigned word = unsigned(step.col()) / word_bits + i;
-      const int block = min(word / words_a_row, blocks.rows - 1);
-      for_each_row<P>([&](Element e) {
-        words[i][e] = blocks[{block, int(place_of<P>(e).row * words_a_row + word % words_a_row)}];
-      });
+    const auto blocks = bits.matrix(work.batch, step.head, block_of(work.row, bits.size(2)));
+    unroll<blocks_under<Cols>>([&](int i) {
+      words[i] = blocks[{block_of(step.col() + i * mask_block, blocks.rows), int(P::thread())}];
     });
   }
 
   VIDRIAL_FN void apply(Accumulator<Cols>& scores, Step step) {
     if (!step.mixed()) return;
+    // A tile may start inside a block, whose earlier columns have the low bits.
+    const int skipped = Cols % mask_block ? step.col() % mask_block * word_bits / mask_block : 0;
     for_each_element<P>([&](Element e) {
-      const int col = P::offset(e.value).col;
-      const uint32_t word = words[col / word_bits][e] >> P::origin().col;
-      scores[e] = word & 1u << col % word_bits ? scores[e] : -infinity;
+      const int i = e.value / word_bits, next = min(i + 1, blocks_under<Cols> - 1);
+      const uint32_t word = __funnelshift_r(words[i], words[next], skipped);
+      scores[e] = word & 1u << e.value % word_bits ? scores[e] : -infinity;
     });
   }
 
  private:
   const BlockBits& bits;
-  PerRow<uint32_t, P> words[Cols / word_bits];
+  uint32_t words[blocks_under<Cols>];
 };
 
 // A float mask, (batch, head, query, key), which comes through a ring of its own. It scales the

@@ -5,25 +5,32 @@
 
 namespace vidrial::attention {
 
-inline constexpr int mask_block = 64, word_bits = 32, words_a_row = mask_block / word_bits;
+inline constexpr int mask_block = 64, word_bits = 32;
 enum BlockKind { keeps = 1, alters = 2 };
 
 // Both are (batch, head, block of rows, block of columns), and broadcast where they have size 1.
-// The bits add a last dimension, which holds the block's rows one after another.
+// The bits add a word for each thread of a warpgroup, with a bit for each score that it holds.
 using BlockKinds = Global<const unsigned char, 4>;
 using BlockBits = Global<const int, 5>;
+
+// The most blocks that one of a row of such tiles can touch.
+template <int Cols>
+inline constexpr int blocks_under =
+    ceil_div(Cols + mask_block - cute::gcd(Cols, mask_block), mask_block);
+
+// Past the last block any will do: there the mask is broadcast, or nothing counts.
+VIDRIAL_FN int block_of(unsigned position, int blocks) {
+  return min(int(position / mask_block), blocks - 1);
+}
 
 // `corner.row` is a multiple of the block.
 template <int Rows, int Cols>
 VIDRIAL_FN int kind_of_tile(GlobalView<const unsigned char, 1> kinds, Place corner) {
-  constexpr int most_blocks = ceil_div(Cols, mask_block) + (Cols % mask_block != 0);
-  const int last = min(unsigned(corner.col + Cols - 1) / mask_block, kinds.cols - 1);
   int kind = 0;
-  unroll<most_blocks>([&](int i) {
-    const int col = min(unsigned(corner.col) / mask_block + i, last);
-    unroll<Rows / mask_block>([&](int j) {
-      kind |= kinds[{int(min(unsigned(corner.row) / mask_block + j, kinds.rows - 1)), col}];
-    });
+  unroll<blocks_under<Cols>>([&](int i) {
+    const int col = block_of(corner.col + min(i * mask_block, Cols - 1), kinds.cols);
+    unroll<Rows / mask_block>(
+        [&](int j) { kind |= kinds[{block_of(corner.row + j * mask_block, kinds.rows), col}]; });
   });
   return kind;
 }

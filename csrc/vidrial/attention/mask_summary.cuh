@@ -1,6 +1,6 @@
 // A pass over a mask that says, for each block of 64 x 64, whether attention can skip the block or
-// ignore the mask in it. It also packs a bool mask into bits, for a kernel whose rows
-// are queries or, `by_keys`, for one whose rows are keys.
+// ignore the mask in it. It also packs a bool mask into bits, for a kernel whose rows are queries
+// or, `by_keys`, keys.
 #pragma once
 
 #include <vidrial/attention/mask_blocks.cuh>
@@ -11,7 +11,8 @@ namespace vidrial::attention {
 template <class Config>
 struct MaskSummary {
   using T = typename Config::mask_type;
-  // Each thread holds the elements of one word.
+  // Each thread reads a word's worth of neighbours.
+  static constexpr int words_a_row = mask_block / word_bits;
   using P = RowMajorPartition<mask_block, mask_block, mask_block, words_a_row, word_bits>;
   static constexpr int threads = P::threads;
   static constexpr bool boolean = is_same_v<T, unsigned char>;
@@ -47,8 +48,8 @@ struct MaskSummary {
     if (threadIdx.x == 0) kind = any_kept * keeps | any_altered * alters;
 
     if constexpr (boolean) {
-      if (Config::by_keys) kept = !any_kept ? 0 : !any_altered ? ~0u : transposed_word(shared);
-      bits.row(batch, head, row, col)[{0, int(threadIdx.x)}] = kept;
+      const uint32_t word = !any_kept ? 0 : !any_altered ? ~0u : word_of_scores(shared);
+      bits.row(batch, head, row, col)[{0, int(threadIdx.x)}] = word;
     }
   }
 
@@ -56,13 +57,14 @@ struct MaskSummary {
   static VIDRIAL_FN bool is_kept(T x) { return boolean ? float(x) != 0 : float(x) != -infinity; }
   static VIDRIAL_FN bool is_altered(T x) { return boolean ? float(x) == 0 : float(x) != 0; }
 
-  static VIDRIAL_FN uint32_t transposed_word(const Shared& shared) {
-    const auto [key, first_query] = P::origin();
+  static VIDRIAL_FN uint32_t word_of_scores(const Shared& shared) {
+    using Scores = MmaPartition<mask_block, mask_block>;
     uint32_t word = 0;
-    unroll<word_bits>([&](int i) {
-      word |=
-          (shared.words[(first_query + i) * words_a_row + key / word_bits] >> key % word_bits & 1)
-          << i;
+    for_each_element<Scores>([&](Element e) {
+      const auto [row, col] = place_of<Scores>(e);
+      const unsigned query = Config::by_keys ? col : row, key = Config::by_keys ? row : col;
+      word |= (shared.words[query * words_a_row + key / word_bits] >> key % word_bits & 1)
+              << e.value;
     });
     return word;
   }

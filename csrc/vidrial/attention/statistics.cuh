@@ -33,8 +33,9 @@ class RowStatistics {
   }
 
   VIDRIAL_FN void wait() const {}
-  VIDRIAL_FN void pop() {}
-  VIDRIAL_FN const PerRow<float, P>& operator[](Plane plane) const { return values[plane]; }
+  VIDRIAL_FN void advance() {}
+  VIDRIAL_FN void release_previous() {}
+  VIDRIAL_FN PerRow<float, P> operator[](Plane plane) const { return values[plane]; }
 
   VIDRIAL_FN bool any_shift() const {
     bool any = false;
@@ -69,7 +70,8 @@ class ColumnStatistics {
 
   VIDRIAL_FN void begin(const Work&) {}
   VIDRIAL_FN void wait() const { tiles.wait(); }
-  VIDRIAL_FN void pop() { tiles.pop(); }
+  VIDRIAL_FN void advance() { tiles.advance(); }
+  VIDRIAL_FN void release_previous() { tiles.release_previous(); }
 
   VIDRIAL_FN Accumulator<Cols> operator[](Plane plane) const {
     Accumulator<Cols> values;

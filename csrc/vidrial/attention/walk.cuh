@@ -11,6 +11,7 @@ struct Work {
   int batch = 0, head = 0, row = -1;
 
   VIDRIAL_FN explicit operator bool() const { return row >= 0; }
+  // A copy that the compiler knows to be the same in every lane.
   VIDRIAL_FN Work read() const { return {batch, head, uniform(row)}; }
 };
 
@@ -24,6 +25,7 @@ class Step {
   VIDRIAL_FN bool mixed() const { return word & 2; }  // whether the mask alters it
   VIDRIAL_FN bool last() const { return word & 1; }
 
+  // Work that spans several query heads ends with the last one's walk.
   VIDRIAL_FN Step of_head(int query_head, bool last_head) const {
     Step step(col(), mixed(), last() && last_head);
     return step.head = query_head, step;

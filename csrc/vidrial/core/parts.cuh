@@ -28,8 +28,8 @@ class Parts {
   }
 
  private:
-  alignas(cute::max(
-      1, int(alignof(Part))...)) unsigned char bytes[offset_among<Part...>(sizeof...(Part))];
+  static constexpr int alignment = cute::max(1, int(alignof(Part))...);
+  alignas(alignment) unsigned char bytes[offset_among<Part...>(sizeof...(Part))];
 };
 
 }  // namespace vidrial

@@ -97,13 +97,20 @@ class RingReader<Ring<Tile, Stages, Note>, Step> {
   VIDRIAL_FN auto tile() const { return ring.tiles[cursor.stage()].view(); }
   VIDRIAL_FN const Note& note() const { return ring.notes[cursor.stage()]; }
 
-  // This warp is done with the tile.
+  // This warp is done with the tile. The tensor cores can hold up a `load` from it for longer than
+  // TMA takes to refill the stage, so the fence waits for such loads.
   VIDRIAL_FN void pop() {
+    arch::fence_shared_for_async();
+    pop_unfenced();
+  }
+
+  // For a tile that only a finished product has read.
+  VIDRIAL_FN void pop_unfenced() {
     release(cursor.stage());
     advance();
   }
 
-  // The two halves of pop, for a reader that needs two tiles at once.
+  // The two halves of pop_unfenced, for a reader that needs two tiles at once.
   VIDRIAL_FN void advance() { cursor.advance(Step); }
   VIDRIAL_FN auto previous_tile() const { return ring.tiles[previous_stage()].view(); }
   VIDRIAL_FN void release_previous() { release(previous_stage()); }

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_vidrial.jit import Target, headers
-from torch_vidrial.ops.attention import backward_configs, cases, reference, variants
+from torch_vidrial.jit import headers
+from torch_vidrial.ops.attention import backward_configs, cases, checks, reference, variants
 from torch_vidrial.ops.attention.forward import forward
-from torch_vidrial.ops.attention.options import Options
+from torch_vidrial.ops.attention.options import Options, scale_for
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.kernel import kernel
 from torch_vidrial.tuning.space import NoTuning
 
 # The planes of the statistics, as in csrc/vidrial/attention/statistics.cuh.
 _OFFSETS, DELTAS = 1, 2
+_SPEC_FIELDS = {"q": "of_queries", "k": "of_keys", "v": "of_values", "b": "of_bias"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ def with_deltas(out: Tensor, d_out: Tensor, d_lse: Tensor | None, saved: Tensor)
     """The forward's statistics with a third plane, in rows that TMA can read."""
     batch, heads, rows, size = out.shape
     statistics = saved.new_empty((batch, heads, 3, -(-rows // 4) * 4))[..., :rows]
+    if not isinstance(size, int):  # symbolic
+        return Call(statistics)
     padded = -(-size // 64) * 64
     spec = DeltasSpec(out.dtype, padded, 32 * (256 // padded), size % 8 == 0)
     blocks = batch * heads * -(-rows // spec.rows)
@@ -110,6 +113,7 @@ _example.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     reference=_pass_formula,
     scaled_by=("q", "k", "v", "d_out"),
     example=_example,
+    peers={},  # nothing else computes one pass alone
     cases=cases.BACKWARD_CASES,
 )
 def gradient_pass(
@@ -135,40 +139,42 @@ def gradient_pass(
 
     They have `heads` heads. With more than k has, those of keys and values are partial sums.
     """
-    (batch, query_heads, queries, head_size), (_, _, keys, value_size) = q.shape, v.shape
-    options = Options(causal, top_left, scale, mask, left, right, softcap, sinks, dropout_p, seeds)
-    shape, by_keys = (batch, query_heads, queries, keys), "q" not in of
-    inputs = {"q": q, "k": k, "v": v}
+    sizes = variants.Sizes(*checks.check_tensors(q, k, v))
+    inputs, by_keys, d_bias = {"q": q, "k": k, "v": v}, "q" not in of, None
     found = {n: variants.new_like(inputs[n], heads, inputs[n].shape[3]) for n in of if n != "b"}
-    aligned = all(x.shape[3] % 8 == 0 for x in found.values())
-    d_bias = None
+    written = list(found.values())
     if mask is not None and "b" in of:
-        pairs = statistics.new_zeros((*mask.shape[:3], keys + keys % 2))
-        found["b"], d_bias = pairs[..., :keys], pairs.expand(*shape[:3], -1)
-    if q.is_cpu:
-        return Call(list(found.values()))
+        pairs = statistics.new_zeros((*mask.shape[:3], sizes.keys + sizes.keys % 2))
+        found["b"], d_bias = pairs[..., : sizes.keys], pairs.expand(*sizes[:3], -1)
+    result = list(found.values())
+    if q.is_cpu or variants.is_symbolic(sizes, left, right):
+        return Call(result)
 
-    sizes = head_size, value_size
+    options = causal, top_left, scale, mask, left, right, softcap, sinks, dropout_p, seeds
+    traits = variants.traits_of(options)
     spec = variants.spec_of(
-        backward_configs.Spec, q, sizes, options, aligned, *(n in of for n in "qkvb")
+        backward_configs.Spec,
+        q.dtype,
+        sizes,
+        traits,
+        aligned_output=all(x.shape[3] % 8 == 0 for x in written),
+        **{field: letter in of for letter, field in _SPEC_FIELDS.items()},
     )
-    signed_scale = options.scale_for(head_size)
-    q, scale = variants.with_positive_scale(q, signed_scale)
-    # The keys' gradient is a sum of queries, which have taken on the scale's sign.
-    gradient_scale = abs(signed_scale) if by_keys else signed_scale
-    operands = (k, v, q, d_out) if by_keys else (q, d_out, k, v)
-    results = found.get("k" if by_keys else "q"), found.get("v"), d_bias
-    policies = variants.arguments(options, scale, shape, by_keys)
-    rows, cols = (keys, queries) if by_keys else (queries, keys)
-
-    def grid(tuning: backward_configs.Tuning, gpu: Target) -> int:
-        tiles = -(-rows // (tuning.warpgroups * variants.ROWS_PER_WARPGROUP))
-        return min(gpu.multiprocessors, batch * heads * tiles)
-
+    q, scale = variants.with_sign_of(scale, q), scale_for(scale, sizes.head_size)
+    kinds, mask = (
+        (None, None) if mask is None else variants.mask_arguments(mask, sizes[:4], by_keys)
+    )
+    if by_keys:  # their gradient is a sum of queries, which have taken on the scale's sign
+        operands, rows, cols, scale = (k, v, q, d_out), sizes.keys, sizes.rows, abs(scale)
+    else:
+        operands, rows, cols = (q, d_out, k, v), sizes.rows, sizes.keys
+    gradients = found.get("k" if by_keys else "q"), found.get("v"), d_bias
+    numbers = variants.number_arguments(sizes, traits, by_keys)
     return Call(
-        list(found.values()),
+        result,
         spec,
-        (*operands, statistics, *results, heads, gradient_scale, *policies),
-        grid,
-        {"rows": rows, "columns": cols, "heads": batch * heads},
+        (*operands, statistics, *gradients, heads, scale, kinds, mask, seeds, *numbers),
+        variants.persistent_grid(sizes.batch * heads, rows),
+        {"rows": rows, "columns": cols, "heads": sizes.batch * heads},
+        variants.length_gap(sizes),
     )

@@ -1,6 +1,8 @@
 """The configs of the backward kernel, csrc/vidrial/attention/backward.cuh."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch_vidrial.jit import Target
 from torch_vidrial.ops.attention import variants
@@ -10,7 +12,7 @@ from torch_vidrial.tuning.space import choices
 REVISION = 1
 
 _TILES = (128, 96, 80, 64, 48, 32)
-# A consumer thread's registers, less those that addresses and statistics take.
+# A consumer thread's registers, less the 32 that addresses and statistics take.
 _TILE_REGISTERS = {1: 223, 2: 208, 3: 128}
 
 
@@ -30,14 +32,13 @@ class Spec(variants.Spec):
 class Tuning:
     warpgroups: int = choices(2, 3, 1)  # each holds 64 rows
     tile: int = choices(*_TILES)  # columns a step
-    stages: int = choices(3, 2, 4)  # of the streamed keys or queries
+    stages: int = choices(3, 2)  # of the streamed keys or queries
     value_stages: int = choices(2, 3, 1)  # of the streamed values or output gradients
     held_stages: int = choices(1, 2)
     held_in_registers: bool = choices(False, True)
     staged_output: bool = choices(True, False)  # through shared memory and TMA
     take_turns: bool = choices(True, False)  # warpgroups use the tensor cores in rotation
-    balanced: bool = choices(False, True)  # the schedule pairs long causal rows with short ones
-    knob: bool = choices(False, True)
+    balanced: bool = choices(False, True)  # the schedule pairs long rows with short ones
 
 
 def key_passes(head_size: int, value_size: int) -> tuple[str, ...]:
@@ -63,7 +64,7 @@ def _tile_registers(spec: Spec, tuning: Tuning) -> int:
     floats += tuning.tile * (1 + scored + scored * spec.softcap)
     halves = (not scored) * tuning.tile
     halves += tuning.held_in_registers * (spec.head_size + scored * spec.value_size)
-    return floats // 2 + halves // 4 + spec.policy_registers(tuning.tile)
+    return floats // 2 + halves // 4 + spec.policy_registers()
 
 
 def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
@@ -71,25 +72,51 @@ def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
         (spec.aligned_output or not tuning.staged_output)
         and tuning.stages > spec.sums_scored
         and tuning.value_stages > spec.of_values
-        and spec.takes_tile(tuning.tile)
         and shared_bytes_at_most(spec, tuning) <= gpu.shared_bytes
         and _tile_registers(spec, tuning) <= _TILE_REGISTERS.get(tuning.warpgroups, 0)
     )
 
 
 def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
-    return True
+    """Each of these choices wins on some shapes, but two together hardly ever do."""
+
+    def could(**change: Any) -> bool:
+        return valid(spec, replace(tuning, **change), gpu)
+
+    larger_tiles = sum(could(tile=tile) for tile in _TILES if tile > tuning.tile)
+    value_stages = min(tuning.stages, 2 + spec.of_values)
+    unusual = [
+        larger_tiles > 0,
+        not tuning.staged_output and could(staged_output=True),
+        tuning.stages == 2 and could(stages=3),
+        tuning.warpgroups == 1,
+    ]
+    pointless = [
+        tuning.tile < 64 and valid(spec, Tuning(tile=64, stages=2, staged_output=False), gpu),
+        tuning.held_in_registers and tuning.held_stages > 1,
+        tuning.tile in (80, 96) and larger_tiles > 0,
+        tuning.stages == 3 and tuning.value_stages == 1,
+        tuning.value_stages > value_stages,
+        tuning.value_stages < value_stages and could(value_stages=tuning.value_stages + 1),
+        tuning.warpgroups == 1 and (tuning.held_in_registers or tuning.held_stages > 1),
+        not tuning.take_turns and (tuning.warpgroups == 1 or not spec.dropout),
+        tuning.balanced != spec.uneven,
+    ]
+    return sum(unusual) <= 1 and not any(pointless)
 
 
 def heuristic(spec: Spec, gpu: Target) -> Tuning:
-    tunings = (
-        Tuning(warpgroups, tile, *stages, staged_output=staged, balanced=spec.causal)
+    usual = Tuning(tile=64, value_stages=2 + spec.of_values, balanced=spec.uneven)
+    held = [replace(usual, held_in_registers=True)] * (spec.of_queries and spec.head_size > 64)
+    others = (
+        Tuning(warpgroups, tile, *stages, held_stages, False, staged, balanced=spec.uneven)
         for warpgroups in (2, 1)
-        for tile in _TILES
-        for stages in ((3, 3 if spec.of_values else 2), (2, 2), (2, 1))
+        for tile in (128, 64, 48, 32)
+        for stages in [(3, usual.value_stages), (2, 2), *[(2, 1)] * (tile <= 64)]
         for staged in (True, False)
+        for held_stages in (2, 1)
     )
-    return next(tuning for tuning in tunings if valid(spec, tuning, gpu))
+    return next(tuning for tuning in itertools.chain(held, others) if valid(spec, tuning, gpu))
 
 
 def table_spec(spec: Spec) -> Spec:

@@ -1,9 +1,9 @@
 """Argument checks. Each error names its argument, and comes before any launch."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
-
-from torch_vidrial.ops.attention.options import Options
 
 # A scale beyond this overflows float32 once the kernel has multiplied it by log2(e).
 _LARGEST_SCALE = 1e38
@@ -110,7 +110,7 @@ def check_window(window: tuple[int | None, int | None]) -> None:
             raise ValueError(f"each side of window must be None or an int from 0, not {side!r}")
 
 
-def check_options(options: Options, q: Tensor, scores_shape: tuple[int, ...]) -> None:
+def check_options(options: tuple[Any, ...], q: Tensor, scores_shape: tuple[int, ...]) -> None:
     _, _, scale, mask, left, right, softcap, sinks, dropout_p, seeds = options
     if scale is not None and not -_LARGEST_SCALE <= scale <= _LARGEST_SCALE:
         raise ValueError(f"scale must be finite and at most {_LARGEST_SCALE:g}, not {scale}")

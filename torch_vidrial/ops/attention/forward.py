@@ -1,14 +1,14 @@
 """torch.ops.vidrial.attention: from a call's tensors to the forward kernel's arguments."""
 
+import functools
 import math
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from torch_vidrial.jit import Target, headers
+from torch_vidrial.jit import headers
 from torch_vidrial.ops.attention import cases, checks, forward_configs, pytorch, variants
-from torch_vidrial.ops.attention.options import Options
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.kernel import kernel
 
@@ -54,10 +54,9 @@ def forward(
     for_backward: bool = False,
 ) -> Call[list[Tensor]]:
     """The output. `return_lse` adds the log-sum-exp, and `for_backward` that and statistics."""
-    batch, heads, rows, keys, head_size, value_size = checks.check_tensors(q, k, v)
-    options = Options(causal, top_left, scale, mask, left, right, softcap, sinks, dropout_p, seeds)
-    shape = batch, heads, rows, keys
-    checks.check_options(options, q, shape)
+    batch, heads, rows, keys, head_size, value_size = sizes = checks.check_tensors(q, k, v)
+    options = causal, top_left, scale, mask, left, right, softcap, sinks, dropout_p, seeds
+    checks.check_options(options, q, sizes[:4])
 
     out, lse, statistics = variants.new_like(q, heads, value_size), None, None
     result = [out]
@@ -66,33 +65,38 @@ def forward(
     if for_backward:
         result.append(statistics := q.new_empty((batch, heads, 2, rows), dtype=torch.float32))
 
-    problems = batch * heads
-    # Sizes are symbolic under torch.compile, where any test of one would specialise the graph.
-    if not isinstance(problems + rows + keys + head_size + value_size, int) or problems * rows == 0:
+    if variants.is_symbolic(sizes, left, right):
+        return Call(result, unsupported=variants.gap(q.dtype, head_size, value_size))
+    if batch * heads * rows == 0:
         return Call(result)
     if keys == 0:
         return Call(_with_no_keys(result, sinks))
-    if reason := variants.gap(q.dtype, head_size, value_size):
-        return Call(result, unsupported=reason)
-    if max(rows, keys, problems * (max(rows, keys) // 64 + 1)) > variants.LARGEST_COUNT:
-        return Call(result, unsupported="a length, or the number of tiles, is over 2^29")
-    if q.is_cpu:  # the reference has no use for the mask's summary
-        return Call(result)
+    call = _without_tensors(q.dtype, sizes, variants.traits_of(options), sinks is not None)
+    if call.unsupported or q.is_cpu:
+        return Call(result, unsupported=call.unsupported)
 
-    def grid(tuning: forward_configs.Tuning, gpu: Target) -> int:
-        query_tiles = -(-rows // (tuning.warpgroups * variants.ROWS_PER_WARPGROUP))
-        return min(gpu.multiprocessors, problems * query_tiles)
+    q, sinks = variants.with_sign_of(scale, q), None if sinks is None else sinks.float()
+    kinds, mask = (None, None) if mask is None else variants.mask_arguments(mask, sizes[:4])
+    arguments = q, k, v, out, lse, statistics, sinks, kinds, mask, seeds, *call.arguments
+    return Call(result, call.spec, arguments, call.grid, call.sizes)
 
-    sizes, aligned = (head_size, value_size), value_size % 8 == 0
-    spec = variants.spec_of(forward_configs.Spec, q, sizes, options, aligned, sinks is not None)
-    q, scale = variants.with_positive_scale(q, options.scale_for(head_size))
-    sinks = None if sinks is None else sinks.float()
+
+# A model repeats its calls, and a small one takes less time on the GPU than this on the host.
+@functools.lru_cache(maxsize=1024)
+def _without_tensors(
+    dtype: torch.dtype, dims: tuple[int, ...], traits: variants.Traits, sinks: bool
+) -> Call[None]:
+    sizes = variants.Sizes(*dims)
+    problems, aligned = sizes.batch * sizes.heads, sizes.value_size % 8 == 0
     return Call(
-        result,
-        spec,
-        (q, k, v, out, lse, statistics, sinks, *variants.arguments(options, scale, shape)),
-        grid,
-        {"queries": rows, "keys": keys, "heads": problems},
+        None,
+        variants.spec_of(
+            forward_configs.Spec, dtype, sizes, traits, aligned_output=aligned, sinks=sinks
+        ),
+        variants.number_arguments(sizes, traits),
+        variants.persistent_grid(problems, sizes.rows),
+        {"queries": sizes.rows, "keys": sizes.keys, "heads": problems},
+        variants.gap(dtype, sizes.head_size, sizes.value_size) or variants.length_gap(sizes),
     )
 
 

@@ -29,7 +29,7 @@ class Tuning:
     staged_output: bool = choices(True, False)  # through shared memory and TMA
     overlap: bool = choices(True, False)  # a warpgroup starts both its products together
     take_turns: bool = choices(True, False)  # warpgroups use the tensor cores in rotation
-    balanced: bool = choices(False, True)  # the schedule pairs long causal rows with short ones
+    balanced: bool = choices(False, True)  # the schedule pairs long rows with short ones
 
 
 def shared_bytes_at_most(spec: Spec, tuning: Tuning) -> int:
@@ -45,13 +45,12 @@ def shared_bytes_at_most(spec: Spec, tuning: Tuning) -> int:
 def _tile_registers(spec: Spec, tuning: Tuning) -> int:
     floats = tuning.key_tile + spec.value_size
     halves = tuning.overlap * tuning.key_tile + tuning.queries_in_registers * spec.head_size
-    return floats // 2 + halves // 4 + spec.policy_registers(tuning.key_tile)
+    return floats // 2 + halves // 4 + spec.policy_registers()
 
 
 def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     return (
         (spec.aligned_output or not tuning.staged_output)
-        and spec.takes_tile(tuning.key_tile)
         and shared_bytes_at_most(spec, tuning) <= gpu.shared_bytes
         and _tile_registers(spec, tuning) <= _TILE_REGISTERS.get(tuning.warpgroups, 0)
     )
@@ -69,20 +68,20 @@ def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
         not tuning.staged_output and valid(spec, replace(tuning, staged_output=True), gpu),
         not tuning.overlap,
         not tuning.take_turns,
-        tuning.balanced != spec.causal,
+        tuning.balanced != spec.uneven,
         tuning.warpgroups == 1,
     ]
     pointless = [
         tuning.key_tile < 64 and larger_tiles > 0,
         tuning.queries_in_registers and tuning.query_stages > 1,
-        tuning.balanced and not spec.causal,
+        tuning.balanced and not spec.uneven,
     ]
     return sum(unusual) <= 1 and not any(pointless)
 
 
 def heuristic(spec: Spec, gpu: Target) -> Tuning:
     tunings = (
-        Tuning(key_tile=tile, staged_output=staged, balanced=spec.causal)
+        Tuning(key_tile=tile, staged_output=staged, balanced=spec.uneven)
         for tile in _KEY_TILES
         for staged in (True, False)
     )

@@ -34,8 +34,9 @@ def reference(mask: Tensor, by_keys: bool = False) -> list[Tensor]:
     kinds = (kept.any((4, 5)) * _KEEPS + altered.any((4, 5)) * _ALTERS).byte()
     if not boolean:
         return [kinds]
-    if by_keys:
-        kept = kept.mT | (kinds == _KEEPS)[..., None, None]
+    kept = (kept.mT if by_keys else kept) | (kinds == _KEEPS)[..., None, None]
+    # From rows and columns to the threads and values of an accumulator.
+    kept = kept.reshape(-1, 4, 2, 8, 8, 4, 2).permute(0, 1, 3, 5, 4, 2, 6)
     bits = kept.reshape(*kinds.shape, _WORDS, 32).long() << torch.arange(32, device=mask.device)
     return [kinds, bits.sum(-1).int()]
 

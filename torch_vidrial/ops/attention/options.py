@@ -6,6 +6,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 
+def scale_for(scale: float | None, head_size: int) -> float:
+    if scale is not None:
+        return scale
+    return 1 / math.sqrt(head_size) if head_size else 1.0
+
+
 class Options(NamedTuple):
     """Ops take these as separate arguments, in this order. docs/attention.md has their meaning."""
 
@@ -19,11 +25,6 @@ class Options(NamedTuple):
     sinks: Tensor | None = None
     dropout_p: float = 0.0
     seeds: Tensor | None = None  # of dropout, one for each sequence
-
-    def scale_for(self, head_size: int) -> float:
-        if self.scale is not None:
-            return self.scale
-        return 1 / math.sqrt(head_size) if head_size else 1.0
 
     @property
     def reach(self) -> int | None:

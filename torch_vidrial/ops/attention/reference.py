@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_vidrial.ops.attention import dropout
-from torch_vidrial.ops.attention.options import Options
+from torch_vidrial.ops.attention.options import Options, scale_for
 
 # Queries go a block at a time, so that no more scores than this exist at once.
 _MOST_SCORES = 1 << 27
@@ -93,7 +93,10 @@ def _weights(
     keep = keep if options.left is None else keep & (position - key <= options.left)
     keep = keep if options.reach is None else keep & (key - position <= options.reach)
 
-    scores, capped = _grouped_product(q[:, :, block], k.mT) * options.scale_for(head_size), None
+    scores, capped = (
+        _grouped_product(q[:, :, block], k.mT) * scale_for(options.scale, head_size),
+        None,
+    )
     if options.softcap is not None:
         capped = torch.tanh(scores / options.softcap)
         scores = options.softcap * capped
@@ -150,7 +153,7 @@ def gradients(
     """
     dtype, (q, k, v, d_out) = q.dtype, map(_widened, (q, k, v, d_out))
     live = _live(None, q.shape[2], q.device), _live(None, k.shape[2], q.device)
-    scale, mask = options.scale_for(q.shape[3]), options.mask
+    scale, mask = scale_for(options.scale, q.shape[3]), options.mask
     found = {"q": torch.zeros_like(q)}
     found |= {n: x.new_zeros((x.shape[0], groups, *x.shape[2:])) for n, x in (("k", k), ("v", v))}
     if mask is not None and mask.is_floating_point():

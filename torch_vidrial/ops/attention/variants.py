@@ -2,20 +2,21 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from torch_vidrial import jit
 from torch_vidrial.ops.attention import dropout, mask_summary
-from torch_vidrial.ops.attention.options import Options
+from torch_vidrial.ops.attention.options import scale_for
 
 ROWS_PER_WARPGROUP = 64
 TABLE_HEAD_SIZES = (64, 96, 128, 192, 256)
 # Positions, their differences and tile counts are 32-bit in the kernels.
-LARGEST_COUNT = 1 << 29
+_LARGEST_COUNT = 1 << 29
 _LOG2_E = math.log2(math.e)
 _FLOAT32 = torch.finfo(torch.float32)
 _DTYPES = (torch.bfloat16, torch.float16)
@@ -37,8 +38,9 @@ class Spec:
     dropout: bool = False
 
     @property
-    def has_bits(self) -> bool:
-        return self.masked and self.mask_type == torch.bool
+    def uneven(self) -> bool:
+        """Whether tiles differ in cost. Most masks are causal or hide padding, so theirs do."""
+        return self.causal or self.masked
 
     @property
     def has_bias(self) -> bool:
@@ -49,55 +51,62 @@ class Spec:
         stage = warpgroups * ROWS_PER_WARPGROUP * tile * self.mask_type.itemsize
         return self.has_bias * (2 * stage + 1024)
 
-    def takes_tile(self, tile: int) -> bool:
-        return tile % 32 == 0 or not self.has_bits
-
-    def policy_registers(self, tile: int) -> int:
+    def policy_registers(self) -> int:
         """An estimate of what the policies add to a consumer thread's registers."""
-        return self.has_bits * tile // 16 + self.masked * 8 + self.dropout * 24
+        return self.masked * 8 + self.dropout * 24
 
     def shared_sizes(self) -> tuple[int, int]:
         """The head and value sizes, as shared tiles pad them."""
         return -(-self.head_size // 32) * 32, -(-self.value_size // 32) * 32
 
 
+class Sizes(NamedTuple):
+    batch: int
+    heads: int
+    rows: int
+    keys: int
+    head_size: int
+    value_size: int
+
+
+# The options with no tensor left in them, and so fit to be the key of a cache.
+Traits = tuple[Any, ...]
 AnySpec = TypeVar("AnySpec", bound=Spec)
 
 
+def traits_of(options: tuple[Any, ...]) -> Traits:
+    causal, top_left, scale, mask, left, right, softcap, _, dropout_p, seeds = options
+    mask_type, dropout_p = (
+        None if mask is None else mask.dtype,
+        None if seeds is None else dropout_p,
+    )
+    return causal, top_left, scale, mask_type, left, right, softcap, dropout_p
+
+
 def spec_of(
-    kind: type[AnySpec],
-    q: Tensor,
-    sizes: tuple[int, int],
-    options: Options,
-    aligned: bool,
-    *more: Any,
+    kind: type[AnySpec], dtype: torch.dtype, sizes: Sizes, traits: Traits, **more: bool
 ) -> AnySpec:
-    """`more` is the fields that `kind` adds."""
-    causal, _, _, mask, left, right, softcap, _, _, seeds = options
-    features = (
-        left is not None,
-        mask is not None,
-        torch.bool if mask is None else mask.dtype,
-        softcap is not None,
-        seeds is not None,
+    causal, _, _, mask_type, left, right, softcap, dropout_p = traits
+    return _interned(
+        kind(
+            dtype,
+            head_size=-(-sizes.head_size // 16) * 16,
+            value_size=-(-sizes.value_size // 16) * 16,
+            causal=causal or right is not None,
+            windowed=left is not None,
+            masked=mask_type is not None,
+            mask_type=mask_type or torch.bool,
+            softcap=softcap is not None,
+            dropout=dropout_p is not None,
+            **more,
+        )
     )
-    spec: AnySpec = _spec(
-        kind,  # type: ignore[arg-type]
-        q.dtype,
-        sizes,
-        causal or right is not None,
-        aligned,
-        features,
-        more,
-    )
-    return spec
 
 
 @functools.cache
-def _spec(
-    kind: Any, dtype: Any, sizes: Any, causal: bool, aligned: bool, features: Any, more: Any
-) -> Any:
-    return kind(dtype, *(-(-size // 16) * 16 for size in sizes), causal, aligned, *features, *more)
+def _interned(spec: Any) -> Any:
+    """Each launch looks its Spec up, which is quicker if equal ones are the same object."""
+    return spec
 
 
 def table_sized(spec: AnySpec) -> AnySpec:
@@ -115,6 +124,13 @@ def gap(dtype: torch.dtype, head_size: int, value_size: int) -> str | None:
     return None
 
 
+def length_gap(sizes: Sizes) -> str | None:
+    longest = max(sizes.rows, sizes.keys)
+    if max(longest, sizes.batch * sizes.heads * (longest // 64 + 1)) > _LARGEST_COUNT:
+        return "a length, or the number of tiles, is over 2^29"
+    return None
+
+
 def new_like(x: Tensor, heads: int, size: int) -> Tensor:
     """As with PyTorch, the heads and the length are ordered in memory as they are in x."""
     batch, _, rows, _ = x.shape
@@ -126,14 +142,21 @@ def new_like(x: Tensor, heads: int, size: int) -> Tensor:
     return x.new_empty_strided((batch, heads, rows, size), strides)
 
 
-def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
-    """The kernels find a row's largest score before they scale it."""
-    if scale > 0:
-        return q, scale
-    return (-q, -scale) if scale else (q * 0, 1.0)
+def is_symbolic(sizes: tuple[int, ...], left: int | None, right: int | None) -> bool:
+    """So they may be under torch.compile, where any test of one would specialise the graph."""
+    return not isinstance(sum(sizes), int) or torch.SymInt in (type(left), type(right))
 
 
-def _mask_arguments(mask: Tensor, shape: tuple[int, ...], by_keys: bool) -> tuple[Tensor, Tensor]:
+def with_sign_of(scale: float | None, q: Tensor) -> Tensor:
+    """The kernels find a row's largest score before they scale it, so their scales are positive."""
+    if scale is None or scale > 0:
+        return q
+    return -q if scale else q * 0
+
+
+def mask_arguments(
+    mask: Tensor, shape: tuple[int, ...], by_keys: bool = False
+) -> tuple[Tensor, Tensor]:
     """The kinds of the mask's blocks, and its bits or its values."""
     sizes = [1 if step == 0 else size for size, step in zip(mask.shape, mask.stride(), strict=True)]
     mask = mask.detach().as_strided(sizes, mask.stride())
@@ -145,39 +168,31 @@ def _mask_arguments(mask: Tensor, shape: tuple[int, ...], by_keys: bool) -> tupl
     return kinds, bits[0] if bits else jit.aligned(mask.expand(-1, -1, -1, shape[3])).expand(shape)
 
 
-def arguments(
-    options: Options, scale: float, shape: tuple[int, int, int, int], by_keys: bool = False
-) -> tuple[Any, ...]:
-    """The parameters of a kernel from `lower` on. `shape` is that of the scores."""
-    causal, top_left, _, mask, left, right, softcap, _, dropout_p, seeds = options
-    _, _, rows, keys = shape
+def number_arguments(sizes: Sizes, traits: Traits, by_keys: bool = False) -> tuple[float, ...]:
+    """The parameters of a kernel from `lower` on."""
+    causal, top_left, scale, mask_type, left, right, softcap, dropout_p = traits
     # Query i sees the keys from i + lower to i + upper.
-    lower = upper = 0 if top_left else keys - rows
+    lower = upper = 0 if top_left else sizes.keys - sizes.rows
     if left is not None:
-        lower = max(lower - left, -rows)
+        lower = max(lower - left, -sizes.rows)
     if right is not None and not causal:
-        upper = min(upper + right, keys)
-    if by_keys:
-        lower, upper = -upper, -lower
+        upper = min(upper + right, sizes.keys)
 
-    cap_scale = bias_scale = 0.0
+    scale, cap_scale, bias_scale = abs(scale_for(scale, sizes.head_size)) or 1.0, 0.0, 0.0
     if softcap is not None:
         cap_scale, scale = min(scale / softcap, _FLOAT32.max), softcap
-    kinds = values = None
-    if mask is not None:
-        kinds, values = _mask_arguments(mask, shape, by_keys)
-        if mask.dtype != torch.bool:
-            bias_scale, scale = scale, 1.0
-    scales = cap_scale, bias_scale, max(scale * _LOG2_E, _FLOAT32.tiny)
-    if seeds is None:
-        return lower, upper, kinds, values, None, *scales, 0, 1.0
+    if mask_type not in (None, torch.bool):
+        bias_scale, scale = scale, 1.0
     return (
-        lower,
-        upper,
-        kinds,
-        values,
-        seeds,
-        *scales,
-        dropout.threshold(dropout_p),
-        dropout.rescale(dropout_p),
+        *((-upper, -lower) if by_keys else (lower, upper)),
+        *(cap_scale, bias_scale, max(scale * _LOG2_E, _FLOAT32.tiny)),
+        *(dropout.threshold(dropout_p or 0), dropout.rescale(dropout_p or 0)),
     )
+
+
+def persistent_grid(problems: int, rows: int) -> Callable[[Any, jit.Target], int]:
+    def grid(tuning: Any, gpu: jit.Target) -> int:
+        tiles = -(-rows // (tuning.warpgroups * ROWS_PER_WARPGROUP))
+        return min(gpu.multiprocessors, problems * tiles)
+
+    return grid
