@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import torch_vidrial as tv
-from torch_vidrial.ops.attention import backward, dropout, gradients, mask_summary
+from torch_vidrial.ops.attention import backward, deltas, dropout, gradients, mask_summary
 
 gpu = pytest.mark.gpu
 quiet = pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
@@ -57,9 +57,9 @@ def test_opcheck_on_every_op(device, extras):
     q, k, v, *options = (x.detach() if torch.is_tensor(x) else x for x in (q, k, v, *options))
     out, lse, saved = torch.ops.vidrial.attention(q, k, v, *options[:3], True, *options[3:], True)
     wanted, d_out = "qkvbs" if extras else "qkv", torch.randn_like(out)
-    statistics = backward.with_deltas(out, d_out, lse, saved)
+    statistics = deltas.with_deltas(out, d_out, lse, saved)
     calls[gradients.op] = (q, k, v, out, lse, saved, d_out, lse, wanted, *options)
-    calls[backward.with_deltas.op] = (out, d_out, lse, saved)
+    calls[deltas.with_deltas.op] = (out, d_out, lse, saved)
     calls[backward.gradient_pass.op] = (q, k, v, d_out, statistics, "kv", 4, *options)
     if extras:
         calls[mask_summary.summarize.op] = (mask > 0,)
@@ -199,6 +199,18 @@ def test_forward_mode_and_second_derivatives_are_right(device, lenient, way):
 def test_they_are_fallbacks(way):
     with pytest.raises(tv.FallbackError, match="derivative"):
         hessian_times_vector(way, causal, *tensors_of("cuda").values(), tensors_of("cuda")["q"])
+
+
+@gpu
+def test_autotune_tunes_the_backward(no_records):
+    inputs = [x.requires_grad_() for x in qkv("cuda", 1, 3, 200, 256)]
+    out = causal(*inputs)
+    expected = torch.autograd.grad(out, inputs, out, retain_graph=True)
+    with tv.autotune(progress=False) as session:
+        found = torch.autograd.grad(out, inputs, out)
+    tuned = [record.kernel.removeprefix("vidrial::_attention_") for record in session.records]
+    assert tuned == ["deltas", "gradients", "gradients", "gradients"]
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=0.02)
 
 
 @gpu

@@ -8,6 +8,8 @@ import torch
 from support import LAYOUTS, assert_attention, bottom_right, check_sdpa, qkv
 
 import torch_vidrial as tv
+from torch_vidrial.ops.attention.forward import forward
+from torch_vidrial.ops.attention.forward_configs import Tuning
 
 gpu = pytest.mark.gpu
 both_bands = pytest.mark.parametrize("causal", [False, True])
@@ -165,6 +167,16 @@ def test_offsets_past_2_to_the_31(size):
     out = tv.attention(x, x, x)
     for part in (slice(0, 1), slice(-3, None)):
         assert_attention(out[part], x[part], x[part], x[part])
+
+
+@gpu
+def test_queries_are_in_registers_before_their_stage_is_refilled():
+    """Short jobs make the producer wait at that stage. With no fence, about 3% of calls differ."""
+    inputs = (*qkv("cuda", 37, 7, 300, 128), True)
+    tuning = Tuning(stages=3, queries_in_registers=True, staged_output=False, balanced=True)
+    first = forward.run_with(tuning, *inputs)[0]
+    differ = [(forward.run_with(tuning, *inputs)[0] != first).any() for _ in range(2000)]
+    assert not torch.stack(differ).any()
 
 
 @gpu

@@ -97,8 +97,16 @@ def test_memcheck_is_clean():
         import torch, torch_vidrial as tv
         for size, causal, heads in (64, True, 200), (128, False, 3), (256, True, 3), (7, False, 3):
             q, k = (torch.randn(1, heads, n, size, device="cuda").bfloat16() for n in (193, 131))
-            out, lse = tv.attention(q, k, k, causal=causal, return_lse=True)
-            print("finite", out.isfinite().all().item())
+            options = {"causal": causal, "return_lse": True}
+            if size == 64:
+                options |= {"window": (70, 0), "softcap": 5.0, "dropout_p": 0.1}
+                options["sinks"] = torch.randn(heads, device="cuda")
+                options["mask"] = torch.randn(193, 131, device="cuda").bfloat16().requires_grad_()
+            elif size == 128:
+                options["mask"] = torch.rand(193, 131, device="cuda") > 0.5
+            out, lse = tv.attention(q.requires_grad_(), k.requires_grad_(), k, **options)
+            out.sum().backward()
+            print("finite", all(x.isfinite().all().item() for x in (out, q.grad, k.grad)))
     """
     # Without the caching allocator, each tensor has bounds of its own.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

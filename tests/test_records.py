@@ -11,6 +11,8 @@ from support import HOPPER, output_of, start_python
 
 import torch_vidrial as tv
 from torch_vidrial.cli import main
+from torch_vidrial.ops.attention.forward import forward
+from torch_vidrial.ops.attention.forward_configs import Tuning
 from torch_vidrial.tuning import records, selection
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -44,6 +46,29 @@ def stored_file(text):
 def test_format_1_opens():
     stored_file(FORMAT_1)
     assert chosen() == (2, "your record")
+
+
+def test_an_attention_record_from_before_the_variants_still_counts():
+    spec = {
+        "dtype": "bfloat16",
+        "head_size": 128,
+        "value_size": 128,
+        "causal": False,
+        "aligned_output": True,
+    }
+    tuning = dataclasses.asdict(Tuning(key_tile=48))
+    bucket = {"queries": 4096, "keys": 4096, "heads": 64}
+    records.save(
+        dataclasses.replace(
+            RECORD, kernel="vidrial::attention", spec=spec, bucket=bucket, tuning=tuning
+        )
+    )
+    kernel = forward.definition
+    calls = (kernel.plan(*kernel.example_inputs("meta", case)) for case in ({}, {"softcap": 9.0}))
+    assert [selection.choose(kernel, call, HOPPER).origin for call in calls] == [
+        "your record",
+        "the heuristic",
+    ]
 
 
 def test_a_record_beats_the_table_which_beats_the_heuristic(tmp_path):

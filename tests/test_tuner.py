@@ -11,6 +11,8 @@ import torch
 from flawed import NONE, OVERRUN, SLOW, UNCOMPILABLE, UNWRITTEN, WRONG
 
 import torch_vidrial as tv
+from torch_vidrial.ops.attention.backward import gradient_pass
+from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.tuning import records, selection, timing
 from torch_vidrial.tuning.guards import GuardedMemory
 from torch_vidrial.tuning.sweep import Watcher, sweep
@@ -189,3 +191,11 @@ def test_the_accuracy_bound():
     for wrong in [(1, 0.029, -math.inf), (math.nan, 0, -math.inf), (1, 0, -1e30), (1, 0)]:
         with pytest.raises(AssertionError):
             check(*wrong)
+
+
+def test_a_huge_mask_does_not_widen_the_bound_of_a_sweep():
+    for kernel in (forward.definition, gradient_pass.definition):
+        inputs = kernel.example_inputs("cpu", {"batch": 1, "heads": 1, "length": 8, "mask": "bias"})
+        (mask,) = kernel.positions_of(["mask"])
+        inputs[mask][..., 0] = torch.finfo(torch.bfloat16).min
+        assert 1 < kernel.scale_of(inputs) < 10

@@ -15,13 +15,20 @@ import torch
 
 from torch_vidrial import jit
 from torch_vidrial.ops.attention.backward import gradient_pass
+from torch_vidrial.ops.attention.deltas import with_deltas
 from torch_vidrial.ops.attention.forward import forward
+from torch_vidrial.ops.attention.mask_summary import summarize
 from torch_vidrial.tuning import space
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.kernel import Kernel
 
-BUILT_IN = {"attention": forward, "attention_backward": gradient_pass}
+BUILT_IN = {
+    "attention": forward,
+    "attention_backward": gradient_pass,
+    "attention_deltas": with_deltas,
+    "attention_mask_summary": summarize,
+}
 
 
 class UsageError(Exception):

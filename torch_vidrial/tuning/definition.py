@@ -11,6 +11,7 @@ from typing import Any
 from torch_vidrial import jit
 from torch_vidrial.jit import headers
 from torch_vidrial.tuning import space
+from torch_vidrial.tuning.accuracy import input_scale
 from torch_vidrial.tuning.call import Call
 
 
@@ -76,6 +77,12 @@ class Definition:
     def positions_of(self, parameters: Sequence[str]) -> list[int]:
         names = list(inspect.signature(self.plan).parameters)
         return [names.index(name) for name in parameters]
+
+    def scale_of(self, inputs: Sequence[Any]) -> float:
+        """The inputs' scale, as the accuracy bound takes it."""
+        if self.scaled_by is not None:
+            inputs = [inputs[position] for position in self.positions_of(self.scaled_by)]
+        return input_scale(inputs)
 
     def with_defaults(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         return (*inputs, *self.defaults[len(inputs) :])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_vidrial import jit
-from torch_vidrial.tuning.accuracy import Bound, input_scale
+from torch_vidrial.tuning.accuracy import Bound
 from torch_vidrial.tuning.call import tensors_in
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.guards import GuardedMemory
@@ -40,10 +40,7 @@ class Trial:
             copies = _map_tensors(convert, self._inputs)
             return self._effects(kernel.reference(*copies), copies)
 
-        named = kernel.scaled_by
-        scale = input_scale(
-            inputs if named is None else [inputs[i] for i in kernel.positions_of(named)]
-        )
+        scale = kernel.scale_of(self._inputs)
         self._bounds = [
             Bound(exact, plain, actual.dtype, scale)
             for exact, plain, actual in zip(

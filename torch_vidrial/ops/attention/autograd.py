@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.function import _SingleLevelFunction
 
-from torch_vidrial.ops.attention import gradients, pytorch, reference, variants
+from torch_vidrial.ops.attention import checks, gradients, pytorch, reference, variants
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.ops.attention.options import Options
 from torch_vidrial.tuning import registration
@@ -76,7 +76,8 @@ class Attention(_Function):
 @forward.on_autograd
 def _differentiate(*inputs: Any) -> list[Tensor]:
     q, k, v, causal, top_left, scale, return_lse, *rest, for_backward = inputs
-    if variants.gap(q.dtype, q.shape[-1], v.shape[-1]) or (
+    *_, head_size, value_size = checks.check_tensors(q, k, v)
+    if variants.gap(q.dtype, head_size, value_size) or (
         q.is_cuda and forward.device_gap(q.get_device())
     ):
         result: list[Tensor] = forward.differentiate_in_pytorch(*inputs)

@@ -1,8 +1,6 @@
-"""The two kernels of the backward: the queries' deltas, and one pass for some of the gradients."""
+"""One pass of the backward: from a call's tensors to the kernel's arguments."""
 
 import inspect
-import math
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,51 +9,13 @@ from torch import Tensor
 
 from torch_vidrial.jit import headers
 from torch_vidrial.ops.attention import backward_configs, cases, checks, reference, variants
+from torch_vidrial.ops.attention.deltas import DELTAS, with_deltas
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.ops.attention.options import Options, scale_for
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.kernel import kernel
-from torch_vidrial.tuning.space import NoTuning
 
-# The planes of the statistics, as in csrc/vidrial/attention/statistics.cuh.
-_OFFSETS, DELTAS = 1, 2
 _SPEC_FIELDS = {"q": "of_queries", "k": "of_keys", "v": "of_values", "b": "of_bias"}
-
-
-@dataclass(frozen=True)
-class DeltasSpec:
-    dtype: torch.dtype
-    value_size: int
-    rows: int
-    aligned: bool
-
-
-def _deltas_formula(out: Tensor, d_out: Tensor, d_lse: Tensor | None, saved: Tensor) -> Tensor:
-    deltas = (out.to(saved.dtype) * d_out).sum(-1) - (0 if d_lse is None else d_lse)
-    empty = saved[:, :, _OFFSETS, None] == -math.inf
-    return torch.cat([saved, deltas[:, :, None]], 2).masked_fill(empty, 0)
-
-
-@kernel(
-    "vidrial::_attention_deltas",
-    header=headers.own_dir() / "vidrial/attention/deltas.cuh",
-    struct="vidrial::attention::Deltas",
-    tuning=NoTuning,
-    reference=_deltas_formula,
-    scaled_by=("out", "d_out"),
-)
-def with_deltas(out: Tensor, d_out: Tensor, d_lse: Tensor | None, saved: Tensor) -> Call[Tensor]:
-    """The forward's statistics with a third plane, in rows that TMA can read."""
-    batch, heads, rows, size = out.shape
-    statistics = saved.new_empty((batch, heads, 3, -(-rows // 4) * 4))[..., :rows]
-    if not isinstance(size, int):  # symbolic
-        return Call(statistics)
-    padded = -(-size // 64) * 64
-    spec = DeltasSpec(out.dtype, padded, 32 * (256 // padded), size % 8 == 0)
-    blocks = batch * heads * -(-rows // spec.rows)
-    return Call(
-        statistics, spec, (out, d_out, d_lse, saved, statistics), lambda tuning, gpu: blocks
-    )
 
 
 def _pass_formula(
@@ -92,6 +52,7 @@ def _example(device: str, of: str = "q", **case: Any) -> tuple[Any, ...]:
     )
 
 
+# The command line reads the names of a case from this.
 _forward_case = inspect.signature(cases.example).parameters.values()
 _example.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     [*_forward_case, inspect.signature(_example).parameters["of"]]

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torch_vidrial import jit
 from torch_vidrial.ops.attention import backward_configs, variants
-from torch_vidrial.ops.attention.backward import DELTAS, gradient_pass, with_deltas
+from torch_vidrial.ops.attention.backward import gradient_pass
+from torch_vidrial.ops.attention.deltas import DELTAS, with_deltas
 from torch_vidrial.ops.attention.options import Options
 
 library = torch.library.Library("vidrial", "FRAGMENT")

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_vidrial.jit import headers
+from torch_vidrial.ops.attention.checks import MASK_DTYPES
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.kernel import kernel
 from torch_vidrial.tuning.space import NoTuning
@@ -41,12 +42,25 @@ def reference(mask: Tensor, by_keys: bool = False) -> list[Tensor]:
     return [kinds, bits.sum(-1).int()]
 
 
+def _example(
+    device: str, dtype: torch.dtype = torch.bool, keys: int = 4096, by_keys: bool = False
+) -> tuple[Tensor, bool]:
+    return torch.ones(2, 1, 4096, keys, device=device, dtype=dtype).tril(), by_keys
+
+
 @kernel(
     "vidrial::_attention_mask_summary",
     header=headers.own_dir() / "vidrial/attention/mask_summary.cuh",
     struct="vidrial::attention::MaskSummary",
     tuning=NoTuning,
     reference=reference,
+    example=_example,
+    cases=[
+        {"dtype": dtype, "keys": keys, "by_keys": by_keys}
+        for dtype in MASK_DTYPES
+        for keys in (4096, 4095)
+        for by_keys in (False, True)
+    ],
 )
 def summarize(mask: Tensor, by_keys: bool = False) -> Call[list[Tensor]]:
     """The kind of each block of queries and keys and, for a bool mask, the block's bits."""

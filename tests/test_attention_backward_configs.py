@@ -1,0 +1,104 @@
+"""The backward's tuning space and shipped table, and the configs of the variants."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+from support import HOPPER
+
+import torch_vidrial as tv
+from torch_vidrial import jit
+from torch_vidrial.ops.attention import backward_configs, forward_configs, variants
+from torch_vidrial.ops.attention.backward import gradient_pass
+from torch_vidrial.ops.attention.forward import forward
+from torch_vidrial.tuning import selection
+
+KERNEL = gradient_pass.definition
+RAGGED = {"batch": 5, "heads": 14, "key_heads": 7, "length": 530, "keys": 461}
+table_specs = pytest.mark.parametrize(
+    ("size", "of"),
+    [
+        (n, of)
+        for n in variants.TABLE_HEAD_SIZES
+        for of in ("q", *backward_configs.key_passes(n, n))
+    ],
+)
+
+
+def planned(kernel=KERNEL, **case):
+    return kernel.plan(*kernel.example_inputs("meta", case))
+
+
+def assert_compiles_cleanly(kernel, spec, tuning):
+    binary = jit.build(kernel.template.program(HOPPER, spec, tuning))
+    assert binary.slowdowns == [], (spec, tuning)
+    configs = backward_configs if kernel is KERNEL else forward_configs
+    assert 0 <= configs.shared_bytes_at_most(spec, tuning) - binary.facts["shared_bytes"] < 3072
+
+
+@table_specs
+def test_shipped_causal_configs_compile_cleanly(size, of):
+    spec = planned(head_size=size, of=of, causal=True).spec
+    for tuning in selection.reachable(KERNEL, spec, HOPPER):
+        assert_compiles_cleanly(KERNEL, spec, tuning)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"head_size": 128, "mask": "padding"},
+        {"head_size": 64, "mask": "bias"},
+        {"head_size": 64, "causal": True, "dropout_p": 0.1},
+        {"head_size": 128, "causal": True, "window": 100, "softcap": 30.0, "sinks": True},
+        {"head_size": 72},
+    ],
+    ids=str,
+)
+def test_variants_compile_cleanly(case):
+    calls = [(KERNEL, planned(of=of, **case)) for of in ("q", "kv")]
+    for kernel, call in [*calls, (forward.definition, planned(forward.definition, **case))]:
+        assert_compiles_cleanly(kernel, call.spec, selection.choose(kernel, call, HOPPER).tuning)
+
+
+def test_the_table_covers_its_cases_at_this_revision(no_records):
+    for case in KERNEL.cases:
+        call = planned(**case)
+        choice = selection.choose(KERNEL, call, HOPPER)
+        assert choice.origin == "the shipped table", case
+        assert choice.record.bucket == call.bucket() and choice.record.complete
+
+
+def test_every_spec_has_a_valid_config():
+    sizes, flags = (16, 80, 128, 144, 240, 256), (False, True)
+    masks = [(False, torch.bool), *((True, t) for t in (torch.bool, torch.float16, torch.float32))]
+    for head, value, mask, softcap, dropout in itertools.product(sizes, sizes, masks, flags, flags):
+        shared = torch.bfloat16, head, value, False, True, False, *mask, softcap, dropout
+        spec = forward_configs.Spec(*shared)
+        assert forward_configs.valid(spec, forward_configs.heuristic(spec, HOPPER), HOPPER)
+        for of in ("q", *backward_configs.key_passes(head, value)):
+            spec = backward_configs.Spec(*shared, *(letter in of for letter in "qkv"))
+            assert backward_configs.valid(spec, backward_configs.heuristic(spec, HOPPER), HOPPER)
+
+
+@pytest.mark.gpu
+@table_specs
+def test_shipped_configs_are_right(size, of):
+    for causal in (False, True):
+        inputs = KERNEL.example_inputs(
+            "cuda", RAGGED | {"head_size": size, "of": of, "causal": causal}
+        )
+        tunings = selection.reachable(KERNEL, KERNEL.plan(*inputs).spec, HOPPER)
+        assert tv.testing.check_configs(gradient_pass, *inputs, tunings=tunings) >= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("field", dataclasses.fields(backward_configs.Tuning), ids=lambda f: f.name)
+def test_changing_one_field_gives_another_right_kernel(field):
+    """With a mask, whose blocks most of the tiles straddle."""
+    case = RAGGED | {"head_size": 64, "of": "kv", "mask": "documents", "length": 900, "keys": 830}
+    inputs, base = KERNEL.example_inputs("cuda", case), backward_configs.Tuning(tile=48)
+    tunings = [dataclasses.replace(base, **{field.name: v}) for v in field.metadata["choices"]]
+    spec = KERNEL.plan(*inputs).spec
+    tunings = [t for t in tunings if t != base and backward_configs.valid(spec, t, HOPPER)]
+    assert tv.testing.check_configs(gradient_pass, *inputs, tunings=tunings) >= 1

@@ -1,0 +1,61 @@
+"""The first kernel of the backward, csrc/vidrial/attention/deltas.cuh."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_vidrial.jit import headers
+from torch_vidrial.tuning.call import Call
+from torch_vidrial.tuning.kernel import kernel
+from torch_vidrial.tuning.space import NoTuning
+
+# The planes of the statistics, as in csrc/vidrial/attention/statistics.cuh.
+_OFFSETS, DELTAS = 1, 2
+
+
+@dataclass(frozen=True)
+class Spec:
+    dtype: torch.dtype
+    value_size: int
+    rows: int
+    aligned: bool
+
+
+def _formula(out: Tensor, d_out: Tensor, d_lse: Tensor | None, saved: Tensor) -> Tensor:
+    deltas = (out.to(saved.dtype) * d_out).sum(-1) - (0 if d_lse is None else d_lse)
+    empty = saved[:, :, _OFFSETS, None] == -math.inf
+    return torch.cat([saved, deltas[:, :, None]], 2).masked_fill(empty, 0)
+
+
+def _example(
+    device: str, value_size: int = 128, dtype: torch.dtype = torch.bfloat16
+) -> tuple[Any, ...]:
+    out, d_out = torch.randn(2, 4, 16, 4096, value_size, device=device, dtype=dtype)
+    return out, d_out, None, torch.randn(4, 16, 2, 4096, device=device)
+
+
+@kernel(
+    "vidrial::_attention_deltas",
+    header=headers.own_dir() / "vidrial/attention/deltas.cuh",
+    struct="vidrial::attention::Deltas",
+    tuning=NoTuning,
+    reference=_formula,
+    scaled_by=("out", "d_out"),
+    example=_example,
+    cases=[{"value_size": size} for size in (64, 128, 192, 256)],
+)
+def with_deltas(out: Tensor, d_out: Tensor, d_lse: Tensor | None, saved: Tensor) -> Call[Tensor]:
+    """The forward's statistics with a third plane, in rows that TMA can read."""
+    batch, heads, rows, size = out.shape
+    statistics = saved.new_empty((batch, heads, 3, -(-rows // 4) * 4))[..., :rows]
+    if not isinstance(size, int):  # symbolic
+        return Call(statistics)
+    padded = -(-size // 64) * 64
+    spec = Spec(out.dtype, padded, 32 * (256 // padded), size % 8 == 0)
+    blocks = batch * heads * -(-rows // spec.rows)
+    return Call(
+        statistics, spec, (out, d_out, d_lse, saved, statistics), lambda tuning, gpu: blocks
+    )
