@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_vidrial as tv
+from torch_vidrial.ops.attention import gradients
 from torch_vidrial.ops.attention.forward import forward
 
 gpu = pytest.mark.gpu
@@ -119,6 +120,11 @@ def test_the_shortcut_past_the_dispatcher(monkeypatch):
     for mode in (torch.enable_grad(), torch.inference_mode()):
         with mode:
             assert torch.equal(tv.attention(q, k, v), expected)
+    monkeypatch.setattr(gradients, "op", None)
+    tv.attention(q.requires_grad_(), k, v).sum().backward()
+    assert q.grad.any()
+    with torch._C._AutoDispatchBelowAutograd():  # as within another op
+        assert not tv.attention(q, k, v).requires_grad
 
 
 def test_vmap(device):

@@ -38,7 +38,10 @@ class Kernel:
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         eager = not torch.compiler.is_compiling()
         if eager and not named and shortcut.applies(inputs, self._exact_types):
-            return self._run(*inputs)
+            if not shortcut.needs_gradients(inputs):
+                return self._run(*inputs)
+            if not self.definition.backward:
+                return self._run_with_gradients(*inputs)
         if self.definition.backward and shortcut.in_forward_mode():
             bound = inspect.signature(self.definition.plan).bind(*inputs, **named)
             bound.apply_defaults()
@@ -81,17 +84,19 @@ class Kernel:
 
     def _run(self, *inputs: Any) -> Any:
         call = self.definition.plan(*inputs)
-        inputs = self.definition.with_defaults(inputs)
         first = inputs[0] if isinstance(inputs[0], torch.Tensor) else tensors_in(inputs)[0]
         if not first.is_cuda:
-            self._fill(call, self.definition.reference(*inputs))
+            self._fill(call, self.definition.reference(*self.definition.with_defaults(inputs)))
         elif reason := call.unsupported or self.device_gap(device := first.get_device()):
             fallback.announce(self.definition.name, reason)
-            self._fill(call, (self.definition.fallback or self.definition.reference)(*inputs))
+            instead = self.definition.fallback or self.definition.reference
+            self._fill(call, instead(*self.definition.with_defaults(inputs)))
         elif call.spec is not None:
             self._launch(call, inputs, device)
         for position in self.definition.mutated_positions:
-            torch.autograd.graph.increment_version(tensors_in(inputs[position]))
+            torch.autograd.graph.increment_version(
+                tensors_in(self.definition.with_defaults(inputs)[position])
+            )
         return call.result
 
     def _launch(self, call: Call[Any], inputs: tuple[Any, ...], device: int) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.definition import Definition
-from torch_vidrial.tuning.shortcut import in_forward_mode
+from torch_vidrial.tuning.shortcut import in_forward_mode, needs_gradients
 
 # A library's registrations last as long as it does.
 _libraries: dict[str, torch.library.Library] = {}
@@ -44,7 +44,7 @@ def route_gradients(
     """Sends the calls that need a derivative to `differentiate`, and the others on their way."""
 
     def autograd(keys: Any, *inputs: Any) -> Any:
-        if in_forward_mode() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
+        if in_forward_mode() or needs_gradients(inputs):
             return differentiate(*inputs)
         keys = keys & torch._C._after_autograd_keyset
         with torch._C._AutoDispatchBelowAutograd():

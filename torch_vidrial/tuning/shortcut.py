@@ -16,14 +16,24 @@ _TYPES: dict[str, set[type]] = {
     "int": {int},
     "float": {float},
     "bool": {bool},
+    "str": {str},
 }
 # Dispatch modes, torch.func and tracing each add a key to these. Inference mode removes one.
 _BACKEND = torch.DispatchKeySet(torch.DispatchKey.BackendSelect)
 _USUAL_KEYS = {_BACKEND.raw_repr(), _BACKEND.add(torch.DispatchKey.ADInplaceOrView).raw_repr()}
+_AUTOGRAD = torch.DispatchKey.AutogradFunctionality
 
 
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
+
+
+def needs_gradients(inputs: Sequence[Any]) -> bool:
+    return (
+        torch.is_grad_enabled()
+        and torch._C._any_requires_grad(*inputs)
+        and not torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD)  # as within another op
+    )
 
 
 def exact_types(op: torch._ops.OpOverload) -> list[set[type]]:
@@ -38,6 +48,7 @@ def exact_types(op: torch._ops.OpOverload) -> list[set[type]]:
 
 
 def applies(inputs: Sequence[Any], types: Sequence[set[type]]) -> bool:
+    """Whether nothing but autograd, which is the caller's to see to, could want this call."""
     if (
         len(inputs) > len(types)
         or in_forward_mode()
@@ -56,4 +67,4 @@ def applies(inputs: Sequence[Any], types: Sequence[set[type]]) -> bool:
 
 def _needs_dispatch(x: Any) -> bool:
     lazy = x.is_neg() or x._is_zerotensor()  # its memory does not hold its values
-    return bool(lazy or not x.is_cuda or (x.requires_grad and torch.is_grad_enabled()))
+    return bool(lazy or not x.is_cuda)

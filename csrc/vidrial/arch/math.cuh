@@ -26,14 +26,13 @@ VIDRIAL_FN float fast_exp2(float x) {
   return result;
 }
 
-// One instruction.
-VIDRIAL_FN float fast_tanh(float x) {
+namespace arch {
+
+VIDRIAL_FN float approximate_tanh(float x) {
   float result;
   asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
-
-namespace arch {
 
 // Adds to two neighbours in global memory, each atomically.
 VIDRIAL_FN void add_pair(float* to, float first, float second) {

@@ -207,7 +207,7 @@ struct Backward : BackwardLayouts<Config> {
   static constexpr int threads = L::Team::threads;
 
   // The gradients have `heads` heads. Each sums over the query heads that it spans, which must
-  // share a key head. The parameters from `kinds` on are those of Variants.
+  // share a key head. The parameters from `kinds` to `rescale` are those of Variants.
   static VIDRIAL_FN void run(typename L::Shared& shared, const typename Scored::Held& held_scored,
                              const typename Valued::Held& held_valued,
                              const typename Scored::Streamed& scored,
@@ -215,10 +215,10 @@ struct Backward : BackwardLayouts<Config> {
                              const typename L::Statistics::Tensor& statistics,
                              const typename Scored::Writer::Tensor& d_scored,
                              const typename Valued::Writer::Tensor& d_valued,
-                             const Global<float, 4, 2>& d_bias, int heads, float gradient_scale,
-                             const BlockKinds& kinds, const typename L::Mask::Tensor& mask,
-                             const Seeds& seeds, int lower, int upper, float cap_scale,
-                             float bias_scale, float exponent_scale, int threshold, float rescale) {
+                             const Global<float, 4, 2>& d_bias, const BlockKinds& kinds,
+                             const typename L::Mask::Tensor& mask, const Seeds& seeds, int lower,
+                             int upper, float cap_scale, float bias_scale, float exponent_scale,
+                             int threshold, float rescale, int heads, float gradient_scale) {
     if (threadIdx.x == 0) {
       held_scored.prefetch_map(), held_valued.prefetch_map();
       scored.prefetch_map(), valued.prefetch_map();

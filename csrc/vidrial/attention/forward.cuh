@@ -137,15 +137,15 @@ class ForwardConsumer {
     const auto [batch, head, row] = work;
     auto totals = finished.totals();
     sinks.join(totals, head, finished.exponent_scale());
-    for_each_row<P>([&](Element e) { totals.reciprocal[e] *= scoring.dropout.rescale(); });
-    scale_rows(output, totals.reciprocal);
-    L::Writer::wait();
-    L::Writer::write(results.out, batch, head, row, output, shared.outputs(), warpgroup);
     if (results.lse) store_rows<P>(results.lse.column(batch, head).from(row), totals.log_sum_exp);
     if (const auto& statistics = results.statistics) {
       store_rows<P>(statistics.column(batch, head, int(shifts)).from(row), totals.shift);
       store_rows<P>(statistics.column(batch, head, int(offsets)).from(row), totals.offset);
     }
+    for_each_row<P>([&](Element e) { totals.reciprocal[e] *= scoring.dropout.rescale(); });
+    scale_rows(output, totals.reciprocal);
+    L::Writer::wait();
+    L::Writer::write(results.out, batch, head, row, output, shared.outputs(), warpgroup);
     __syncwarp();  // or the compiler takes the main loop for divergent, and slows it
   }
 

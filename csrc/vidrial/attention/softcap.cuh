@@ -22,7 +22,7 @@ struct Softcap {
 
   template <class P>
   VIDRIAL_FN Fragment<float, P> apply(Fragment<float, P>& scores) const {
-    for_each_element<P>([&](Element e) { scores[e] = fast_tanh(scores[e] * scale); });
+    for_each_element<P>([&](Element e) { scores[e] = arch::approximate_tanh(scores[e] * scale); });
     return scores;
   }
 

@@ -1,7 +1,7 @@
 """The derivatives of the attention op: the first on our kernels, and higher ones in PyTorch."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,11 @@ from torch.autograd.function import _SingleLevelFunction
 from torch_vidrial.ops.attention import checks, gradients, pytorch, reference, variants
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.ops.attention.options import Options
-from torch_vidrial.tuning import registration
-from torch_vidrial.tuning.shortcut import in_forward_mode
+from torch_vidrial.tuning import registration, shortcut
 
 
 class _Function(_SingleLevelFunction):
-    """Runs inside the dispatcher, where torch.func has already peeled off one of its transforms."""
+    """May run inside the dispatcher, where torch.func has peeled off one of its transforms."""
 
     @classmethod
     def call(cls, *inputs: Any) -> list[Tensor]:
@@ -25,12 +24,11 @@ class _Function(_SingleLevelFunction):
             return list(cls.apply(*inputs))  # type: ignore[attr-defined]
 
 
-@contextlib.contextmanager
-def _below_autograd() -> Iterator[None]:
+def _below_autograd(op: Callable[..., list[Tensor]], *inputs: Any) -> list[Tensor]:
     # The transforms further out must still record the call, or their derivatives would be zero.
     transformed = torch._C._are_functorch_transforms_active()
     with torch._C._AutoDispatchBelowAutograd(), torch.set_grad_enabled(transformed):
-        yield
+        return op(*inputs)
 
 
 def _save(ctx: Any, values: Sequence[Any]) -> None:
@@ -51,8 +49,7 @@ class Attention(_Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        with _below_autograd():
-            out, lse, statistics = forward(*inputs[:6], True, *inputs[6:], True)
+        out, lse, statistics = _below_autograd(forward, *inputs[:6], True, *inputs[6:], True)
         # A caller may change the log-sum-exp in place, so it is kept only where it is needed.
         kept_lse = None if inputs[3 + _SINKS] is None else lse
         _save(ctx, (*inputs[:3], out, kept_lse, statistics, *inputs[3:]))
@@ -65,26 +62,34 @@ class Attention(_Function):
         names = {0: "q", 1: "k", 2: "v", 3 + _BIAS: "b", 3 + _SINKS: "s"}
         wanted = "".join(name for position, name in names.items() if needed[position])
         d_out = torch.zeros_like(saved[3]) if d_out is None else d_out
-        run: Callable[..., list[Tensor]] = gradients.op
-        if in_forward_mode():
-            pytorch.announce(d_out, "it has no forward-mode derivative")
-            run = _gradients_in_pytorch
-        found = iter(run(*saved[:6], d_out, d_lse, wanted, *saved[6:]))
+        found = iter(_first_derivatives((*saved[:6], d_out, d_lse, wanted, *saved[6:])))
         return tuple(next(found) if need else None for need in needed)
+
+
+_BACKWARD_TYPES = shortcut.exact_types(gradients.op)
+
+
+def _first_derivatives(inputs: tuple[Any, ...]) -> list[Tensor]:
+    if shortcut.in_forward_mode():
+        pytorch.announce(inputs[0], "it has no forward-mode derivative")
+        return _gradients_in_pytorch(*inputs)
+    plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    if plain and shortcut.applies(inputs, _BACKWARD_TYPES):
+        return gradients.run(*inputs)
+    found: list[Tensor] = gradients.op(*inputs)
+    return found
 
 
 @forward.on_autograd
 def _differentiate(*inputs: Any) -> list[Tensor]:
     q, k, v, causal, top_left, scale, return_lse, *rest, for_backward = inputs
     *_, head_size, value_size = checks.check_tensors(q, k, v)
-    if variants.gap(q.dtype, head_size, value_size) or (
-        q.is_cuda and forward.device_gap(q.get_device())
-    ):
+    other_gpu = q.is_cuda and forward.device_gap(q.get_device())
+    if other_gpu or variants.gap(q.dtype, head_size, value_size):
         result: list[Tensor] = forward.differentiate_in_pytorch(*inputs)
         return result
-    return Attention.call(q, k, v, causal, top_left, scale, *rest)[
-        : 3 if for_backward else 1 + return_lse
-    ]
+    result = Attention.call(q, k, v, causal, top_left, scale, *rest)
+    return result if for_backward else result[: 1 + return_lse]
 
 
 def _gradients_in_pytorch(*inputs: Any) -> list[Tensor]:
@@ -107,8 +112,7 @@ class Gradients(_Function):
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
         _save(ctx, inputs)
         ctx.set_materialize_grads(True)
-        with _below_autograd():
-            return tuple(gradients.op(*inputs))
+        return tuple(_below_autograd(gradients.op, *inputs))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
@@ -121,9 +125,7 @@ class Gradients(_Function):
                 *(next(leaf) if n else x for x, n in zip(inputs, needed, strict=True))
             )
 
-        pull_back = torch.func.vjp(formula, *(x for x, n in zip(inputs, needed, strict=True) if n))[
-            1
-        ]
+        pull_back = torch.func.vjp(formula, *itertools.compress(inputs, needed))[1]
         found = iter(pull_back(list(cotangents)))
         return tuple(next(found) if need else None for need in needed)
 

@@ -1,5 +1,6 @@
 """One pass of the backward: from a call's tensors to the kernel's arguments."""
 
+import functools
 import inspect
 from pathlib import Path
 from typing import Any
@@ -37,19 +38,8 @@ def _example(device: str, of: str = "q", **case: Any) -> tuple[Any, ...]:
     out, _, saved = forward(q, k, v, causal, top_left, scale, True, *rest, True)
     d_out = torch.randn_like(out)
     statistics = with_deltas(out, d_out, None, saved)
-    return (
-        q,
-        k,
-        v,
-        d_out,
-        statistics,
-        of,
-        (q if "q" in of else k).shape[1],
-        causal,
-        top_left,
-        scale,
-        *rest,
-    )
+    heads = (q if "q" in of else k).shape[1]
+    return q, k, v, d_out, statistics, of, heads, causal, top_left, scale, *rest
 
 
 # The command line reads the names of a case from this.
@@ -100,41 +90,47 @@ def gradient_pass(
 
     They have `heads` heads. With more than k has, those of keys and values are partial sums.
     """
-    sizes = variants.Sizes(*checks.check_tensors(q, k, v))
+    batch, query_heads, queries, keys, *_ = sizes = checks.check_tensors(q, k, v)
     inputs, by_keys, d_bias = {"q": q, "k": k, "v": v}, "q" not in of, None
     found = {n: variants.new_like(inputs[n], heads, inputs[n].shape[3]) for n in of if n != "b"}
-    written = list(found.values())
     if mask is not None and "b" in of:
-        pairs = statistics.new_zeros((*mask.shape[:3], sizes.keys + sizes.keys % 2))
-        found["b"], d_bias = pairs[..., : sizes.keys], pairs.expand(*sizes[:3], -1)
+        pairs = statistics.new_zeros((*mask.shape[:3], keys + keys % 2))
+        found["b"], d_bias = pairs[..., :keys], pairs.expand(batch, query_heads, queries, -1)
     result = list(found.values())
     if q.is_cpu or variants.is_symbolic(sizes, left, right):
         return Call(result)
 
     options = causal, top_left, scale, mask, left, right, softcap, sinks, dropout_p, seeds
-    traits = variants.traits_of(options)
-    spec = variants.spec_of(
-        backward_configs.Spec,
-        q.dtype,
-        sizes,
-        traits,
-        aligned_output=all(x.shape[3] % 8 == 0 for x in written),
-        **{field: letter in of for letter, field in _SPEC_FIELDS.items()},
-    )
-    q, scale = variants.with_sign_of(scale, q), scale_for(scale, sizes.head_size)
-    kinds, mask = (
-        (None, None) if mask is None else variants.mask_arguments(mask, sizes[:4], by_keys)
-    )
-    if by_keys:  # their gradient is a sum of queries, which have taken on the scale's sign
-        operands, rows, cols, scale = (k, v, q, d_out), sizes.keys, sizes.rows, abs(scale)
-    else:
-        operands, rows, cols = (q, d_out, k, v), sizes.rows, sizes.keys
+    call = _without_tensors(q.dtype, sizes, variants.traits_of(options), of, heads)
+    q = variants.with_sign_of(scale, q)
+    operands = (k, v, q, d_out) if by_keys else (q, d_out, k, v)
     gradients = found.get("k" if by_keys else "q"), found.get("v"), d_bias
-    numbers = variants.number_arguments(sizes, traits, by_keys)
+    kinds = None
+    if mask is not None:
+        kinds, mask = variants.mask_arguments(mask, sizes[:4], by_keys)
+    arguments = *operands, statistics, *gradients, kinds, mask, seeds, *call.arguments
+    return Call(result, call.spec, arguments, call.grid, call.sizes, call.unsupported)
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_tensors(
+    dtype: torch.dtype, dims: tuple[int, ...], traits: variants.Traits, of: str, heads: int
+) -> Call[None]:
+    sizes, by_keys = variants.Sizes(*dims), "q" not in of
+    rows, cols = (sizes.keys, sizes.rows) if by_keys else (sizes.rows, sizes.keys)
+    aligned = all((sizes.value_size if n == "v" else sizes.head_size) % 8 == 0 for n in of)
+    fields = {field: letter in of for letter, field in _SPEC_FIELDS.items()}
+    spec = variants.spec_of(
+        backward_configs.Spec, dtype, sizes, traits, aligned_output=aligned, **fields
+    )
+    _, _, scale, *_ = traits
+    scale = scale_for(scale, sizes.head_size)
+    if by_keys:  # their gradient is a sum of queries, which have taken on the scale's sign
+        scale = abs(scale)
     return Call(
-        result,
+        None,
         spec,
-        (*operands, statistics, *gradients, heads, scale, kinds, mask, seeds, *numbers),
+        (*variants.number_arguments(sizes, traits, by_keys), heads, scale),
         variants.persistent_grid(sizes.batch * heads, rows),
         {"rows": rows, "columns": cols, "heads": sizes.batch * heads},
         variants.length_gap(sizes),

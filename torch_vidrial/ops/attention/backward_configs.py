@@ -53,7 +53,8 @@ def shared_bytes_at_most(spec: Spec, tuning: Tuning) -> int:
     staged = tuning.staged_output * (spec.sums_scored * head + spec.of_values * value)
     elements = variants.ROWS_PER_WARPGROUP * tuning.warpgroups * (held + staged)
     elements += tuning.tile * (tuning.stages * head + tuning.value_stages * value)
-    statistics = 0 if spec.of_queries else 3 * 12 * tuning.tile + 1024
+    # Three stages of 12 bytes a column, each padded to 128, and their barriers.
+    statistics = 0 if spec.of_queries else 1024 * -(-(36 * tuning.tile + 384) // 1024)
     barriers = 3 * 1024  # each ring's are padded to the tiles' alignment
     return 2 * elements + statistics + barriers + spec.bias_bytes(tuning.warpgroups, tuning.tile)
 
@@ -64,7 +65,9 @@ def _tile_registers(spec: Spec, tuning: Tuning) -> int:
     floats += tuning.tile * (1 + scored + scored * spec.softcap)
     halves = (not scored) * tuning.tile
     halves += tuning.held_in_registers * (spec.head_size + scored * spec.value_size)
-    return floats // 2 + halves // 4 + spec.policy_registers()
+    # The longest tiles of queries bring more statistics than were allowed for.
+    statistics = 8 * (tuning.tile > 96 and not spec.of_queries)
+    return floats // 2 + halves // 4 + statistics + spec.policy_registers()
 
 
 def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:

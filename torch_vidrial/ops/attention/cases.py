@@ -77,5 +77,5 @@ BACKWARD_CASES = [
     for size in TABLE_HEAD_SIZES
     for causal in (False, True)
     for of in ("q", *backward_configs.key_passes(size, size))
-    for batch, length in ((1, 256), (32, 512), (4, 4096))
+    for batch, length in ((1, 256), (1, 1024), (32, 512), (4, 4096))
 ]
