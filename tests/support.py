@@ -89,6 +89,14 @@ def kernels_launched(run):
     return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
 
 
+def peak_bytes(run):
+    """As requested: the allocator may hand out larger blocks."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    run()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
 def visible(q, k, causal=False, window=None):
     rows, keys = q.shape[-2], k.shape[-2]
     left, right = window or (None, None)

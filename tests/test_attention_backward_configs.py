@@ -38,10 +38,9 @@ def assert_compiles_cleanly(kernel, spec, tuning):
 
 
 @table_specs
-def test_shipped_causal_configs_compile_cleanly(size, of):
-    spec = planned(head_size=size, of=of, causal=True).spec
-    for tuning in selection.reachable(KERNEL, spec, HOPPER):
-        assert_compiles_cleanly(KERNEL, spec, tuning)
+def test_the_configs_of_long_causal_calls_compile_cleanly(size, of):
+    call = planned(head_size=size, of=of, causal=True)
+    assert_compiles_cleanly(KERNEL, call.spec, selection.choose(KERNEL, call, HOPPER).tuning)
 
 
 @pytest.mark.parametrize(

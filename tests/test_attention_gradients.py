@@ -10,6 +10,7 @@ from support import (
     check_sdpa_training,
     check_training,
     kernels_launched,
+    peak_bytes,
     qkv,
     results_and_gradients,
 )
@@ -186,19 +187,29 @@ def test_repeats_give_the_same_bits(size, causal):
 
 
 @gpu
+@pytest.mark.parametrize("size", [64, 128])
+def test_short_jobs_do_not_race_with_the_producer(size):
+    inputs = [x.requires_grad_() for x in qkv("cuda", 37, 7, 300, size)]
+    out = tv.attention(*inputs, causal=True)
+
+    def gradients():
+        return torch.cat(torch.autograd.grad(out, inputs, out, retain_graph=True))
+
+    first = gradients()
+    assert not torch.stack([(gradients() != first).any() for _ in range(500)]).any()
+
+
+@gpu
 def test_training_takes_four_launches_and_linear_memory():
     def step(length):
         x = torch.randn(1, length, 3, 2, 128, device="cuda", dtype=torch.bfloat16)
         inputs = [part.requires_grad_() for part in x.permute(2, 0, 3, 1, 4)]
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
 
         def train():
             out = tv.attention(*inputs, causal=True)
             torch.autograd.grad(out, inputs, out)
 
-        train()
-        return train, (torch.cuda.max_memory_allocated() - before) / inputs[0].nbytes
+        return train, peak_bytes(train) / inputs[0].nbytes
 
     (train, short), (_, long) = step(4096), step(131072)
     assert 4 < short < 4.1 and 4 < long < 4.1  # the output and three gradients

@@ -10,6 +10,7 @@ from support import (
     check_sdpa,
     check_sdpa_training,
     check_training,
+    peak_bytes,
     qkv,
     results_and_gradients,
 )
@@ -193,7 +194,5 @@ def test_deterministic_mode_covers_a_broadcast_bias(shape):
 def test_a_key_mask_takes_linear_memory(dtype):
     inputs = [x.requires_grad_() for x in qkv("cuda", 1, 1, rows=32771)]
     mask = as_mask(torch.arange(32771, device="cuda") < 900, dtype).expand(1, 1, 32771, -1)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    tv.attention(*inputs, mask=mask).sum().backward()
-    assert torch.cuda.max_memory_allocated() - before < 6 * inputs[0].nbytes
+    peak = peak_bytes(lambda: tv.attention(*inputs, mask=mask).sum().backward())
+    assert peak < 6 * inputs[0].nbytes

@@ -29,7 +29,7 @@ def source(tmp_path):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_install_finds_its_headers_and_its_table(
+def test_an_install_finds_its_headers_and_its_tables(
     source, tmp_path, empty_cache, monkeypatch, route
 ):
     if route == "wheel":  # built from the source distribution
@@ -48,7 +48,8 @@ def test_an_install_finds_its_headers_and_its_table(
     path = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
     output = run_python("-m", "torch_vidrial", "doctor", PYTHONPATH=path)
     assert f"headers in {site}/torch_vidrial/include" in output and "attention compiles" in output
-    assert (site / "torch_vidrial/ops/attention/table.json").is_file()
+    for table in ("forward_table.json", "backward_table.json"):
+        assert (site / "torch_vidrial/ops/attention" / table).is_file()
     assert (site / "torch_vidrial/include/vidrial/debug.cuh").is_file()
 
 
@@ -73,21 +74,23 @@ def test_the_transformer_example(device):
 
 
 @pytest.mark.gpu
-def test_the_benchmark(tmp_path):
+@pytest.mark.parametrize(("name", "flags"), [("attention", []), ("training", ["--train"])])
+def test_the_benchmark(tmp_path, name, flags):
     # A stand-in for a package of that name, with a wrong result.
     (tmp_path / "flash_attn_interface.py").write_text(
-        "def flash_attn_func(q, k, v, causal): return v"
+        "def flash_attn_func(q, k, v, causal): return q + k.mean() + v.mean()"
     )
     output = run_python(
         ROOT / "benchmarks/attention.py",
         *("--only", "prompt", "--rounds", 1, "--out", tmp_path, "--peers", "cuDNN", "flash-attn 3"),
+        *flags,
         PYTHONPATH=os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]),
     )
-    (row,) = json.loads((tmp_path / "attention.json").read_text())["suites"]["models"]
-    assert set(row["microseconds"]) == {"vidrial", "cuDNN"}
-    assert "flash-attn 3 is absent everywhere: its output is wrong" in output
-    assert "x cuDNN" in (tmp_path / "attention.md").read_text()
-    assert (tmp_path / "attention.png").stat().st_size > 0
+    (row,) = json.loads((tmp_path / f"{name}.json").read_text())["suites"]["models"]
+    assert set(row["microseconds"]) - {"vidrial, deterministic"} == {"vidrial", "cuDNN"}
+    assert "flash-attn 3 is absent everywhere: its result is wrong" in output
+    assert "x cuDNN" in (tmp_path / f"{name}.md").read_text()
+    assert (tmp_path / f"{name}.png").stat().st_size > 0
 
 
 @pytest.mark.gpu

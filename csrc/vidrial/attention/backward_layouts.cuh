@@ -16,7 +16,8 @@ template <class Config>
 struct BackwardLayouts {
   using T = typename Config::dtype;
   using Schedule = conditional_t<Config::balanced, BalancedSchedule, InOrderSchedule>;
-  using Team = TeamFor<Config>;
+  // The producer is cramped in 24 registers, but unmasked keys' passes have no more to spare.
+  using Team = Roles<Config::warpgroups, Config::masked || Config::of_queries ? 32 : 24>;
   static constexpr bool rows_are_keys = !Config::of_queries;
   static constexpr bool sums_scored = Config::of_queries || Config::of_keys;
   static constexpr bool sums_valued = Config::of_values;

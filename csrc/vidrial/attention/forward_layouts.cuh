@@ -10,7 +10,8 @@ template <class Config>
 struct ForwardLayouts {
   using T = typename Config::dtype;
   using Schedule = conditional_t<Config::balanced, BalancedSchedule, InOrderSchedule>;
-  using Team = TeamFor<Config>;
+  // Walking a mask takes the producer more registers.
+  using Team = Roles<Config::warpgroups, Config::masked ? 32 : 24>;
   static constexpr int query_tile = Config::warpgroups * mma_rows, key_tile = Config::key_tile;
 
   using QueryFragment = MmaFragment<T, Config::head_size>;

@@ -9,10 +9,6 @@
 
 namespace vidrial::attention {
 
-// Walking a mask takes the producer more registers.
-template <class Config>
-using TeamFor = Roles<Config::warpgroups, Config::masked ? 32 : 24>;
-
 // A block has Rows rows, and visits Cols columns a step.
 template <class Config, int Rows, int Cols, bool RowsAreKeys>
 struct Variants {

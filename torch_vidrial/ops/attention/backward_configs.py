@@ -65,9 +65,11 @@ def _tile_registers(spec: Spec, tuning: Tuning) -> int:
     floats += tuning.tile * (1 + scored + scored * spec.softcap)
     halves = (not scored) * tuning.tile
     halves += tuning.held_in_registers * (spec.head_size + scored * spec.value_size)
-    # The longest tiles of queries bring more statistics than were allowed for.
-    statistics = 8 * (tuning.tile > 96 and not spec.of_queries)
-    return floats // 2 + halves // 4 + statistics + spec.policy_registers()
+    if spec.of_queries:  # its producer gets 8 more, as it does with a mask
+        extra = 8 * (tuning.warpgroups == 2 and not spec.masked)
+    else:  # the longest tiles bring more statistics than were allowed for
+        extra = 8 * (tuning.tile > 96)
+    return floats // 2 + halves // 4 + extra + spec.policy_registers()
 
 
 def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
