@@ -18,6 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformer import ATTENTIONS, Attention, Size, Transformer, add_file_argument, read
 
+from torch_vidrial.cli.plotting import new_axes
+
 UNTIMED_STEPS = 5  # the first of them compiles
 
 
@@ -75,10 +77,7 @@ def train(model: Transformer, attention: Attention, batches: Tensor, recipe: Rec
 
 
 def plot(runs: dict[str, Run], title: str, file: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
-    axes = figure.subplots()
+    axes = new_axes(8, 4.5)
     # The curves should coincide, so the wide one goes underneath.
     for (name, run), width in zip(runs.items(), (3.0, 1.0), strict=True):
         label = f"{name} attention: {run.tokens_per_second:,.0f} tokens/s"
@@ -86,7 +85,7 @@ def plot(runs: dict[str, Run], title: str, file: Path) -> None:
     axes.set(title=title, xlabel="step", ylabel="training loss (nats per byte)")
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(file, dpi=150)
+    axes.figure.savefig(file, dpi=150)
 
 
 def main() -> None:

@@ -9,6 +9,8 @@ import torch
 import torch_vidrial as tv
 from torch_vidrial import fallback, jit
 
+pytest.register_assert_rewrite("config_checks")
+
 
 def pytest_configure(config):
     os.environ["TORCH_VIDRIAL_STRICT"] = "1"

@@ -78,8 +78,7 @@ def check_sdpa(q, k, v, attn_mask=None, **options):
 
 
 def bottom_right(q, k):
-    rows, keys = q.shape[-2], k.shape[-2]
-    return torch.ones(rows, keys, dtype=torch.bool, device=q.device).tril(keys - rows)
+    return visible(q, k, causal=True)
 
 
 def kernels_launched(run):

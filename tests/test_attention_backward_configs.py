@@ -5,10 +5,13 @@ import itertools
 
 import pytest
 import torch
+from config_checks import (
+    assert_choice_compiles_cleanly,
+    assert_table_covers_its_cases,
+)
 from support import HOPPER
 
 import torch_vidrial as tv
-from torch_vidrial import jit
 from torch_vidrial.ops.attention import backward_configs, forward_configs, variants
 from torch_vidrial.ops.attention.backward import gradient_pass
 from torch_vidrial.ops.attention.forward import forward
@@ -26,21 +29,9 @@ table_specs = pytest.mark.parametrize(
 )
 
 
-def planned(kernel=KERNEL, **case):
-    return kernel.plan(*kernel.example_inputs("meta", case))
-
-
-def assert_compiles_cleanly(kernel, spec, tuning):
-    binary = jit.build(kernel.template.program(HOPPER, spec, tuning))
-    assert binary.slowdowns == [], (spec, tuning)
-    configs = backward_configs if kernel is KERNEL else forward_configs
-    assert 0 <= configs.shared_bytes_at_most(spec, tuning) - binary.facts["shared_bytes"] < 3072
-
-
 @table_specs
 def test_the_configs_of_long_causal_calls_compile_cleanly(size, of):
-    call = planned(head_size=size, of=of, causal=True)
-    assert_compiles_cleanly(KERNEL, call.spec, selection.choose(KERNEL, call, HOPPER).tuning)
+    assert_choice_compiles_cleanly(KERNEL, head_size=size, of=of, causal=True)
 
 
 @pytest.mark.parametrize(
@@ -55,17 +46,13 @@ def test_the_configs_of_long_causal_calls_compile_cleanly(size, of):
     ids=str,
 )
 def test_variants_compile_cleanly(case):
-    calls = [(KERNEL, planned(of=of, **case)) for of in ("q", "kv")]
-    for kernel, call in [*calls, (forward.definition, planned(forward.definition, **case))]:
-        assert_compiles_cleanly(kernel, call.spec, selection.choose(kernel, call, HOPPER).tuning)
+    assert_choice_compiles_cleanly(forward.definition, **case)
+    for of in ("q", "kv"):
+        assert_choice_compiles_cleanly(KERNEL, of=of, **case)
 
 
 def test_the_table_covers_its_cases_at_this_revision(no_records):
-    for case in KERNEL.cases:
-        call = planned(**case)
-        choice = selection.choose(KERNEL, call, HOPPER)
-        assert choice.origin == "the shipped table", case
-        assert choice.record.bucket == call.bucket() and choice.record.complete
+    assert_table_covers_its_cases(KERNEL)
 
 
 def test_every_spec_has_a_valid_config():

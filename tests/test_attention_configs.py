@@ -5,10 +5,15 @@ import random
 
 import pytest
 import torch
+from config_checks import (
+    assert_choice_compiles_cleanly,
+    assert_compiles_cleanly,
+    assert_table_covers_its_cases,
+    planned,
+)
 from support import HOPPER, qkv
 
 import torch_vidrial as tv
-from torch_vidrial import jit
 from torch_vidrial.ops.attention import forward_configs, variants
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.tuning import selection, space
@@ -19,25 +24,11 @@ table_specs = pytest.mark.parametrize(
 )
 
 
-def planned(**case):
-    return KERNEL.plan(*KERNEL.example_inputs("meta", case))
-
-
-def assert_compiles_cleanly(spec, tuning):
-    binary = jit.build(KERNEL.template.program(HOPPER, spec, tuning))
-    assert binary.slowdowns == [], (spec, tuning)
-    assert (
-        0
-        <= forward_configs.shared_bytes_at_most(spec, tuning) - binary.facts["shared_bytes"]
-        < 3072
-    )
-
-
 @table_specs
 def test_shipped_configs_compile_cleanly(size, causal):
-    spec = planned(head_size=size, causal=causal).spec
+    spec = planned(KERNEL, head_size=size, causal=causal).spec
     for tuning in selection.reachable(KERNEL, spec, HOPPER):
-        assert_compiles_cleanly(spec, tuning)
+        assert_compiles_cleanly(KERNEL, spec, tuning)
 
 
 @pytest.mark.parametrize(
@@ -46,22 +37,19 @@ def test_shipped_configs_compile_cleanly(size, causal):
      (7, 7, torch.float16), (250, 250, torch.float16), (128, 128, torch.float16)],
 )  # fmt: skip
 def test_borrowed_configs_compile_cleanly(size, value_size, dtype):
-    call = planned(head_size=size, value_size=value_size, dtype=dtype, causal=True)
-    assert_compiles_cleanly(call.spec, selection.choose(KERNEL, call, HOPPER).tuning)
+    assert_choice_compiles_cleanly(
+        KERNEL, head_size=size, value_size=value_size, dtype=dtype, causal=True
+    )
 
 
 def test_the_table_covers_its_cases_at_this_revision(no_records):
-    for case in KERNEL.cases:
-        call = planned(**case)
-        choice = selection.choose(KERNEL, call, HOPPER)
-        assert choice.origin == "the shipped table", case
-        assert choice.record.bucket == call.bucket() and choice.record.complete
+    assert_table_covers_its_cases(KERNEL)
 
 
 def test_every_spec_gets_a_valid_config():
     for size in range(16, 257, 16):
         for value_size in (1, 8, 100, 128, 200, 256):
-            call = planned(head_size=size, value_size=value_size)
+            call = planned(KERNEL, head_size=size, value_size=value_size)
             assert forward_configs.valid(
                 call.spec, selection.choose(KERNEL, call, HOPPER).tuning, HOPPER
             )
@@ -69,7 +57,7 @@ def test_every_spec_gets_a_valid_config():
 
 def test_a_hundred_lengths_need_a_handful_of_kernels():
     lengths = random.Random(0).sample(range(1, 100_000), 100)
-    calls = [planned(batch=1, length=length) for length in lengths]
+    calls = [planned(KERNEL, batch=1, length=length) for length in lengths]
     assert len({(c.spec, selection.choose(KERNEL, c, HOPPER).tuning) for c in calls}) <= 5
 
 

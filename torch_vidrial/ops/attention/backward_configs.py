@@ -122,8 +122,3 @@ def heuristic(spec: Spec, gpu: Target) -> Tuning:
         for held_stages in (2, 1)
     )
     return next(tuning for tuning in itertools.chain(held, others) if valid(spec, tuning, gpu))
-
-
-def table_spec(spec: Spec) -> Spec:
-    """The Spec in the shipped table whose configs this one borrows."""
-    return variants.table_sized(spec)
