@@ -24,7 +24,7 @@ both_bands = pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
     ("size", "dtype", "causal"),
     [(size, torch.bfloat16, causal) for size in (64, 128, 256) for causal in (False, True)]
-    + [(64, torch.float16, True)],
+    + [(64, torch.float16, True), (128, torch.float16, False), (256, torch.float16, True)],
 )
 def test_usual_shapes(device, size, dtype, causal):
     check_sdpa_training(*qkv(device, rows=333, size=size, dtype=dtype), is_causal=causal)

@@ -11,6 +11,7 @@ from support import (
     check_sdpa_training,
     check_training,
     peak_bytes,
+    plain_attention,
     qkv,
     results_and_gradients,
 )
@@ -128,6 +129,16 @@ def test_a_finite_minus_infinity_gives_the_mean_of_the_values(device, dtype):
     upstream = torch.zeros_like(out).index_fill(2, torch.tensor(5, device=device), 1)
     assert torch.autograd.grad(out, v, upstream)[0].unique().tolist() == [1 / 256]
     check_training(q, k, v, mask=mask)
+
+
+def test_a_row_of_the_least_float16_only_shifts_its_scores(device):
+    inputs = dict(zip("qkv", qkv(device, rows=200, keys=256, dtype=torch.float16), strict=True))
+    mask = torch.zeros(200, 256, device=device, dtype=torch.float16)
+    mask[5] = mask[150:] = torch.finfo(mask.dtype).min
+    shifted = results_and_gradients(lambda **x: tv.attention(**x, mask=mask), inputs)
+    # The accuracy bound is no judge here: in float16, the plain formula rounds the scores away.
+    for name, exact in results_and_gradients(plain_attention, inputs, wide=True).items():
+        assert (shifted[name] - exact).norm() < 0.002 * exact.norm(), name
 
 
 @gpu

@@ -56,7 +56,7 @@ def test_a_sink_takes_a_row_of_finite_minus_infinities(device):
     assert not found["out"][:, :, 5].any()
 
 
-def draw(name, chance, shape, device):
+def draw(name, chance, shape, device, dtype=torch.bfloat16):
     def broadcast_randn():
         return torch.randn([chance.choice([1, n, n]) for n in shape], device=device)
 
@@ -64,7 +64,7 @@ def draw(name, chance, shape, device):
         "causal": lambda: {"causal": True},
         "window": lambda: {"window": (chance.randrange(300), chance.randrange(300))},
         "mask": lambda: {"mask": broadcast_randn() > chance.choice([-3, 0, 2])},
-        "bias": lambda: {"mask": broadcast_randn().bfloat16()},
+        "bias": lambda: {"mask": broadcast_randn().to(dtype)},
         "softcap": lambda: {"softcap": chance.choice([1.0, 20.0])},
         "sinks": lambda: {"sinks": 3 * torch.randn(shape[1], device=device)},
         "dropout": lambda: {"dropout_p": chance.choice([0.1, 0.5])},
@@ -89,7 +89,7 @@ def test_the_combinations_cover_every_pair():
     }
 
 
-def check_random_call(device, size, features, seed):
+def check_random_call(device, size, features, seed, dtype=torch.bfloat16):
     print("seed", seed)
     chance = random.Random(seed)
     torch.manual_seed(seed)
@@ -97,12 +97,13 @@ def check_random_call(device, size, features, seed):
     rows, keys = (
         chance.choice([chance.randint(20, 70), chance.randint(70, 600)]) for _ in range(2)
     )
-    inputs = qkv(device, batch, key_heads * group, rows, size, keys=keys, key_heads=key_heads)
+    heads = key_heads * group
+    inputs = qkv(device, batch, heads, rows, size, keys=keys, key_heads=key_heads, dtype=dtype)
     layouts = [name for name in LAYOUTS if not name.startswith(("one", "overlapping"))]
     inputs = [LAYOUTS[chance.choice(layouts)](x) for x in inputs]
     options = {"return_lse": chance.random() < 0.5}
     for name in features:
-        options |= draw(name, chance, (batch, key_heads * group, rows, keys), device)
+        options |= draw(name, chance, (batch, heads, rows, keys), device, dtype)
     check_training(*inputs, **options)
 
 
@@ -114,6 +115,12 @@ def test_random_shapes_strides_and_features(device, size, features):
     for seed in range(25 if device == "cuda" else 3):
         if (size, features, seed) != A_FEW_DOZEN_WEIGHTS:
             check_random_call(device, size, features, seed)
+
+
+@pytest.mark.parametrize(("size", "features"), COMBINATIONS[:2])
+def test_every_feature_in_float16(device, size, features):
+    for seed in range(8 if device == "cuda" else 3):
+        check_random_call(device, size, features, seed, torch.float16)
 
 
 @gpu
