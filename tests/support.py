@@ -1,6 +1,7 @@
 import functools
 import math
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -54,6 +55,13 @@ def qkv(
     keys, key_heads = rows if keys is None else keys, key_heads or heads
     shapes = (heads, rows, size), (key_heads, keys, size), (key_heads, keys, value_size or size)
     return [torch.randn(batch, *shape, device=device).to(dtype) for shape in shapes]
+
+
+def edge_lengths(longest, random_pairs):
+    """Counts of queries and keys around the edges of the tiles."""
+    edges = [1, 2, 63, 64, 65, 127, 128, 129, 191, 193, 257, 385, 513, 641, 897]
+    edges, choose = [n for n in edges if n <= longest], random.Random(0).choice
+    return [(n, n) for n in edges] + [(choose(edges), choose(edges)) for _ in range(random_pairs)]
 
 
 def math_sdpa(q, k, v, attn_mask=None, **options):

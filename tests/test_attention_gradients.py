@@ -1,7 +1,6 @@
 """The backward with no mask. Tests that take `device` hold the CPU reference to the same judge."""
 
 import math
-import random
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from support import (
     LAYOUTS,
     check_sdpa_training,
     check_training,
+    edge_lengths,
     kernels_launched,
     peak_bytes,
     qkv,
@@ -40,9 +40,7 @@ def test_head_sizes(device, size, value_size):
 
 @both_bands
 def test_lengths_around_every_tile_edge(device, causal):
-    edges = [1, 2, 63, 64, 65, 127, 128, 129, 191, 193, 257, 385, 513, 641]
-    choose = random.Random(0).choice
-    for rows, keys in [(n, n) for n in edges] + [(choose(edges), choose(edges)) for _ in range(20)]:
+    for rows, keys in edge_lengths(longest=641, random_pairs=20):
         check_sdpa_training(*qkv(device, 1, 2, rows, keys=keys), is_causal=causal)
 
 

@@ -1,11 +1,10 @@
 """The forward's results. Tests that take `device` hold the CPU reference to the same judge."""
 
 import math
-import random
 
 import pytest
 import torch
-from support import LAYOUTS, assert_attention, bottom_right, check_sdpa, qkv
+from support import LAYOUTS, assert_attention, bottom_right, check_sdpa, edge_lengths, qkv
 
 import torch_vidrial as tv
 from torch_vidrial.ops.attention.forward import forward
@@ -33,9 +32,7 @@ def test_head_sizes(device, size, value_size):
 
 @both_bands
 def test_lengths_around_every_tile_edge(device, causal):
-    edges = [1, 2, 63, 64, 65, 127, 128, 129, 191, 193, 257, 385, 513, 641, 897]
-    choose = random.Random(0).choice
-    for rows, keys in [(n, n) for n in edges] + [(choose(edges), choose(edges)) for _ in range(30)]:
+    for rows, keys in edge_lengths(longest=897, random_pairs=30):
         check_sdpa(*qkv(device, 1, 2, rows, keys=keys), is_causal=causal)
 
 

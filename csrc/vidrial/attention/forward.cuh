@@ -32,7 +32,7 @@ class ForwardConsumer {
   // The steps run on from one piece of work into the next, so the tensor cores never drain.
   VIDRIAL_FN void run() {
     Work work = next_work();
-    start_scores(work);
+    start_scores();
     finish_scores<0>(work);
     softmax.start(scores);
     keep_weights(work);
@@ -64,7 +64,7 @@ class ForwardConsumer {
   VIDRIAL_FN void advance(const Work& work, F&& weigh_scores) {
     turns.wait();
     if constexpr (Config::overlap) {
-      start_scores(work);
+      start_scores();
       start_values();
       turns.pass();
       finish_scores<1>(work);
@@ -74,7 +74,7 @@ class ForwardConsumer {
       // The weights are dead before the scores exist, which leaves registers for larger tiles.
       start_values();
       finish_values();
-      start_scores(work);
+      start_scores();
       turns.pass();
       finish_scores<0>(work);
       weigh_scores();
@@ -97,7 +97,7 @@ class ForwardConsumer {
     return work;
   }
 
-  VIDRIAL_FN void start_scores(const Work& work) {
+  VIDRIAL_FN void start_scores() {
     keys.wait();
     const auto key_tile = keys.tile().template first_cols<Config::head_size>();
     if constexpr (Config::queries_in_registers) {

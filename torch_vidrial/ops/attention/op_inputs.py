@@ -20,6 +20,10 @@ def as_autocast_would(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, 
     return q, k, v
 
 
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    return x[(None,) * (rank - x.dim())] if x.dim() < rank else x
+
+
 def mask_for_op(name: str, mask: Tensor, q: Tensor) -> Tensor:
     """With four dimensions, and a dtype that the kernels read."""
     checks.check_mask_type(name, mask, q)
@@ -29,7 +33,7 @@ def mask_for_op(name: str, mask: Tensor, q: Tensor) -> Tensor:
         finite = wide.detach().clamp(min=torch.finfo(torch.float32).min) + (wide - wide.detach())
         mask = finite.where(wide != -math.inf, wide)
         mask = mask.to(torch.promote_types(q.dtype, torch.float32))
-    return mask[(None,) * (4 - mask.dim())] if mask.dim() < 4 else mask
+    return with_rank(mask, 4)
 
 
 def seeds_for_op(q: Tensor, dropout_p: float) -> Tensor | None:

@@ -93,10 +93,8 @@ def _weights(
     keep = keep if options.left is None else keep & (position - key <= options.left)
     keep = keep if options.reach is None else keep & (key - position <= options.reach)
 
-    scores, capped = (
-        _grouped_product(q[:, :, block], k.mT) * scale_for(options.scale, head_size),
-        None,
-    )
+    scores = _grouped_product(q[:, :, block], k.mT) * scale_for(options.scale, head_size)
+    capped = None
     if options.softcap is not None:
         capped = torch.tanh(scores / options.softcap)
         scores = options.softcap * capped

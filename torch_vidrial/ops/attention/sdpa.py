@@ -44,9 +44,8 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         checks.check_mask("attn_mask", attn_mask, q, (*leading, rows, keys))
         if q.dim() > 4:
-            attn_mask = (
-                _with_rank(attn_mask, q.dim()).expand(*q.shape[:-3], -1, -1, -1).flatten(0, -4)
-            )
+            attn_mask = op_inputs.with_rank(attn_mask, q.dim())
+            attn_mask = attn_mask.expand(*q.shape[:-3], -1, -1, -1).flatten(0, -4)
         attn_mask = op_inputs.mask_for_op("attn_mask", attn_mask, q)
 
     q, k, v = (x.flatten(0, -4) for x in (q, k, v))
@@ -63,10 +62,6 @@ def _in_op_form(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
         and k_shape[1] == v_shape[1]
         and (enable_gqa or q_shape[1] == k_shape[1])
     )
-
-
-def _with_rank(x: Tensor, rank: int) -> Tensor:
-    return x[(None,) * (rank - x.dim())]
 
 
 def _is_top_left(bias: object, rows: int, keys: int) -> bool:
@@ -91,7 +86,7 @@ def _broadcast(
     if min(q.dim(), k.dim(), v.dim()) < 2:
         raise ValueError(f"query, key and value need two dimensions or more, but are {shapes}")
     rank = max(q.dim(), k.dim(), v.dim())
-    q, k, v = (_with_rank(x, max(rank, 4)) for x in (q, k, v))
+    q, k, v = (op_inputs.with_rank(x, max(rank, 4)) for x in (q, k, v))
 
     def common(dim: int, hint: str = "") -> int:
         sizes = [x.shape[dim] for x in (q, k, v) if x.shape[dim] != 1] or [1]
