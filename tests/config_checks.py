@@ -1,10 +1,11 @@
-"""Checks with no GPU that the forward's and the backward's configs share."""
+"""Checks that the kernels' tuning spaces and shipped tables share."""
 
 from support import HOPPER
 
+import torch_vidrial as tv
 from torch_vidrial import jit
 from torch_vidrial.ops.attention import backward_configs, forward_configs
-from torch_vidrial.tuning import selection
+from torch_vidrial.tuning import selection, space
 
 
 def planned(kernel, **case):
@@ -29,3 +30,28 @@ def assert_table_covers_its_cases(kernel):
         choice = selection.choose(kernel, call, HOPPER)
         assert choice.origin == "the shipped table", case
         assert choice.record.bucket == call.bucket() and choice.record.complete
+
+
+def covering(kernel, spec):
+    """Few valid configs, among which each field takes every value that it can."""
+    every = [t for t in space.every_tuning(kernel.tuning) if kernel.valid(spec, t, HOPPER)]
+    settings = {tuning: set(space.fields_of(tuning).items()) for tuning in every}
+    missing, chosen = set().union(*settings.values()), []
+    while missing:
+        chosen.append(max(every, key=lambda tuning: len(settings[tuning] & missing)))
+        missing -= settings[chosen[-1]]
+    return chosen
+
+
+def assert_every_setting_is_right(kernel, *inputs):
+    tunings = covering(kernel.definition, kernel.definition.plan(*inputs).spec)
+    assert tv.testing.check_configs(kernel, *inputs, tunings=tunings) > 1
+
+
+def assert_shipped_configs_are_right(kernel, *inputs, all_of_them=True):
+    """Else only the one that these inputs get."""
+    call = kernel.definition.plan(*inputs)
+    tunings = [selection.choose(kernel.definition, call, HOPPER).tuning]
+    if all_of_them:
+        tunings = selection.reachable(kernel.definition, call.spec, HOPPER)
+    assert tv.testing.check_configs(kernel, *inputs, tunings=tunings) >= 1

@@ -12,12 +12,32 @@ from torch_vidrial import fallback, jit
 pytest.register_assert_rewrite("config_checks")
 
 
+def pytest_addoption(parser):
+    help_text = "on a GPU, check every shipped config at head sizes 96 and 192 too"
+    parser.addoption("--every-config", action="store_true", help=help_text)
+
+
 def pytest_configure(config):
     os.environ["TORCH_VIDRIAL_STRICT"] = "1"
     torch.set_num_threads(1)  # pytest-xdist has the cores
     if "TORCH_VIDRIAL_CACHE" not in os.environ:  # workers inherit it, and so share their kernels
         cache = os.environ["TORCH_VIDRIAL_CACHE"] = tempfile.mkdtemp(prefix="vidrial-tests-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Each worker starts with an equal stretch of the tests, so the slow ones go at their heads."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    rest = [item for item in items if not item.get_closest_marker("slow")]
+    left, items[:] = len(items), []
+    for worker in range(workers):
+        own, count = slow[worker::workers], left // (workers - worker)
+        own += [rest.pop(0) for _ in range(min(count - len(own), len(rest)))]
+        items += own
+        left -= len(own)
+    items += rest
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +52,12 @@ def _prepared(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def exhaustive(request, size):
+    """Other tests compile most configs of the usual head sizes anyway."""
+    return size in (64, 128, 256) or request.config.getoption("--every-config")
 
 
 @pytest.fixture

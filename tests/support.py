@@ -1,4 +1,6 @@
+import contextlib
 import functools
+import gc
 import math
 import os
 import random
@@ -13,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import torch_vidrial as tv
 from torch_vidrial import jit
 from torch_vidrial.ops.attention import dropout
+from torch_vidrial.tuning.call import tensors_in
 
 ROOT = Path(__file__).resolve().parent.parent
 KERNELS = ROOT / "tests/kernels"
@@ -96,8 +99,37 @@ def kernels_launched(run):
     return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
 
 
+def captured(run):
+    """A function that replays `run` and returns its result. On the CPU, that is `run` itself."""
+    if not torch.cuda.is_available() or not tensors_in(run())[0].is_cuda:
+        return run
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = run()
+
+    def replay():
+        for x in tensors_in(result):
+            x.detach().fill_(math.nan)
+        graph.replay()
+        return result
+
+    return replay
+
+
+@contextlib.contextmanager
+def never_synchronising():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def peak_bytes(run):
     """As requested: the allocator may hand out larger blocks."""
+    # Autograd's thread may hold its last results until it gets other work.
+    torch.ones(1, device="cuda", requires_grad=True).sum().backward()
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     run()
@@ -115,7 +147,7 @@ def visible(q, k, causal=False, window=None):
 
 def plain_attention(
     q, k, v, *, causal=False, window=None, mask=None, scale=None, softcap=None, sinks=None,
-    dropout_p=0.0, return_lse=False,
+    dropout_p=0.0, return_lse=False, seeds=None,
 ):  # fmt: skip
     """`tv.attention` as the textbook has it, all in the inputs' dtype."""
     (_, heads, rows, size), keys = q.shape, k.shape[2]
@@ -135,7 +167,8 @@ def plain_attention(
     weights = scores.softmax(-1)[..., :-1].masked_fill(empty, 0).to(q.dtype)
     if dropout_p:
         row, key = (torch.arange(n, device=q.device) for n in (rows, keys))
-        stays = dropout.stays(dropout.draw_seeds(q), heads, row[:, None], key, dropout_p)
+        seeds = dropout.draw_seeds(q) if seeds is None else seeds
+        stays = dropout.stays(seeds, heads, row[:, None], key, dropout_p)
         weights = weights * stays / (1 - dropout_p)
     lse = scores.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
     return (weights @ v, lse) if return_lse else weights @ v

@@ -51,7 +51,7 @@ def test_opcheck_on_every_op(device, extras):
         if extras
         else (*[None] * 5, 0.0, None)
     )
-    options = (True, False, None, *rest)
+    options = (True, False, None, *rest, *[None] * 5)
     calls = {torch.ops.vidrial.attention.default: (q, k, v, *options[:3], extras, *rest)}
 
     q, k, v, *options = (x.detach() if torch.is_tensor(x) else x for x in (q, k, v, *options))

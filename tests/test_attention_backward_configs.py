@@ -1,21 +1,20 @@
 """The backward's tuning space and shipped table, and the configs of the variants."""
 
-import dataclasses
 import itertools
 
 import pytest
 import torch
 from config_checks import (
     assert_choice_compiles_cleanly,
+    assert_every_setting_is_right,
+    assert_shipped_configs_are_right,
     assert_table_covers_its_cases,
 )
 from support import HOPPER
 
-import torch_vidrial as tv
 from torch_vidrial.ops.attention import backward_configs, forward_configs, variants
 from torch_vidrial.ops.attention.backward import gradient_pass
 from torch_vidrial.ops.attention.forward import forward
-from torch_vidrial.tuning import selection
 
 KERNEL = gradient_pass.definition
 RAGGED = {"batch": 5, "heads": 14, "key_heads": 7, "length": 530, "keys": 461}
@@ -69,22 +68,18 @@ def test_every_spec_has_a_valid_config():
 
 @pytest.mark.gpu
 @table_specs
-def test_shipped_configs_are_right(size, of):
+def test_shipped_configs_are_right(size, of, exhaustive):
     for causal in (False, True):
         inputs = KERNEL.example_inputs(
             "cuda", RAGGED | {"head_size": size, "of": of, "causal": causal}
         )
-        tunings = selection.reachable(KERNEL, KERNEL.plan(*inputs).spec, HOPPER)
-        assert tv.testing.check_configs(gradient_pass, *inputs, tunings=tunings) >= 1
+        assert_shipped_configs_are_right(gradient_pass, *inputs, all_of_them=exhaustive)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("field", dataclasses.fields(backward_configs.Tuning), ids=lambda f: f.name)
-def test_changing_one_field_gives_another_right_kernel(field):
-    """With a mask, whose blocks most of the tiles straddle."""
+def test_every_setting_gives_a_right_kernel():
+    """With lengths, and a mask whose blocks most of the tiles straddle."""
     case = RAGGED | {"head_size": 64, "of": "kv", "mask": "documents", "length": 900, "keys": 830}
-    inputs, base = KERNEL.example_inputs("cuda", case), backward_configs.Tuning(tile=48)
-    tunings = [dataclasses.replace(base, **{field.name: v}) for v in field.metadata["choices"]]
-    spec = KERNEL.plan(*inputs).spec
-    tunings = [t for t in tunings if t != base and backward_configs.valid(spec, t, HOPPER)]
-    assert tv.testing.check_configs(gradient_pass, *inputs, tunings=tunings) >= 1
+    assert_every_setting_is_right(
+        gradient_pass, *KERNEL.example_inputs("cuda", case | {"padded": True})
+    )

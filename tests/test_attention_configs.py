@@ -1,6 +1,5 @@
 """The forward's tuning space and its shipped table."""
 
-import dataclasses
 import random
 
 import pytest
@@ -8,15 +7,16 @@ import torch
 from config_checks import (
     assert_choice_compiles_cleanly,
     assert_compiles_cleanly,
+    assert_every_setting_is_right,
+    assert_shipped_configs_are_right,
     assert_table_covers_its_cases,
     planned,
 )
 from support import HOPPER, qkv
 
-import torch_vidrial as tv
 from torch_vidrial.ops.attention import forward_configs, variants
 from torch_vidrial.ops.attention.forward import forward
-from torch_vidrial.tuning import selection, space
+from torch_vidrial.tuning import selection
 
 KERNEL = forward.definition
 table_specs = pytest.mark.parametrize(
@@ -61,24 +61,18 @@ def test_a_hundred_lengths_need_a_handful_of_kernels():
     assert len({(c.spec, selection.choose(KERNEL, c, HOPPER).tuning) for c in calls}) <= 5
 
 
-def ragged_inputs(size, causal):
-    return *qkv("cuda", 5, 14, 530, size, keys=461, key_heads=7), causal, False, None, True
-
-
 @pytest.mark.gpu
 @table_specs
-def test_shipped_configs_are_right(size, causal):
-    inputs = ragged_inputs(size, causal)
-    tunings = selection.reachable(KERNEL, KERNEL.plan(*inputs).spec, HOPPER)
-    assert tv.testing.check_configs(forward, *inputs, tunings=tunings) >= 1
+def test_shipped_configs_are_right(size, causal, exhaustive):
+    inputs = qkv("cuda", 5, 14, 530, size, keys=461, key_heads=7)
+    assert_shipped_configs_are_right(
+        forward, *inputs, causal, False, None, True, all_of_them=exhaustive
+    )
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "field", dataclasses.fields(forward_configs.Tuning), ids=lambda field: field.name
-)
-def test_changing_one_field_gives_another_right_kernel(field):
-    base = forward_configs.Tuning(key_tile=64)
-    tunings = [dataclasses.replace(base, **{field.name: v}) for v in field.metadata["choices"]]
-    assert {space.differences(tuning, base) for tuning in tunings} == {0, 1}
-    assert tv.testing.check_configs(forward, *ragged_inputs(64, True), tunings=tunings) > 1
+def test_every_setting_gives_a_right_kernel():
+    shape = {"batch": 5, "heads": 14, "key_heads": 7, "length": 530, "keys": 461, "head_size": 64}
+    assert_every_setting_is_right(
+        forward, *KERNEL.example_inputs("cuda", shape | {"causal": True, "padded": True})
+    )

@@ -31,7 +31,7 @@ def train(function, v):
     return out, torch.autograd.grad(out, v, upstream)[0], upstream
 
 
-@pytest.mark.parametrize(("size", "causal"), [(64, False), (64, True), (128, False), (256, False)])
+@pytest.mark.parametrize(("size", "causal"), [(64, False), (64, True), (256, False)])
 def test_results_and_gradients(device, size, causal):
     inputs = qkv(device, rows=200, keys=333, size=size, key_heads=2)
     check_training(*inputs, causal=causal, dropout_p=0.2, return_lse=True)

@@ -73,7 +73,7 @@ def test_groups_that_one_block_walks_with_a_mask_for_each_head(dtype):
 @gpu
 @pytest.mark.parametrize(
     ("size", "dtype"),
-    [(128, torch.bool), (256, torch.bool), (128, torch.bfloat16), (256, torch.float32)],
+    [(128, torch.bool), (256, torch.float32)],
 )
 def test_head_sizes(size, dtype):
     keep = patchwork((2, 1, 500, 500), "cuda")

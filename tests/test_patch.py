@@ -154,10 +154,10 @@ def test_the_fallback_does_not_come_back_to_us(device, lenient):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-def test_nested_tensors_run_on_pytorch():
+def test_jagged_tensors_come_to_us():
     parts = [torch.randn(length, HEADS, 64) for length in (3, 5)]
     x = torch.nested.nested_tensor(parts, layout=torch.jagged).transpose(1, 2)
-    with tv.patch_sdpa(), expect_our_op(False):
+    with tv.patch_sdpa(), expect_our_op():
         out = F.scaled_dot_product_attention(x, x, x)
     torch.testing.assert_close(out.values(), F.scaled_dot_product_attention(x, x, x).values())
 

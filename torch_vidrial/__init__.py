@@ -4,7 +4,7 @@ from torch_vidrial import testing
 from torch_vidrial.fallback import FallbackError, FallbackWarning
 from torch_vidrial.integrations.patch import patch_sdpa
 from torch_vidrial.jit import CompileError, Target
-from torch_vidrial.ops.attention.api import attention
+from torch_vidrial.ops.attention.api import attention, varlen_attention
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
 from torch_vidrial.tuning.autotune import TuningWarning, autotune
 from torch_vidrial.tuning.call import Call
@@ -30,4 +30,5 @@ __all__ = [
     "patch_sdpa",
     "scaled_dot_product_attention",
     "testing",
+    "varlen_attention",
 ]

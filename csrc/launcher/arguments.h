@@ -17,16 +17,18 @@ namespace vidrial::launcher {
 
 namespace py = pybind11;
 
-enum class Kind { global, tma, integer, real, boolean };
+enum class Kind { global, integers, tma, ragged_tma, integer, real, boolean };
 
 struct Parameter {
   std::string label;  // for error messages
   Kind kind;
   int offset;
   py::object dtype;
+  py::object narrow_dtype;  // the one with half the bytes that `integers` also take
   int item_bytes, rank, vector, box_rows, box_cols, swizzle_bytes;
 
-  bool is_tensor() const { return kind == Kind::global || kind == Kind::tma; }
+  bool has_map() const { return kind == Kind::tma || kind == Kind::ragged_tma; }
+  bool is_tensor() const { return kind == Kind::global || kind == Kind::integers || has_map(); }
 };
 
 struct TensorNames {
@@ -46,10 +48,12 @@ inline std::string text_of(py::handle object) { return py::str(object); }
 inline abi::Tensor read_tensor(const Parameter& parameter, py::handle tensor, int device) {
   static const TensorNames names;
   abi::Tensor raw{};
-  if (tensor.is_none() && parameter.kind == Kind::global) return raw;
+  if (tensor.is_none() && !parameter.has_map()) return raw;
 
   const py::object dtype = py::getattr(tensor, names.dtype, py::none());
-  if (!dtype.is(parameter.dtype)) {
+  const bool narrow = parameter.kind == Kind::integers && dtype.is(parameter.narrow_dtype);
+  raw.item_bytes = parameter.item_bytes / (narrow ? 2 : 1);
+  if (!narrow && !dtype.is(parameter.dtype)) {
     throw py::type_error(parameter.label + " must be a tensor of " + text_of(parameter.dtype) +
                          ", not " + text_of(dtype.is_none() ? py::type::of(tensor) : dtype));
   }
@@ -86,7 +90,7 @@ inline bool rows_are_aligned(const Parameter& parameter, const abi::Tensor& raw,
 // Whether the kernel can use the tensor where it lies. If not, an aligned copy will do.
 inline bool fits(const Parameter& parameter, const abi::Tensor& raw) {
   const bool empty = std::count(raw.shape, raw.shape + parameter.rank, 0) > 0;
-  if (parameter.kind == Kind::tma) {
+  if (parameter.has_map()) {
     if (empty) throw py::value_error(parameter.label + " is empty: TMA needs data");
     return rows_are_aligned(parameter, raw, 16);
   }
@@ -110,6 +114,11 @@ inline void write_tma(const Parameter& parameter, const abi::Tensor& raw, abi::T
   }
   box[0] = parameter.box_cols;
   box[1] = parameter.box_rows;
+  if (parameter.kind == Kind::ragged_tma) {
+    sizes[1] = parameter.box_rows, sizes[2] = sizes[3] = 1ull << abi::ragged_bits, sizes[4] = 1;
+    strides[2] = 1ull << abi::ragged_low_shift, strides[3] = 1ull << abi::ragged_high_shift;
+    strides[4] = 0;
+  }
 
   // Copies only move bits, so any type of the right width will do.
   const CUtensorMapDataType type = parameter.item_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
@@ -120,13 +129,18 @@ inline void write_tma(const Parameter& parameter, const abi::Tensor& raw, abi::T
                                      : parameter.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : parameter.swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                                      : CU_TENSOR_MAP_SWIZZLE_NONE;
+  // A tile comes as panels of 128 bytes. Fetching two at once speeds up a cache that is read once.
+  const bool wide =
+      parameter.kind == Kind::ragged_tma && sizes[0] * parameter.item_bytes % 256 == 0;
+  const auto promotion =
+      wide ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const Driver& driver = Driver::get();
-  driver.check(driver.cuTensorMapEncodeTiled(
-                   reinterpret_cast<CUtensorMap*>(tma.map), type, abi::max_rank, raw.data, sizes,
-                   strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+  driver.check(driver.cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(tma.map), type,
+                                             abi::max_rank, raw.data, sizes, strides + 1, box,
+                                             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                             promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
                "make a tensor map for", parameter.label);
-  std::memcpy(tma.shape, raw.shape, sizeof(raw.shape));
+  tma.tensor = raw;
 }
 
 template <class T>

@@ -20,7 +20,7 @@ namespace vidrial::launcher {
   X(cuGetErrorString)               \
   X(cuKernelGetFunction)            \
   X(cuKernelSetAttribute)           \
-  X(cuLaunchKernel)                 \
+  X(cuLaunchKernelEx)               \
   X(cuLibraryGetKernel)             \
   X(cuLibraryLoadData)              \
   X(cuTensorMapEncodeTiled)         \

@@ -14,12 +14,13 @@ constexpr int max_argument_bytes = 4096;
 
 class Kernel {
  public:
-  Kernel(std::string name, std::string cubin, int threads, int shared_bytes, int argument_bytes,
-         std::vector<Parameter> parameters)
+  Kernel(std::string name, std::string cubin, int threads, bool starts_early, int shared_bytes,
+         int argument_bytes, std::vector<Parameter> parameters)
       : name(std::move(name)),
         cubin(std::move(cubin)),
         threads(threads),
         shared_bytes(shared_bytes),
+        starts_early(starts_early),
         parameters(std::move(parameters)) {
     if (argument_bytes > max_argument_bytes) throw py::value_error(this->name + " takes over 4 KB");
   }
@@ -47,7 +48,7 @@ class Kernel {
 
     const DeviceGuard guard(device);
     for (const Parameter& parameter : parameters) {
-      if (parameter.kind != Kind::tma) continue;
+      if (!parameter.has_map()) continue;
       abi::Tensor raw;
       std::memcpy(&raw, packed + parameter.offset, sizeof(raw));
       write_tma(parameter, raw, *reinterpret_cast<abi::TmaTensor*>(packed + parameter.offset));
@@ -55,11 +56,14 @@ class Kernel {
     const Driver& driver = Driver::get();
     const CUfunction function = function_on(guard.device);
     void* pointers[] = {packed};
+    CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+    early.value.programmaticStreamSerializationAllowed = 1;
+    CUlaunchConfig config{
+        grid[0], grid[1], grid[2], unsigned(threads), 1, 1, unsigned(shared_bytes)};
+    config.hStream = reinterpret_cast<CUstream>(stream);
+    if (starts_early) config.attrs = &early, config.numAttrs = 1;
     py::gil_scoped_release release;  // a launch blocks when the stream's queue is full
-    driver.check(
-        driver.cuLaunchKernel(function, grid[0], grid[1], grid[2], threads, 1, 1, shared_bytes,
-                              reinterpret_cast<CUstream>(stream), pointers, nullptr),
-        "launch", name);
+    driver.check(driver.cuLaunchKernelEx(&config, function, pointers, nullptr), "launch", name);
     return {};
   }
 
@@ -88,6 +92,7 @@ class Kernel {
 
   const std::string name, cubin;
   const int threads, shared_bytes;
+  const bool starts_early;
   const std::vector<Parameter> parameters;
   std::map<CUdevice, CUkernel> loaded;
 };
@@ -102,18 +107,21 @@ PYBIND11_MODULE(_launcher, module) {
 
   py::enum_<Kind>(module, "Kind")
       .value("GLOBAL", Kind::global)
+      .value("INTEGERS", Kind::integers)
       .value("TMA", Kind::tma)
+      .value("RAGGED_TMA", Kind::ragged_tma)
       .value("INTEGER", Kind::integer)
       .value("REAL", Kind::real)
       .value("BOOLEAN", Kind::boolean);
 
   py::class_<Parameter>(module, "Parameter")
-      .def(py::init<std::string, Kind, int, py::object, int, int, int, int, int, int>(), "label"_a,
-           "kind"_a, "offset"_a, "dtype"_a, "item_bytes"_a, "rank"_a, "vector"_a, "box_rows"_a,
-           "box_cols"_a, "swizzle_bytes"_a);
+      .def(py::init<std::string, Kind, int, py::object, py::object, int, int, int, int, int, int>(),
+           "label"_a, "kind"_a, "offset"_a, "dtype"_a, "narrow_dtype"_a, "item_bytes"_a, "rank"_a,
+           "vector"_a, "box_rows"_a, "box_cols"_a, "swizzle_bytes"_a);
 
   py::class_<Kernel>(module, "Kernel")
-      .def(py::init<std::string, std::string, int, int, int, std::vector<Parameter>>(), "name"_a,
-           "cubin"_a, "threads"_a, "shared_bytes"_a, "argument_bytes"_a, "parameters"_a)
+      .def(py::init<std::string, std::string, int, bool, int, int, std::vector<Parameter>>(),
+           "name"_a, "cubin"_a, "threads"_a, "starts_early"_a, "shared_bytes"_a, "argument_bytes"_a,
+           "parameters"_a)
       .def("launch", &Kernel::launch);
 }

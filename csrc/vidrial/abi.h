@@ -8,12 +8,17 @@ inline constexpr int max_rank = 5;
 struct Tensor {
   void* data;  // null for an argument that is None
   int shape[max_rank];
+  int item_bytes;
   long long stride[max_rank];  // in elements
 };
 
 struct alignas(64) TmaTensor {
   unsigned char map[128];  // a CUtensorMap
-  int shape[max_rank];
+  Tensor tensor;
 };
+
+// The map of a RaggedTma has four dimensions: the columns, the rows of one box, and two that add
+// the low and the high bits of a 64-bit byte offset to the address.
+inline constexpr int ragged_low_shift = 4, ragged_high_shift = 34, ragged_bits = 30;
 
 }  // namespace vidrial::abi

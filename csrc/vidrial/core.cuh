@@ -2,8 +2,10 @@
 #pragma once
 
 #include <vidrial/core/copy.cuh>
+#include <vidrial/core/counter.cuh>
 #include <vidrial/core/facts.cuh>
 #include <vidrial/core/gemm.cuh>
+#include <vidrial/core/live_schedule.cuh>
 #include <vidrial/core/output.cuh>
 #include <vidrial/core/parts.cuh>
 #include <vidrial/core/pipeline.cuh>

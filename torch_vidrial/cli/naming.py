@@ -15,8 +15,10 @@ import torch
 
 from torch_vidrial import jit
 from torch_vidrial.ops.attention.backward import gradient_pass
+from torch_vidrial.ops.attention.decode import decode
 from torch_vidrial.ops.attention.deltas import with_deltas
 from torch_vidrial.ops.attention.forward import forward
+from torch_vidrial.ops.attention.key_mask import pack
 from torch_vidrial.ops.attention.mask_summary import summarize
 from torch_vidrial.tuning import space
 from torch_vidrial.tuning.call import Call
@@ -26,7 +28,9 @@ from torch_vidrial.tuning.kernel import Kernel
 BUILT_IN = {
     "attention": forward,
     "attention_backward": gradient_pass,
+    "attention_decode": decode,
     "attention_deltas": with_deltas,
+    "attention_key_mask": pack,
     "attention_mask_summary": summarize,
 }
 

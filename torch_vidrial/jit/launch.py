@@ -14,7 +14,12 @@ _NUMBER_KINDS = {
     "float32": _launcher.Kind.REAL,
     "float64": _launcher.Kind.REAL,
 }
-_TENSOR_KINDS = {"global": _launcher.Kind.GLOBAL, "tma": _launcher.Kind.TMA}
+_TENSOR_KINDS = {
+    "global": _launcher.Kind.GLOBAL,
+    "integers": _launcher.Kind.INTEGERS,
+    "tma": _launcher.Kind.TMA,
+    "ragged tma": _launcher.Kind.RAGGED_TMA,
+}
 
 
 def _parameter(label: str, facts: dict[str, Any]) -> _launcher.Parameter:
@@ -27,7 +32,8 @@ def _parameter(label: str, facts: dict[str, Any]) -> _launcher.Parameter:
         kind,
         facts["offset"],
         dtype,
-        dtype.itemsize,
+        narrow_dtype=torch.int32,
+        item_bytes=dtype.itemsize,
         rank=facts.get("rank", 0),
         vector=facts.get("vector", 1),
         box_rows=facts.get("box_rows", 0),
@@ -59,6 +65,7 @@ class Launcher:
             binary.name,
             binary.cubin,
             facts["threads"],
+            facts["starts_early"],
             facts["shared_bytes"],
             facts["argument_bytes"],
             [

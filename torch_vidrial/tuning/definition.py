@@ -33,6 +33,7 @@ class Definition:
     backward: Callable[..., Any] | None = None
     setup_context: Callable[..., None] | None = None
     fallback: Callable[..., Any] | None = None
+    instead: Callable[..., Any] | None = None
     scaled_by: Sequence[str] | None = None
     checked_results: int | None = None
     example: Callable[..., tuple[Any, ...]] | None = None

@@ -83,8 +83,11 @@ class Kernel:
         return run(*self.definition.with_defaults(inputs))
 
     def _run(self, *inputs: Any) -> Any:
-        call = self.definition.plan(*inputs)
         first = inputs[0] if isinstance(inputs[0], torch.Tensor) else tensors_in(inputs)[0]
+        other = self.definition.instead
+        if other and first.is_cuda and (result := other(*inputs)) is not None:
+            return result
+        call = self.definition.plan(*inputs)
         if not first.is_cuda:
             self._fill(call, self.definition.reference(*self.definition.with_defaults(inputs)))
         elif reason := call.unsupported or self.device_gap(device := first.get_device()):

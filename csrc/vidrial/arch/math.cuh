@@ -18,6 +18,7 @@ inline constexpr bool is_half =
     cuda::std::is_same_v<T, bfloat16> || cuda::std::is_same_v<T, float16>;
 
 inline constexpr float infinity = cuda::std::numeric_limits<float>::infinity();
+inline constexpr float not_a_number = cuda::std::numeric_limits<float>::quiet_NaN();
 
 // One instruction. Results under 2^-126 become zero.
 VIDRIAL_FN float fast_exp2(float x) {
@@ -27,6 +28,12 @@ VIDRIAL_FN float fast_exp2(float x) {
 }
 
 namespace arch {
+
+VIDRIAL_FN float approximate_sqrt(float x) {
+  float result;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
 
 VIDRIAL_FN float approximate_tanh(float x) {
   float result;

@@ -46,6 +46,23 @@ VIDRIAL_FN void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// Waits too, and says whether any thread's condition holds.
+VIDRIAL_FN bool named_barrier_any(int id, int threads, bool condition) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(id), "r"(threads), "r"(int(condition))
+      : "memory");
+  return any;
+}
+
+// A kernel that `starts_early` calls it before it touches global memory. The next such kernel may
+// then start too, and come this far.
+VIDRIAL_FN void wait_for_earlier_kernels() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
 template <int Registers>
 VIDRIAL_FN void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));

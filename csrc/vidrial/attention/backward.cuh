@@ -34,6 +34,7 @@ class BackwardConsumer {
   // the steps run on from one piece of work into the next.
   VIDRIAL_FN void run() {
     Work work = next_work();
+    if (Config::ragged && !work) return;
     start_scores();
     start_weight_gradients();
     differentiate(work);
@@ -76,10 +77,15 @@ class BackwardConsumer {
     return view.template first_cols<Side::size>();
   }
 
+  template <class W>
+  VIDRIAL_FN auto rows_in(const W& work) const {
+    return scoring.variants.sequences.rows(work);
+  }
+
   VIDRIAL_FN Work next_work() {
     held.wait();
     const Work work = held.note().read();
-    if (work) statistics.begin(work), scoring.dropout.begin(work);
+    if (work) statistics.begin(work, rows_in(held.note())), scoring.begin(held.note());
     if constexpr (Config::held_in_registers) {
       load(held_scored, unpadded<Scored>(held.tile()->scored()));
       if constexpr (L::sums_scored) load(held_valued, unpadded<Valued>(held.tile()->valued()));
@@ -134,7 +140,8 @@ class BackwardConsumer {
       scores[e] = stays ? scores[e] : 0;
     });
     if constexpr (Config::of_bias) {
-      add_to(results.bias.matrix(work.batch, work.head).from(work.row, step.col()), gradients);
+      const auto bias = results.bias.matrix(work.batch, work.head);
+      add_to(rows_of(bias, rows_in(work)).from(work.row, step.col()), gradients);
       __syncwarp();
     }
     if constexpr (L::sums_scored) scoring.cap.chain(gradients, capped);
@@ -164,15 +171,17 @@ class BackwardConsumer {
   }
 
   VIDRIAL_FN void write(const Work& work) {
+    const int corner[] = {work.batch, work.head, work.row, 0};
+    const auto rows = rows_in(work);
     Scored::Writer::wait(), Valued::Writer::wait();
     if constexpr (L::sums_scored) {
       scale_rows(scored_sum, PerRow<float, P>(results.scale));
-      Scored::Writer::write(results.scored, work.batch, work.head, work.row, scored_sum,
+      Scored::Writer::write(rows_of(results.scored, rows), corner, scored_sum,
                             shared.scored_output(), warpgroup);
     }
     if constexpr (L::sums_valued) {
       scale_rows(valued_sum, PerRow<float, P>(scoring.dropout.rescale()));
-      Valued::Writer::write(results.valued, work.batch, work.head, work.row, valued_sum,
+      Valued::Writer::write(rows_of(results.valued, rows), corner, valued_sum,
                             shared.valued_output(), warpgroup);
     }
     __syncwarp();  // or the compiler takes the main loop for divergent, and slows it
@@ -207,7 +216,7 @@ struct Backward : BackwardLayouts<Config> {
   static constexpr int threads = L::Team::threads;
 
   // The gradients have `heads` heads. Each sums over the query heads that it spans, which must
-  // share a key head. The parameters from `kinds` to `rescale` are those of Variants.
+  // share a key head.
   static VIDRIAL_FN void run(typename L::Shared& shared, const typename Scored::Held& held_scored,
                              const typename Valued::Held& held_valued,
                              const typename Scored::Streamed& scored,
@@ -215,10 +224,8 @@ struct Backward : BackwardLayouts<Config> {
                              const typename L::Statistics::Tensor& statistics,
                              const typename Scored::Writer::Tensor& d_scored,
                              const typename Valued::Writer::Tensor& d_valued,
-                             const Global<float, 4, 2>& d_bias, const BlockKinds& kinds,
-                             const typename L::Mask::Tensor& mask, const Seeds& seeds, int lower,
-                             int upper, float cap_scale, float bias_scale, float exponent_scale,
-                             int threshold, float rescale, int heads, float gradient_scale) {
+                             const Global<float, 4, 2>& d_bias, int heads, float gradient_scale,
+                             const typename L::Policies& policies) {
     if (threadIdx.x == 0) {
       held_scored.prefetch_map(), held_valued.prefetch_map();
       scored.prefetch_map(), valued.prefetch_map();
@@ -227,27 +234,48 @@ struct Backward : BackwardLayouts<Config> {
       shared.valued().init(L::Team::consumer_warps);
       shared.mask().init(L::Team::consumer_warps);
       shared.statistics().init(L::Team::consumer_warps);
+      shared.jobs().init(1 + L::statistics_apart);
     }
     __syncthreads();
 
     const typename L::Inputs inputs{held_scored, held_valued, scored, valued, statistics};
     const typename L::Results results{d_scored, d_valued, d_bias, gradient_scale};
-    const typename L::Policies policies{{scored.size(2), lower, upper},
-                                        kinds,
-                                        mask,
-                                        seeds,
-                                        cap_scale,
-                                        bias_scale,
-                                        exponent_scale,
-                                        threshold,
-                                        rescale};
     L::Team::split([&] { produce(shared, inputs, heads, policies); },
                    [&](int warpgroup) {
                      BackwardConsumer<Config>(shared, warpgroup, inputs, results, policies).run();
+                   },
+                   [&](int spare) {
+                     if constexpr (Config::ragged)
+                       assist(spare, shared, inputs, results, heads, policies);
                    });
   }
 
  private:
+  using Assignment = typename L::Policies::Assignment;
+
+  // Calls f(job, step, whether it is the job's first) for all the steps of this block.
+  template <class F>
+  static VIDRIAL_FN void for_each_step(typename L::Shared& shared, const typename L::Inputs& in,
+                                       unsigned heads, const typename L::Policies& policies,
+                                       F&& f) {
+    const int span = L::rows_are_keys ? in.scored.size(1) / heads : 1;
+    typename L::Policies::Schedule schedule(shared.jobs(), policies.sequences, heads);
+    while (const Assignment job = schedule.next()) {
+      bool first = true;
+      for (int member = 0; member < span; ++member) {
+        Assignment block = job;
+        block.head = job.head * span + member;
+        auto walk = policies.walk(block);
+        for (bool last = false; !last; first = false) {
+          const Step step = walk.next();
+          if (member == span - 1 && step.last()) schedule.ask_for_next();
+          f(job, step.of_head(block.head, member == span - 1), first);
+          last = step.last();
+        }
+      }
+    }
+  }
+
   static VIDRIAL_FN void produce(typename L::Shared& shared, const typename L::Inputs& in,
                                  unsigned heads, const typename L::Policies& policies) {
     RingWriter held(shared.held());
@@ -255,44 +283,58 @@ struct Backward : BackwardLayouts<Config> {
     RingWriter valued(shared.valued());
     typename L::Mask::Loader mask(shared.mask(), policies.mask);
     typename L::Statistics::Loader statistics(shared.statistics(), in.statistics);
-    const int rows = in.held_scored.size(2), tiles = ceil_div(rows, L::row_tile);
-    const int span = L::rows_are_keys ? in.scored.size(1) / heads : 1;
     const unsigned heads_per_key_head =
         heads / (L::rows_are_keys ? in.held_scored.size(1) : in.scored.size(1));
-    typename L::Schedule schedule(in.scored.size(0) * heads, tiles, blockIdx.x, gridDim.x);
+    int key_head = 0;
 
-    while (const Job job = schedule.next()) {
-      const int batch = job.problem / heads, head = job.problem % heads;
-      const int key_head = head / heads_per_key_head;
-      // Schedules take late tiles for the dear ones, but under a causal band those are early keys.
-      const int first_row = (L::rows_are_keys ? tiles - 1 - job.tile : job.tile) * L::row_tile;
-      const auto push_held = [&](int row) {
-        const int corner[] = {batch, L::rows_are_keys ? key_head : head, row, 0};
-        held.push(sizeof(typename L::HeldTiles), {batch, head, row},
-                  [&](auto& tiles, arch::Barrier& done) {
-                    in.held_scored.load(tiles.scored(), corner, done);
-                    if constexpr (L::sums_scored) in.held_valued.load(tiles.valued(), corner, done);
-                  });
-      };
+    const auto push_held = [&](const Assignment& work) {
+      const int corner[] = {work.batch, L::rows_are_keys ? key_head : work.head, work.row, 0};
+      const auto rows = policies.sequences.rows(work);
+      held.push(sizeof(typename L::HeldTiles), work, [&](auto& tiles, arch::Barrier& done) {
+        rows_of(in.held_scored, rows).load(tiles.scored(), corner, done);
+        if constexpr (L::sums_scored)
+          rows_of(in.held_valued, rows).load(tiles.valued(), corner, done);
+      });
+    };
 
-      bool first = true;
-      for (int member = 0; member < span; ++member) {
-        const Work block{batch, head * span + member, first_row};
-        auto walk = policies.walk(block, rows);
-        for (bool last = false; !last; first = false) {
-          const Step next = walk.next(), step = next.of_head(block.head, member == span - 1);
-          const int corner[] = {batch, L::rows_are_keys ? block.head : key_head, step.col(), 0};
-          scored.push(in.scored, corner, step);
-          statistics.push(block, step);
-          mask.push(block, step);
-          valued.push(in.valued, corner);
-          // The held tiles follow, because their stage is the last to come free.
-          for (int row = 0; first && row < L::row_tile; row += mma_rows) push_held(first_row + row);
-          last = next.last();
-        }
-      }
-    }
+    for_each_step(shared, in, heads, policies, [&](const Assignment& job, Step step, bool first) {
+      if (first) key_head = job.head / heads_per_key_head;
+      const int corner[] = {job.batch, L::rows_are_keys ? step.head : key_head, step.col(), 0};
+      const auto cols = policies.sequences.cols(job);
+      scored.push(rows_of(in.scored, cols), corner, step);
+      if constexpr (!L::statistics_apart) statistics.push(job, step, cols);
+      mask.push(job, step);
+      valued.push(rows_of(in.valued, cols), corner);
+      // The held tiles follow, because their stage is the last to come free.
+      for (Assignment own = job; first && own.row < job.row + L::row_tile; own.row += mma_rows)
+        push_held(own);
+    });
     unroll<Config::warpgroups>([&](int) { held.push_note({}); });
+  }
+
+  // The spare warps zero the rows that are in no sequence, find the jobs, and copy the statistics.
+  static VIDRIAL_FN void assist(int spare, typename L::Shared& shared, const typename L::Inputs& in,
+                                typename L::Results results, unsigned heads,
+                                const typename L::Policies& policies) {
+    constexpr int clearers = spare_warps - 1 - L::statistics_apart;
+    if (spare < clearers) {
+      const auto clear = [&](int batch, int head, Range rows) {
+        const auto zero = [&](const auto& all) {
+          fill(rows_of(all.matrix(batch, head), rows), 0.f);
+        };
+        if constexpr (L::sums_scored) zero(Scored::Writer::global(results.scored));
+        if constexpr (L::sums_valued) zero(Valued::Writer::global(results.valued));
+      };
+      policies.sequences.for_each_dead(Worker::in_grid(spare, clearers), heads, clear);
+    } else if (spare == clearers) {
+      L::Policies::Schedule::hand_out(shared.jobs(), policies.sequences, heads);
+    } else if constexpr (L::statistics_apart) {
+      typename L::Statistics::Loader statistics(shared.statistics(), in.statistics);
+      for_each_step(shared, in, heads, policies, [&](const Assignment& job, Step step, bool) {
+        statistics.push(job, step, job.cols);
+      });
+      arch::wait_for_copies();
+    }
   }
 };
 

@@ -15,9 +15,9 @@ namespace vidrial::attention {
 template <class Config>
 struct BackwardLayouts {
   using T = typename Config::dtype;
-  using Schedule = conditional_t<Config::balanced, BalancedSchedule, InOrderSchedule>;
   // The producer is cramped in 24 registers, but unmasked keys' passes have no more to spare.
-  using Team = Roles<Config::warpgroups, Config::masked || Config::of_queries ? 32 : 24>;
+  using Team =
+      Roles<Config::warpgroups, Config::masked || Config::ragged || Config::of_queries ? 32 : 24>;
   static constexpr bool rows_are_keys = !Config::of_queries;
   static constexpr bool sums_scored = Config::of_queries || Config::of_keys;
   static constexpr bool sums_valued = Config::of_values;
@@ -30,20 +30,22 @@ struct BackwardLayouts {
 
   using Policies = Variants<Config, row_tile, col_tile, rows_are_keys>;
   using Mask = typename Policies::Mask;
-  using Statistics =
-      conditional_t<rows_are_keys, ColumnStatistics<col_tile>, RowStatistics<col_tile>>;
+  using Statistics = conditional_t<rows_are_keys, ColumnStatistics<col_tile, Config::ragged>,
+                                   RowStatistics<col_tile>>;
+  // Copying words would hold the producer up, so another warp does it.
+  static constexpr bool statistics_apart = rows_are_keys && Config::ragged;
 
   // One of the two tensors of a pair. Shared tiles are padded as in the forward.
   template <int Size, int Stages, bool Summed, class Note>
   struct Side {
     static_assert(Stages > 1 || !Summed, "a sum keeps one tile while the next is in use");
     static constexpr int size = Size;
-    using Held = Tma<const T, 4, mma_rows, round_up(Size, 32)>;
-    using Streamed = Tma<const T, 4, col_tile, round_up(Size, 32)>;
+    using Held = MaybeRaggedTma<Config::ragged, const T, 4, mma_rows, round_up(Size, 32)>;
+    using Streamed = MaybeRaggedTma<Config::ragged, const T, 4, col_tile, round_up(Size, 32)>;
     using Stream = Ring<typename Streamed::Tile, Stages, Note>;
-    using Writer =
-        conditional_t<Config::staged_output && Summed, StagedOutput<T, Size, Config::warpgroups>,
-                      DirectOutput<T, Size, Config::aligned_output>>;
+    using Writer = conditional_t<Config::staged_output && Summed,
+                                 StagedOutput<T, 4, Size, Config::warpgroups, Config::ragged>,
+                                 DirectOutput<T, 4, Size, Config::aligned_output>>;
   };
   using Scored = Side<Config::head_size, Config::stages, sums_scored, Step>;
   using Valued = Side<Config::value_size, Config::value_stages, sums_valued, NoNote>;
@@ -55,7 +57,8 @@ struct BackwardLayouts {
     VIDRIAL_FN auto scored() { return this->template part<0>().view(); }
     VIDRIAL_FN auto valued() { return this->template part<1>().view(); }
   };
-  using HeldRing = Ring<HeldTiles, Config::warpgroups * Config::held_stages, Work>;
+  using HeldRing =
+      Ring<HeldTiles, Config::warpgroups * Config::held_stages, typename Policies::Assignment>;
 
   struct Inputs {
     const typename Scored::Held& held_scored;
@@ -72,16 +75,18 @@ struct BackwardLayouts {
     float scale;  // of the scored gradient
   };
 
-  struct Shared : Parts<HeldRing, typename Scored::Stream, typename Valued::Stream,
-                        typename Mask::Shared, typename Scored::Writer::Shared,
-                        typename Valued::Writer::Shared, typename Statistics::Shared> {
+  struct Shared
+      : Parts<HeldRing, typename Scored::Stream, typename Policies::Schedule::Shared,
+              typename Valued::Stream, typename Mask::Shared, typename Scored::Writer::Shared,
+              typename Valued::Writer::Shared, typename Statistics::Shared> {
     VIDRIAL_FN auto& held() { return this->template part<0>(); }
     VIDRIAL_FN auto& scored() { return this->template part<1>(); }
-    VIDRIAL_FN auto& valued() { return this->template part<2>(); }
-    VIDRIAL_FN auto& mask() { return this->template part<3>(); }
-    VIDRIAL_FN auto& scored_output() { return this->template part<4>(); }
-    VIDRIAL_FN auto& valued_output() { return this->template part<5>(); }
-    VIDRIAL_FN auto& statistics() { return this->template part<6>(); }
+    VIDRIAL_FN auto& jobs() { return this->template part<2>(); }
+    VIDRIAL_FN auto& valued() { return this->template part<3>(); }
+    VIDRIAL_FN auto& mask() { return this->template part<4>(); }
+    VIDRIAL_FN auto& scored_output() { return this->template part<5>(); }
+    VIDRIAL_FN auto& valued_output() { return this->template part<6>(); }
+    VIDRIAL_FN auto& statistics() { return this->template part<7>(); }
   };
 
   static constexpr void describe(Facts& facts) {

@@ -11,20 +11,26 @@ template <bool BoundedBelow, bool BoundedAbove>
 struct Band {
   int cols, lower, upper;
 
+  template <class Sequences, class Work>
+  static VIDRIAL_FN Band of(const Sequences& sequences, const Work& work, int lower, int upper) {
+    const int shift = sequences.band_shift(work);
+    return {sequences.cols(work).size(), lower + shift, upper + shift};
+  }
+
   // Neither falls as the row grows.
   VIDRIAL_FN int begin(int row) const { return BoundedBelow ? min(max(0, row + lower), cols) : 0; }
   VIDRIAL_FN int end(int row) const { return BoundedAbove ? min(cols, row + upper + 1) : cols; }
 
-  // Only a tile on an edge of the band pays for this.
+  // Only a tile on an edge of the band pays for this. Each row of the band has `fold` of scores.
   template <class P>
-  VIDRIAL_FN void hide_outside(Fragment<float, P>& scores, Place corner) const {
+  VIDRIAL_FN void hide_outside(Fragment<float, P>& scores, Place corner, unsigned fold = 1) const {
     if (corner.col + P::cols > end(corner.row)) [[unlikely]] {
       fill_from_column(scores, -infinity,
-                       [&](int row) { return end(corner.row + row) - corner.col; });
+                       [&](int row) { return end(corner.row + row / fold) - corner.col; });
     }
     if (BoundedBelow && corner.col < begin(corner.row + P::rows - 1)) [[unlikely]] {
       fill_to_column(scores, -infinity,
-                     [&](int row) { return begin(corner.row + row) - corner.col; });
+                     [&](int row) { return begin(corner.row + row / fold) - corner.col; });
     }
   }
 };

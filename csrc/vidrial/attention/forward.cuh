@@ -12,16 +12,19 @@ class ForwardConsumer {
   using L = ForwardLayouts<Config>;
   using T = typename L::T;
   using P = typename L::P;
+  using Assignment = typename L::Policies::Assignment;
   using Softmax = OnlineSoftmax<P>;
 
  public:
   VIDRIAL_FN ForwardConsumer(typename L::Shared& shared, int warpgroup, typename L::Results results,
-                             const typename L::Policies& policies, typename L::Sink sinks)
+                             const typename L::Policies& policies, typename L::Sink sinks,
+                             const typename L::Source& source)
       : shared(shared),
         warpgroup(warpgroup),
         results(results),
         scoring(policies, shared.mask(), warpgroup),
         sinks(sinks),
+        source(source),
         queries(shared.queries(), warpgroup),
         keys(shared.keys()),
         values(shared.values()),
@@ -31,7 +34,8 @@ class ForwardConsumer {
   // Each step multiplies out the scores of one key tile and adds the values of the tile before.
   // The steps run on from one piece of work into the next, so the tensor cores never drain.
   VIDRIAL_FN void run() {
-    Work work = next_work();
+    Assignment work = next_work();
+    if (Config::ragged && !work) return;
     start_scores();
     finish_scores<0>(work);
     softmax.start(scores);
@@ -43,7 +47,7 @@ class ForwardConsumer {
         advance(work, [&] { softmax.extend(scores); });
         softmax.rescale(output);
       }
-      const Work next = next_work();
+      const Assignment next = next_work();
       if (!next) break;
 
       const Softmax finished = softmax;
@@ -86,10 +90,10 @@ class ForwardConsumer {
     return queries.tile().template first_cols<Config::head_size>();
   }
 
-  VIDRIAL_FN Work next_work() {
+  VIDRIAL_FN Assignment next_work() {
     queries.wait();
-    const Work work = queries.note().read();
-    scoring.dropout.begin(work);
+    const Assignment work = queries.note().read();
+    scoring.begin(work);
     if constexpr (Config::queries_in_registers) {
       load(held_queries, query_tile());
       queries.pop();
@@ -133,19 +137,27 @@ class ForwardConsumer {
     values.pop_unfenced();
   }
 
-  VIDRIAL_FN void write(const Work& work, const Softmax& finished) {
-    const auto [batch, head, row] = work;
-    auto totals = finished.totals();
-    sinks.join(totals, head, finished.exponent_scale());
-    if (results.lse) store_rows<P>(results.lse.column(batch, head).from(row), totals.log_sum_exp);
+  VIDRIAL_FN void write(const Assignment& work, const Softmax& finished) {
+    const int batch = work.batch, head = work.head;
+    const auto rows = scoring.variants.sequences.rows(work);
+    const auto own = [&](auto column) { return rows_of(column, rows).from(work.row); };
+    const auto band = scoring.variants.band(work);
+    auto sums = finished.sums();
+    if (source.template lacks_any<2>(batch, {band.begin(0), band.cols})) {
+      sums.total = PerRow<float, P>(not_a_number);
+    }
+    auto totals = finished.totals(sums);
+    sinks.template join<P>(totals, finished.exponent_scale(), [&](int) { return head; });
+    if (results.lse) store_rows<P>(own(results.lse.column(batch, head)), totals.log_sum_exp);
     if (const auto& statistics = results.statistics) {
-      store_rows<P>(statistics.column(batch, head, int(shifts)).from(row), totals.shift);
-      store_rows<P>(statistics.column(batch, head, int(offsets)).from(row), totals.offset);
+      store_rows<P>(own(statistics.column(batch, head, int(shifts))), totals.shift);
+      store_rows<P>(own(statistics.column(batch, head, int(offsets))), totals.offset);
     }
     for_each_row<P>([&](Element e) { totals.reciprocal[e] *= scoring.dropout.rescale(); });
     scale_rows(output, totals.reciprocal);
     L::Writer::wait();
-    L::Writer::write(results.out, batch, head, row, output, shared.outputs(), warpgroup);
+    L::Writer::write(rows_of(results.out, rows), {batch, head, work.row, 0}, output,
+                     shared.outputs(), warpgroup);
     __syncwarp();  // or the compiler takes the main loop for divergent, and slows it
   }
 
@@ -154,6 +166,7 @@ class ForwardConsumer {
   const typename L::Results results;
   typename L::Policies::Scoring scoring;
   const typename L::Sink sinks;
+  const typename L::Source& source;
   RingReader<typename L::QueryRing, Config::warpgroups> queries;
   RingReader<typename L::KeyRing> keys;
   RingReader<typename L::ValueRing> values;
@@ -172,71 +185,85 @@ struct Forward : ForwardLayouts<Config> {
   using L = ForwardLayouts<Config>;
   static constexpr int threads = L::Team::threads;
 
-  // The parameters from `kinds` on are those of Variants.
   static VIDRIAL_FN void run(typename L::Shared& shared, const typename L::Queries& q,
                              const typename L::Keys& k, const typename L::Values& v,
                              const typename L::Writer::Tensor& out, const Global<float, 3>& lse,
                              const Global<float, 4>& statistics, const SinkLogits& sinks,
-                             const BlockKinds& kinds, const typename L::Mask::Tensor& mask,
-                             const Seeds& seeds, int lower, int upper, float cap_scale,
-                             float bias_scale, float exponent_scale, int threshold, float rescale) {
+                             const typename L::Policies& policies,
+                             const typename L::Source& source) {
     if (threadIdx.x == 0) {
       q.prefetch_map(), k.prefetch_map(), v.prefetch_map();
       shared.queries().init(warpgroup_threads / warp_threads);
       shared.keys().init(L::Team::consumer_warps);
       shared.values().init(L::Team::consumer_warps);
       shared.mask().init(L::Team::consumer_warps);
+      shared.jobs().init(1);
     }
     __syncthreads();
 
-    const typename L::Policies policies{{k.size(2), lower, upper},
-                                        kinds,
-                                        mask,
-                                        seeds,
-                                        cap_scale,
-                                        bias_scale,
-                                        exponent_scale,
-                                        threshold,
-                                        rescale};
-    L::Team::split([&] { produce(shared, q, k, v, policies); },
-                   [&](int warpgroup) {
-                     ForwardConsumer<Config>(shared, warpgroup, {out, lse, statistics}, policies,
-                                             {sinks})
-                         .run();
-                   });
+    const typename L::Results results{out, lse, statistics};
+    L::Team::split(
+        [&] { produce(shared, q, k, v, policies, source); },
+        [&](int warpgroup) {
+          ForwardConsumer<Config>(shared, warpgroup, results, policies, {sinks}, source).run();
+        },
+        [&](int spare) {
+          if constexpr (Config::ragged)
+            assist(spare, shared, results, q.size(1), policies.sequences);
+        });
   }
 
  private:
   static VIDRIAL_FN void produce(typename L::Shared& shared, const typename L::Queries& q,
                                  const typename L::Keys& k, const typename L::Values& v,
-                                 const typename L::Policies& policies) {
+                                 const typename L::Policies& policies,
+                                 const typename L::Source& source) {
     RingWriter queries(shared.queries());
     RingWriter keys(shared.keys());
     RingWriter values(shared.values());
     typename L::Mask::Loader mask(shared.mask(), policies.mask);
-    const unsigned heads = q.size(1), heads_per_key_head = heads / k.size(1);
-    const unsigned query_tiles = ceil_div(q.size(2), L::query_tile);
-    typename L::Schedule schedule(q.size(0) * heads, query_tiles, blockIdx.x, gridDim.x);
+    const unsigned heads_per_key_head = unsigned(q.size(1)) / k.size(1);
+    typename L::Policies::Schedule schedule(shared.jobs(), policies.sequences, q.size(1));
 
-    while (const Job job = schedule.next()) {
-      const int batch = job.problem / heads, head = job.problem % heads;
-      const int key_head = head / heads_per_key_head;
-      const Work block{batch, head, job.tile * L::query_tile};
-      auto walk = policies.walk(block, q.size(2));
+    while (const auto block = schedule.next()) {
+      const int batch = block.batch, head = block.head, key_head = head / heads_per_key_head;
+      const auto cols = policies.sequences.cols(block);
+      auto walk = policies.walk(block);
 
       for (bool first = true, last = false; !last; first = false) {
         const Step step = walk.next().of_head(head, true);
-        keys.push(k, {batch, key_head, step.col(), 0}, step);
+        const auto tile = source.template locate<typename L::Keys>(batch, cols, step.col());
+        last = step.last();
+        if (last) schedule.ask_for_next();
+        source.push(keys, k, tile, key_head, step);
         // The queries follow the first keys, because their stage is the last to come free.
-        for (int row = block.row; first && row < block.row + L::query_tile; row += mma_rows) {
-          queries.push(q, {batch, head, row, 0}, {batch, head, row});
+        for (auto own = block; first && own.row < block.row + L::query_tile; own.row += mma_rows) {
+          queries.push(rows_of(q, policies.sequences.rows(block)), {batch, head, own.row, 0}, own);
         }
         mask.push(block, step);
-        values.push(v, {batch, key_head, step.col(), 0});
-        last = step.last();
+        source.push(values, v, tile, key_head);
       }
     }
     unroll<Config::warpgroups>([&](int) { queries.push_note({}); });
+  }
+
+  // The spare warps find the jobs, and write the rows that are in no sequence.
+  static VIDRIAL_FN void assist(int spare, typename L::Shared& shared, typename L::Results to,
+                                int heads, const typename L::Policies::Sequences& sequences) {
+    if (spare == 0) return L::Policies::Schedule::hand_out(shared.jobs(), sequences, heads);
+    const Worker worker = Worker::in_grid(spare - 1, spare_warps - 1);
+    sequences.for_each_dead(worker, heads, [&](int batch, int head, Range rows) {
+      // A column view repeats for ever, so only its first is set.
+      const auto set = [&](auto column, float value) {
+        fill(rows_of(rows_of(column, rows).transposed(), Range{0, 1}), value);
+      };
+      fill(rows_of(L::Writer::global(to.out).matrix(batch, head), rows), 0.f);
+      if (to.lse) set(to.lse.column(batch, head), -infinity);
+      if (to.statistics) {
+        set(to.statistics.column(batch, head, int(shifts)), 0);
+        set(to.statistics.column(batch, head, int(offsets)), -infinity);
+      }
+    });
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <vidrial/attention/sinks.cuh>
+#include <vidrial/attention/sources.cuh>
 #include <vidrial/attention/variants.cuh>
 
 namespace vidrial::attention {
@@ -9,9 +10,8 @@ namespace vidrial::attention {
 template <class Config>
 struct ForwardLayouts {
   using T = typename Config::dtype;
-  using Schedule = conditional_t<Config::balanced, BalancedSchedule, InOrderSchedule>;
-  // Walking a mask takes the producer more registers.
-  using Team = Roles<Config::warpgroups, Config::masked ? 32 : 24>;
+  // Masks and ragged sequences take the producer more registers.
+  using Team = Roles<Config::warpgroups, Config::masked || Config::ragged ? 32 : 24>;
   static constexpr int query_tile = Config::warpgroups * mma_rows, key_tile = Config::key_tile;
 
   using QueryFragment = MmaFragment<T, Config::head_size>;
@@ -22,7 +22,8 @@ struct ForwardLayouts {
 
   using Policies = Variants<Config, query_tile, key_tile, false>;
   using Mask = typename Policies::Mask;
-  using Sink = conditional_t<Config::sinks, Sinks<P>, NoSinks<P>>;
+  using Sink = conditional_t<Config::sinks, Sinks, NoSinks>;
+  using Source = SourceOf<Config>;
 
   // Shared tiles are padded to rows of 64 bytes, the least that TMA moves at full speed.
   // The products skip that padding.
@@ -30,12 +31,13 @@ struct ForwardLayouts {
   static constexpr int value_cols = round_up(Config::value_size, 32);
 
   // Tensors are (batch, head, position, feature).
-  using Queries = Tma<const T, 4, mma_rows, head_cols>;
-  using Keys = Tma<const T, 4, key_tile, head_cols>;
-  using Values = Tma<const T, 4, key_tile, value_cols>;
+  using Queries = MaybeRaggedTma<Config::ragged, const T, 4, mma_rows, head_cols>;
+  using Keys = KeyTensor<Config, head_cols>;
+  using Values = KeyTensor<Config, value_cols>;
   using Writer =
-      conditional_t<Config::staged_output, StagedOutput<T, Config::value_size, Config::warpgroups>,
-                    DirectOutput<T, Config::value_size, Config::aligned_output>>;
+      conditional_t<Config::staged_output,
+                    StagedOutput<T, 4, Config::value_size, Config::warpgroups, Config::ragged>,
+                    DirectOutput<T, 4, Config::value_size, Config::aligned_output>>;
 
   struct Results {
     const typename Writer::Tensor& out;
@@ -43,17 +45,19 @@ struct ForwardLayouts {
     const Global<float, 4>& statistics;  // or None
   };
 
-  using QueryRing = Ring<typename Queries::Tile, Config::warpgroups * Config::query_stages, Work>;
+  using QueryRing = Ring<typename Queries::Tile, Config::warpgroups * Config::query_stages,
+                         typename Policies::Assignment>;
   using KeyRing = Ring<typename Keys::Tile, Config::stages, Step>;
   using ValueRing = Ring<typename Values::Tile, Config::stages>;
 
-  struct Shared
-      : Parts<QueryRing, KeyRing, ValueRing, typename Mask::Shared, typename Writer::Shared> {
+  struct Shared : Parts<QueryRing, KeyRing, typename Policies::Schedule::Shared, ValueRing,
+                        typename Mask::Shared, typename Writer::Shared> {
     VIDRIAL_FN auto& queries() { return this->template part<0>(); }
     VIDRIAL_FN auto& keys() { return this->template part<1>(); }
-    VIDRIAL_FN auto& values() { return this->template part<2>(); }
-    VIDRIAL_FN auto& mask() { return this->template part<3>(); }
-    VIDRIAL_FN auto& outputs() { return this->template part<4>(); }
+    VIDRIAL_FN auto& jobs() { return this->template part<2>(); }
+    VIDRIAL_FN auto& values() { return this->template part<3>(); }
+    VIDRIAL_FN auto& mask() { return this->template part<4>(); }
+    VIDRIAL_FN auto& outputs() { return this->template part<5>(); }
   };
 
   static constexpr void describe(Facts& facts) {

@@ -8,21 +8,22 @@ namespace vidrial::attention {
 
 using SinkLogits = Global<const float, 1>;
 
-template <class P>
 struct NoSinks {
   const SinkLogits& unused;
 
-  VIDRIAL_FN void join(typename OnlineSoftmax<P>::Totals&, int /*head*/, float /*scale*/) const {}
+  template <class P, class F>
+  VIDRIAL_FN void join(typename OnlineSoftmax<P>::Totals&, float /*scale*/, F&&) const {}
 };
 
-template <class P>
 struct Sinks {
   const SinkLogits& logits;
 
-  VIDRIAL_FN void join(typename OnlineSoftmax<P>::Totals& totals, int head, float scale) const {
-    const float sink = logits.row()[{0, head}];
-    if (sink == -infinity) return;
+  template <class P, class F>
+  VIDRIAL_FN void join(typename OnlineSoftmax<P>::Totals& totals, float scale,
+                       F&& head_of_row) const {
     for_each_row<P>([&](Element row) {
+      const float sink = logits.row()[{0, head_of_row(place_of<P>(row).row)}];
+      if (sink == -infinity) return;
       const float own = fmaf(-totals.shift[row], scale * ln2, sink) * (1 / ln2);
       const float offset = add_in_log2(totals.offset[row], own);
       totals.reciprocal[row] *= fast_exp2(totals.offset[row] - offset);

@@ -7,6 +7,12 @@ namespace vidrial::attention {
 
 inline constexpr float ln2 = 0.69314718056f;
 
+// The sum of each row's weights, and what they are measured from.
+template <int Slots>
+struct RowSums {
+  RowValues<float, Slots> anchor, total;
+};
+
 // Weights are 2^((score - anchor) * scale). A row's anchor is its maximum at some earlier time, and
 // moves only when a weight would pass 2^8. Most tiles therefore need no exchange between threads
 // and no rescaling of the output. A row's result does not depend on the other rows.
@@ -28,6 +34,11 @@ class OnlineSoftmax {
     exponentiate(scores);
   }
 
+  // As `start`, but the first tile then goes to `extend` like any other.
+  VIDRIAL_FN void clear() {
+    anchor = Rows(-infinity), sum = Rows(0), limit_bits = PerRow<int, P>(always);
+  }
+
   // Turns a further tile into weights. Call `rescale` before adding them to the output.
   VIDRIAL_FN void extend(Scores& scores) {
     moved = false;
@@ -46,9 +57,11 @@ class OnlineSoftmax {
     Rows reciprocal, log_sum_exp, shift, offset;
   };
 
+  VIDRIAL_FN RowSums<P::slots> sums() const { return {anchor, combine_threads<P>(sum, Sum{})}; }
+
   // A row with no key has a reciprocal of 0 and a log-sum-exp and offset of -inf.
-  VIDRIAL_FN Totals totals() const {
-    const Rows total = combine_threads<P>(sum, Sum{});
+  VIDRIAL_FN Totals totals(const RowSums<P::slots>& sums) const {
+    const auto& [anchor, total] = sums;
     Totals result;
     for_each_row<P>([&](Element row) {
       result.reciprocal[row] = total[row] == 0 ? 0 : __fdividef(1, total[row]);

@@ -21,14 +21,17 @@ class RowStatistics {
 
   struct Loader {
     VIDRIAL_FN Loader(Shared&, const Tensor&) {}
-    VIDRIAL_FN void push(const Work&, Step) {}
+    template <class Queries>
+    VIDRIAL_FN void push(const Work&, Step, Queries) {}
   };
 
   VIDRIAL_FN RowStatistics(Shared&, const Tensor& tensor) : tensor(tensor) {}
 
-  VIDRIAL_FN void begin(const Work& work) {
+  template <class Queries>
+  VIDRIAL_FN void begin(const Work& work, Queries queries) {
     unroll<planes>([&](int plane) {
-      values[plane] = load_rows<P>(tensor.column(work.batch, work.head, plane).from(work.row));
+      const auto column = tensor.column(work.batch, work.head, plane);
+      values[plane] = load_rows<P>(rows_of(column, queries).from(work.row));
     });
   }
 
@@ -48,27 +51,36 @@ class RowStatistics {
   PerRow<float, P> values[planes];
 };
 
-// When columns are queries, they stream through a ring beside those queries.
-template <int Cols>
+// When columns are queries, they stream through a ring beside those queries. TMA can neither
+// start nor stop in the middle of 16 bytes, so Ragged ones come word by word.
+template <int Cols, bool Ragged>
 class ColumnStatistics {
  public:
-  using Tensor = Tma<const float, 4, planes, Cols>;
+  using Tensor = conditional_t<Ragged, Global<const float, 4>, Tma<const float, 4, planes, Cols>>;
+  using Tile = SharedTile<float, planes, Cols>;
   static constexpr int stages = 3;
-  using Shared = Ring<typename Tensor::Tile, stages>;
+  using Shared = Ring<Tile, stages>;
 
   struct Loader {
-    RingWriter<typename Tensor::Tile, stages, NoNote> tiles;
+    RingWriter<Tile, stages, NoNote> tiles;
     const Tensor& tensor;
 
     VIDRIAL_FN Loader(Shared& shared, const Tensor& tensor) : tiles(shared), tensor(tensor) {}
-    VIDRIAL_FN void push(const Work& work, Step step) {
+    VIDRIAL_FN void push(const Work& work, Step step, AllRows) {
       tiles.push(tensor, {work.batch, step.head, 0, step.col()});
+    }
+    VIDRIAL_FN void push(const Work& work, Step step, Range queries) {
+      tiles.push_together(0, {}, [&](Tile& tile, arch::Barrier& done) {
+        const auto by_query = rows_of(tensor.matrix(work.batch, step.head).transposed(), queries);
+        load_async(tile.view(), by_query.from(step.col()).transposed(), done);
+      });
     }
   };
 
   VIDRIAL_FN ColumnStatistics(Shared& shared, const Tensor&) : tiles(shared) {}
 
-  VIDRIAL_FN void begin(const Work&) {}
+  template <class Keys>
+  VIDRIAL_FN void begin(const Work&, Keys) {}
   VIDRIAL_FN void wait() const { tiles.wait(); }
   VIDRIAL_FN void advance() { tiles.advance(); }
   VIDRIAL_FN void release_previous() { tiles.release_previous(); }

@@ -4,6 +4,7 @@
 
 #include <vidrial/attention/band.cuh>
 #include <vidrial/attention/dropout.cuh>
+#include <vidrial/attention/jobs.cuh>
 #include <vidrial/attention/mask.cuh>
 #include <vidrial/attention/softcap.cuh>
 
@@ -13,6 +14,9 @@ namespace vidrial::attention {
 template <class Config, int Rows, int Cols, bool RowsAreKeys>
 struct Variants {
   using MaskType = typename Config::mask_type;
+  using Sequences = conditional_t<Config::ragged, RaggedSequences, DenseSequences>;
+  using Assignment = typename Sequences::Assignment;
+  using Schedule = Jobs<Sequences, Rows, Config::balanced, RowsAreKeys>;
   using Limits = conditional_t<RowsAreKeys, Band<Config::causal, Config::windowed>,
                                Band<Config::windowed, Config::causal>>;
   using Cap = conditional_t<Config::softcap, Softcap, NoCap>;
@@ -21,33 +25,54 @@ struct Variants {
                                            Bias<MaskType, Rows, Cols, 2, RowsAreKeys>>>;
   using Drop = conditional_t<Config::dropout, Dropout<Cols, RowsAreKeys>, NoDropout<Cols>>;
 
-  Limits band;
   const BlockKinds& kinds;
   const typename Mask::Tensor& mask;
   const Seeds& seeds;
+  int lower, upper;  // of the band
   // A score is multiplied by cap_scale under a softcap, then by bias_scale under a bias, and last
   // by exponent_scale, which includes log2(e). All are positive.
   float cap_scale, bias_scale, exponent_scale;
   int dropout_threshold;
   float dropout_rescale;
+  Sequences sequences;
 
-  VIDRIAL_FN auto walk(const Work& block, int rows) const {
-    const int last_row = min(block.row + Rows, rows) - 1;
-    return typename Mask::Walk(kinds, block, band.begin(block.row), band.end(last_row));
+  static VIDRIAL_FN Variants assemble(const BlockKinds& kinds, const typename Mask::Tensor& mask,
+                                      const Seeds& seeds, int lower, int upper, float cap_scale,
+                                      float bias_scale, float exponent_scale, int threshold,
+                                      float rescale, Sequences sequences) {
+    return {kinds,      mask,           seeds,     lower,   upper,    cap_scale,
+            bias_scale, exponent_scale, threshold, rescale, sequences};
+  }
+
+  template <class W>
+  VIDRIAL_FN Limits band(const W& work) const {
+    return Limits::of(sequences, work, lower, upper);
+  }
+
+  VIDRIAL_FN auto walk(const Assignment& block) const {
+    const int last_row = min(block.row + Rows, sequences.rows(block).size()) - 1;
+    return
+        typename Mask::Walk(kinds, block, band(block).begin(block.row), band(block).end(last_row));
   }
 
   // What a consumer warpgroup holds.
   struct Scoring {
-    const Limits band;
+    const Variants& variants;
+    Limits band;
     const Cap cap;
     Mask mask;
     Drop dropout;
 
     VIDRIAL_FN Scoring(const Variants& variants, typename Mask::Shared& shared, int warpgroup)
-        : band(variants.band),
+        : variants(variants),
           cap{variants.cap_scale},
           mask(shared, variants.mask, variants.bias_scale, warpgroup),
           dropout(variants.seeds, variants.dropout_threshold, variants.dropout_rescale) {}
+
+    VIDRIAL_FN void begin(const Assignment& work) {
+      band = variants.band(work);
+      dropout.begin(work);
+    }
 
     // From products to what the softmax takes. Returns what Cap::chain needs.
     VIDRIAL_FN auto apply(Accumulator<Cols>& scores, const Work& work, Step step) {

@@ -1,7 +1,9 @@
 // load(fragment, memory) and store(memory, fragment), as wide as the layouts on both sides allow.
 #pragma once
 
+#include <vidrial/arch/async_copy.cuh>
 #include <vidrial/arch/matrix_copy.cuh>
+#include <vidrial/arch/vector_store.cuh>
 #include <vidrial/core/fragment.cuh>
 #include <vidrial/core/global.cuh>
 #include <vidrial/core/shared_tile.cuh>
@@ -69,9 +71,9 @@ VIDRIAL_FN void for_each_four_matrices(Word* words, View view, F&& f) {
 
 }  // namespace detail
 
-// Elements past the tensor's edge become `outside`.
-template <class T, class P, class U, int Vector>
-VIDRIAL_FN void load(Fragment<T, P>& x, GlobalView<U, Vector> from,
+// View is GlobalView or FoldedView. Elements past the tensor's edge become `outside`.
+template <class T, class P, template <class, int> class View, class U, int Vector>
+VIDRIAL_FN void load(Fragment<T, P>& x, View<U, Vector> from,
                      cuda::std::type_identity_t<T> outside = {}) {
   static_assert(is_same_v<T, remove_const_t<U>>, "load does not convert: use convert<T>");
   constexpr int width = detail::vector_width<T, P, Vector>;
@@ -81,11 +83,17 @@ VIDRIAL_FN void load(Fragment<T, P>& x, GlobalView<U, Vector> from,
   });
 }
 
-template <class T, class P, int Vector>
-VIDRIAL_FN void store(GlobalView<T, Vector> to, const Fragment<T, P>& x) {
+template <class T, class P, template <class, int> class View, int Vector>
+VIDRIAL_FN void store(View<T, Vector> to, const Fragment<T, P>& x) {
   constexpr int width = detail::vector_width<T, P, Vector>;
   detail::for_each_vector<width, P>(x.values, [&](const T* registers, Place p) {
-    if (to.contains(p)) detail::write_vector<width>(&to[p], registers);
+    if constexpr (width * sizeof(T) >= 8) {
+      uint32_t words[width * sizeof(T) / 4];
+      memcpy(words, registers, sizeof(words));
+      arch::store_words_if(to.contains(p), &to[p], words);
+    } else if (to.contains(p)) {
+      detail::write_vector<width>(&to[p], registers);
+    }
   });
 }
 
@@ -99,8 +107,8 @@ VIDRIAL_FN void add_to(GlobalView<float, 2> to, const Fragment<float, P>& x) {
 }
 
 // Reads one value a row from a column. Rows past the tensor's edge get zero.
-template <class P, class T>
-VIDRIAL_FN auto load_rows(GlobalView<T, 1> from) {
+template <class P, template <class, int> class View, class T, int Vector>
+VIDRIAL_FN auto load_rows(View<T, Vector> from) {
   PerRow<remove_const_t<T>, P> x;
   for_each_row<P>([&](Element e) {
     const Place p{place_of<P>(e).row, 0};
@@ -110,8 +118,8 @@ VIDRIAL_FN auto load_rows(GlobalView<T, 1> from) {
 }
 
 // Writes one value a row into a column. Of the threads that share a row, the first writes.
-template <class P, class T>
-VIDRIAL_FN void store_rows(GlobalView<T, 1> to, const PerRow<T, P>& x) {
+template <class P, template <class, int> class View, class T, int Vector>
+VIDRIAL_FN void store_rows(View<T, Vector> to, const PerRow<T, P>& x) {
   for_each_row<P>([&](Element e) {
     const Place p{place_of<P>(e).row, 0};
     if (P::origin().col == 0 && to.contains(p)) to[p] = x[e];
@@ -145,6 +153,33 @@ VIDRIAL_FN void store(SharedView<T, Rows, Cols, Offsets, Swizzle> to, const Frag
     detail::for_each_vector<width, P>(x.values, [&](const T* registers, Place p) {
       detail::write_vector<width>(detail::shared_pointer<T>(to, p), registers);
     });
+  }
+}
+
+// One warp starts copying 32-bit elements, which may lie anywhere. Those past the edge become zero.
+// The barrier must get its last arrival after every lane has made this call.
+template <class View, class T>
+VIDRIAL_FN void load_async(View to, GlobalView<T, 1> from, arch::Barrier& done) {
+  static_assert(sizeof(T) == 4);
+#pragma unroll 1
+  for (int col = lane_index(); col < View::cols; col += warp_threads) {
+    unroll<View::rows>([&](int row) {
+      arch::copy_word(to.address(row, col), &from[{row, col}], from.contains({row, col}));
+    });
+  }
+  arch::hold_for_copies(done);
+}
+
+// One warp sets every element. It takes few registers, for the warps that have few.
+template <class T, int Vector>
+VIDRIAL_FN void fill(GlobalView<T, Vector> to, cuda::std::type_identity_t<T> value) {
+  using P = RowMajorPartition<4, 8 * Vector, 4, 8, Vector>;
+  Fragment<T, P> part;
+  fill(part, value);
+#pragma unroll 1
+  for (int row = 0; row < to.rows; row += P::rows) {
+#pragma unroll 1
+    for (int col = 0; col < to.cols; col += P::cols) store(to.from(row, col), part);
   }
 }
 

@@ -6,7 +6,7 @@
 #include <vidrial/core/facts.cuh>
 #include <vidrial/core/global.cuh>
 #include <vidrial/core/parts.cuh>
-#include <vidrial/core/tma.cuh>
+#include <vidrial/core/ragged_tma.cuh>
 
 namespace vidrial::detail {
 
@@ -22,12 +22,27 @@ constexpr void write_parameter(Text& text, const Global<T, Rank, Vector>*) {
   text << R"(,"vector":)" << Vector;
 }
 
+template <int Rank>
+constexpr void write_parameter(Text& text, const Integers<Rank>*) {
+  write_tensor<const int64_t>(text, "integers", Rank);
+}
+
+template <class Tile>
+constexpr void write_box(Text& text, int rows) {
+  text << R"(,"box_rows":)" << rows << R"(,"box_cols":)" << Tile::panel << R"(,"swizzle_bytes":)"
+       << Tile::swizzle_bytes;
+}
+
 template <class T, int Rank, int Rows, int Cols>
 constexpr void write_parameter(Text& text, const Tma<T, Rank, Rows, Cols>*) {
   write_tensor<T>(text, "tma", Rank);
-  using Tile = typename Tma<T, Rank, Rows, Cols>::Tile;
-  text << R"(,"box_rows":)" << Rows << R"(,"box_cols":)" << Tile::panel << R"(,"swizzle_bytes":)"
-       << Tile::swizzle_bytes;
+  write_box<SharedTile<remove_const_t<T>, Rows, Cols>>(text, Rows);
+}
+
+template <class T, int Rank, int Rows, int Cols, int BoxRows>
+constexpr void write_parameter(Text& text, const RaggedTma<T, Rank, Rows, Cols, BoxRows>*) {
+  write_tensor<T>(text, "ragged tma", Rank);
+  write_box<SharedTile<remove_const_t<T>, Rows, Cols>>(text, BoxRows);
 }
 
 template <class T>
@@ -35,30 +50,60 @@ constexpr void write_parameter(Text& text, const T*) {
   text << R"("kind":"number","dtype":")" << dtype_name<T>() << "\"";
 }
 
+// How one parameter lies among the arguments.
+template <class Parameter>
+struct Argument {
+  using Bytes = Parameter;
+
+  static constexpr void write(Text& text, int offset) {
+    text << R"({"offset":)" << offset << ",";
+    write_parameter(text, static_cast<const Parameter*>(nullptr));
+    text << "},";
+  }
+
+  static VIDRIAL_FN const Parameter& read(const unsigned char* bytes) {
+    return *reinterpret_cast<const Parameter*>(bytes);
+  }
+};
+
 template <class... Parameter>
 struct ArgumentPack {
   static constexpr int count = sizeof...(Parameter);
 
-  static constexpr int offset(int index) { return offset_among<Parameter...>(index); }
+  static constexpr int offset(int index) {
+    return offset_among<typename Argument<Parameter>::Bytes...>(index);
+  }
 
-  static constexpr void write(Text& text) {
-    int index = 0;
-    ((text << R"({"offset":)" << offset(index++) << ",",
-      write_parameter(text, static_cast<const Parameter*>(nullptr)), text << "},"),
-     ...);
+  static constexpr void write(Text& text, [[maybe_unused]] int origin) {
+    [[maybe_unused]] int index = 0;
+    (Argument<Parameter>::write(text, origin + offset(index++)), ...);
   }
 
   struct alignas(64) Bytes {
     unsigned char bytes[round_up(offset(count) + 1, 64)];
   };
 
-  template <class Kernel, int... Index, class... Shared>
-  static VIDRIAL_FN void call(const Bytes& packed, cuda::std::integer_sequence<int, Index...>,
-                              Shared&... shared) {
-    Kernel::run(shared...,
-                *reinterpret_cast<const Parameter*>(packed.bytes + Int<offset(Index)>::value)...);
+  template <class F>
+  static VIDRIAL_FN auto apply(const unsigned char* bytes, F&& f) {
+    return [&]<int... Index>(cuda::std::integer_sequence<int, Index...>) {
+      return f(Argument<Parameter>::read(bytes + Int<offset(Index)>::value)...);
+    }(cuda::std::make_integer_sequence<int, count>{});
   }
 };
+
+template <class Group, class... Parameter>
+auto pack_of_group(Group (*)(Parameter...))
+    -> ArgumentPack<cuda::std::remove_cvref_t<Parameter>...>;
+
+// A type with a static `assemble` stands for that function's parameters, so kernels can share them.
+template <class Group>
+  requires requires { &Group::assemble; }
+struct Argument<Group> : decltype(pack_of_group(&Group::assemble)){static VIDRIAL_FN Group read(
+                             const unsigned char* bytes){return Argument::apply(
+                             bytes, [](const auto&... each) { return Group::assemble(each...); });
+}  // namespace vidrial::detail
+}
+;
 
 template <class Kernel>
 concept uses_shared = requires { typename Kernel::Shared; };
@@ -87,12 +132,14 @@ struct Entry {
     else return 1;
   }();
 
+  static constexpr bool starts_early = requires { requires Kernel::starts_early; };
+
   static constexpr Text facts() {
     Text text;
-    text << R"({"vidrial_facts":1,"threads":)" << Kernel::threads << R"(,"shared_bytes":)"
-         << shared_bytes << R"(,"argument_bytes":)" << int(sizeof(Arguments))
-         << R"(,"parameters":[)";
-    Pack::write(text);
+    text << R"({"vidrial_facts":1,"threads":)" << Kernel::threads << R"(,"starts_early":)"
+         << (starts_early ? "true" : "false") << R"(,"shared_bytes":)" << shared_bytes
+         << R"(,"argument_bytes":)" << int(sizeof(Arguments)) << R"(,"parameters":[)";
+    Pack::write(text, 0);
     text.close("]") << R"(,"derived":{)";
     Facts derived(text);
     if constexpr (requires { Kernel::describe(derived); }) Kernel::describe(derived);
@@ -101,13 +148,12 @@ struct Entry {
   }
 
   static VIDRIAL_FN void run(const Arguments& arguments) {
-    constexpr cuda::std::make_integer_sequence<int, Pack::count> indices;
     if constexpr (uses_shared<Kernel>) {
       extern __shared__ __align__(1024) unsigned char memory[];
       auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
-      Pack::template call<Kernel>(arguments, indices, shared);
+      Pack::apply(arguments.bytes, [&](const auto&... each) { Kernel::run(shared, each...); });
     } else {
-      Pack::template call<Kernel>(arguments, indices);
+      Pack::apply(arguments.bytes, [](const auto&... each) { Kernel::run(each...); });
     }
   }
 };

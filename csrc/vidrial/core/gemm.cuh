@@ -31,8 +31,8 @@ VIDRIAL_FN arch::MatrixDescriptor descriptor_of(View view) {
 }
 
 template <bool Add, class P, class A, class T, int N, int K, class Offsets, int Swizzle>
-VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a,
-                              SharedView<T, N, K, Offsets, Swizzle> b) {
+VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a, SharedView<T, N, K, Offsets, Swizzle> b,
+                              bool keep = Add) {
   using B = decltype(b);
   static_assert(is_same_v<P, MmaPartition<mma_rows, N>>, "c must be an Accumulator<N>");
   static_assert(N % 8 == 0 && N <= 256 && K % mma_depth == 0,
@@ -47,12 +47,12 @@ VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a,
     const uint64_t b_step = descriptor_of(b).at(B::bytes_to(0, step * mma_depth));
     if constexpr (a_in_registers) {
       arch::Wgmma<N>::template from_registers<T, !B::row_major>(c.values, a.words() + 4 * step,
-                                                                b_step, Add || step > 0);
+                                                                b_step, keep || step > 0);
     } else {
       static_assert(A::rows == mma_rows && A::cols == K, "a must be 64 x K");
       const uint64_t a_step = descriptor_of(a).at(A::bytes_to(0, step * mma_depth));
       arch::Wgmma<N>::template from_shared<T, !A::row_major, !B::row_major>(
-          c.values, a_step, b_step, Add || step > 0);
+          c.values, a_step, b_step, keep || step > 0);
     }
   });
   arch::wgmma_commit();
@@ -67,10 +67,10 @@ VIDRIAL_FN void gemm(Fragment<float, P>& c, A&& a, B b) {
   detail::start_product<false>(c, a, b);
 }
 
-// Starts c += a b^T.
+// Starts c += a b^T. Unless it is to `keep` them, the old values count as zero.
 template <class P, class A, class B>
-VIDRIAL_FN void gemm_add(Fragment<float, P>& c, A&& a, B b) {
-  detail::start_product<true>(c, a, b);
+VIDRIAL_FN void gemm_add(Fragment<float, P>& c, A&& a, B b, bool keep = true) {
+  detail::start_product<true>(c, a, b, keep);
 }
 
 // Waits for the product into `c`, leaving the `Later` products started after it in flight.

@@ -26,6 +26,30 @@ struct GlobalView {
   }
 };
 
+template <class T, int Vector>
+VIDRIAL_FN GlobalView<T, Vector> rows_of(GlobalView<T, Vector> view, Range rows) {
+  return view.rows = rows.end, view.from(rows.begin);
+}
+
+// The rows of `fold` matrices, interleaved: all their first rows, then all their second rows, ...
+template <class T, int Vector>
+struct FoldedView {
+  GlobalView<T, Vector> first_matrix;
+  int64_t matrix_stride;
+  int fold, skipped_rows = 0;
+
+  VIDRIAL_FN bool contains(Place p) const {
+    return skipped_rows + p.row < first_matrix.rows * fold && p.col < first_matrix.cols;
+  }
+  VIDRIAL_FN T& operator[](Place p) const {
+    const auto [matrix, row] = unravel(skipped_rows + p.row, fold);
+    return (&first_matrix[{row, p.col}])[matrix * matrix_stride];
+  }
+  VIDRIAL_FN FoldedView from(int row, int col = 0) const {
+    return {first_matrix.from(0, col), matrix_stride, fold, skipped_rows + row};
+  }
+};
+
 // A tensor with any sizes and strides; T is const for an input. With Vector > 1 the last dimension
 // is contiguous, and made of aligned groups of that many elements: the launcher sees to it.
 template <class T, int Rank, int Vector = 1>
@@ -42,6 +66,24 @@ struct Global {
     requires(sizeof...(Index) == Rank - 2)
   VIDRIAL_FN GlobalView<T, Vector> matrix(Index... index) const {
     return {at(index...), size(Rank - 2), size(Rank - 1), raw.stride[Rank - 2], last_stride()};
+  }
+
+  // The matrix that starts at `corner`.
+  VIDRIAL_FN GlobalView<T, Vector> matrix_at(const int (&corner)[Rank]) const {
+    GlobalView<T, Vector> view{at(), size(Rank - 2), size(Rank - 1), raw.stride[Rank - 2],
+                               last_stride()};
+    unroll<Rank - 2>([&](int dim) { view.origin += corner[dim] * raw.stride[dim]; });
+    return view.from(corner[Rank - 2], corner[Rank - 1]);
+  }
+
+  // Of a (batch, head, row, column) tensor, the first `rows` rows of some heads. With three
+  // dimensions there is one column.
+  VIDRIAL_FN FoldedView<T, Vector> folded(int batch, Range heads, int rows) const {
+    static_assert(Rank == 3 || Rank == 4);
+    const int cols = Rank == 4 ? size(Rank - 1) : 1;
+    return {{at(batch, heads.begin), rows, cols, raw.stride[2], last_stride()},
+            raw.stride[1],
+            heads.size()};
   }
 
   // The last dimension, as every row of an endless matrix.
@@ -66,6 +108,40 @@ struct Global {
     [[maybe_unused]] int dim = 0;
     ((pointer += index * raw.stride[dim++]), ...);
     return pointer;
+  }
+};
+
+// `rows` cuts the last dimension but one.
+template <class T, int Rank, int Vector>
+VIDRIAL_FN Global<T, Rank, Vector> rows_of(Global<T, Rank, Vector> tensor, Range rows) {
+  tensor.raw.data =
+      static_cast<remove_const_t<T>*>(tensor.raw.data) + rows.begin * tensor.raw.stride[Rank - 2];
+  tensor.raw.shape[Rank - 2] = rows.size();
+  return tensor;
+}
+
+// An input of int32 or of int64, whichever it is, so that the two need no kernel each.
+template <int Rank>
+struct Integers {
+  abi::Tensor raw;
+
+  // None holds `otherwise` everywhere. With no branch, several of these loads can overlap.
+  template <class... Index>
+    requires(sizeof...(Index) == Rank)
+  VIDRIAL_FN int64_t at(int otherwise, Index... index) const {
+    int64_t offset = 0;
+    int dim = 0;
+    ((offset += index * raw.stride[dim++]), ...);
+    const int* words = static_cast<const int*>(raw.data) + offset * (raw.item_bytes >> 2);
+    const int low = raw.data ? words[0] : otherwise;
+    const int high = raw.item_bytes == 8 ? words[1] : low >> 31;
+    return int64_t(high) << 32 | uint32_t(low);
+  }
+
+  // From 0 to `capacity`, which is also the size of None. One element serves every index.
+  VIDRIAL_FN int live_size(int index, int capacity) const {
+    const int64_t size = at(capacity, index);
+    return size < 0 ? 0 : size > capacity ? capacity : int(size);
   }
 };
 

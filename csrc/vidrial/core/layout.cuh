@@ -41,6 +41,24 @@ struct Place {
   int row, col;
 };
 
+struct Range {
+  int begin, end;
+
+  constexpr VIDRIAL_FN int size() const { return end - begin; }
+};
+
+// The range of all a tensor's rows, as a type of its own, so that cutting to it costs nothing.
+struct AllRows {
+  int count;
+
+  constexpr VIDRIAL_FN int size() const { return count; }
+};
+
+template <class Tensor>
+VIDRIAL_FN const Tensor& rows_of(const Tensor& tensor, AllRows) {
+  return tensor;
+}
+
 // Calls f(0), ..., f(Count - 1), unrolled, so that arrays indexed by it stay in registers.
 template <int Count, class F>
 VIDRIAL_FN void unroll(F&& f) {

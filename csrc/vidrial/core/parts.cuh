@@ -6,12 +6,19 @@
 
 namespace vidrial {
 
+// A part that says how many of its bytes are in use lends its padding to the next.
+template <class Part>
+constexpr int bytes_in_use() {
+  if constexpr (requires { Part::used_bytes; }) return Part::used_bytes;
+  else return cuda::std::is_empty_v<Part> ? 0 : sizeof(Part);
+}
+
 // With an index past the last part, the end of that part.
 template <class... Part>
 constexpr int offset_among(int index) {
   int end = 0, seen = 0;
   ((end = seen <= index ? round_up(end, alignof(Part)) : end,
-    end += seen++ < index && !cuda::std::is_empty_v<Part> ? sizeof(Part) : 0),
+    end += seen++ < index ? bytes_in_use<Part>() : 0),
    ...);
   return end;
 }

@@ -13,6 +13,7 @@ struct Ring {
   Tile tiles[Stages];
   arch::Barrier full[Stages], empty[Stages];
   Note notes[Stages];
+  static constexpr int used_bytes = round_up(sizeof(tiles), 8) + 2 * sizeof(full) + sizeof(notes);
 
   // For one thread, before a __syncthreads. `warps` read each tile.
   VIDRIAL_FN void init(int warps) {
@@ -50,9 +51,8 @@ class RingWriter {
   VIDRIAL_FN explicit RingWriter(Ring<Tile, Stages, Note>& ring) : ring(ring) {}
 
   // Waits for a free stage, and starts loading the tile at `corner` into it.
-  template <class T, int Rank, int Rows, int Cols>
-  VIDRIAL_FN void push(const Tma<T, Rank, Rows, Cols>& from, const int (&corner)[Rank],
-                       const Note& note = {}) {
+  template <class From, int Rank>
+  VIDRIAL_FN void push(const From& from, const int (&corner)[Rank], const Note& note = {}) {
     push(from.bytes, note,
          [&](Tile& tile, arch::Barrier& done) { from.load(tile.view(), corner, done); });
   }
@@ -60,14 +60,18 @@ class RingWriter {
   // For a stage of several parts. One lane calls load(tile, barrier), which must load `bytes`.
   template <class F>
   VIDRIAL_FN void push(int bytes, const Note& note, F&& load) {
-    const int stage = cursor.stage();
-    ring.empty[stage].wait(cursor.parity() ^ 1);
-    __syncwarp();  // no lane may still be looking when the barrier moves on
-    if (arch::elect_one()) {
-      if constexpr (!is_same_v<Note, NoNote>) ring.notes[stage] = note;
-      ring.full[stage].arrive_expecting(bytes);
-      load(ring.tiles[stage], ring.full[stage]);
-    }
+    const int stage = free_stage();
+    if (arch::elect_one()) announce(stage, bytes, note), load(ring.tiles[stage], ring.full[stage]);
+    cursor.advance(1);
+  }
+
+  // Every lane calls load(tile, barrier). Their TMA loads must come to `bytes` in all.
+  template <class F>
+  VIDRIAL_FN void push_together(int bytes, const Note& note, F&& load) {
+    const int stage = free_stage();
+    load(ring.tiles[stage], ring.full[stage]);
+    __syncwarp();
+    if (arch::elect_one()) announce(stage, bytes, note);
     cursor.advance(1);
   }
 
@@ -76,7 +80,19 @@ class RingWriter {
     push(0, note, [](Tile&, arch::Barrier&) {});
   }
 
+  // Waits for it, as each push does.
+  VIDRIAL_FN int free_stage() {
+    ring.empty[cursor.stage()].wait(cursor.parity() ^ 1);
+    __syncwarp();  // no lane may still be looking when the barrier moves on
+    return cursor.stage();
+  }
+
  private:
+  VIDRIAL_FN void announce(int stage, int bytes, const Note& note) {
+    if constexpr (!is_same_v<Note, NoNote>) ring.notes[stage] = note;
+    ring.full[stage].arrive_expecting(bytes);
+  }
+
   Ring<Tile, Stages, Note>& ring;
   detail::Cursor<Stages> cursor;
 };

@@ -5,6 +5,8 @@
 
 namespace vidrial {
 
+inline constexpr int spare_warps = warpgroup_threads / warp_threads - 1;
+
 template <int Consumers, int LeastProducerRegisters = 24>
 struct Roles {
   static_assert(1 <= Consumers && Consumers <= 4);
@@ -21,16 +23,30 @@ struct Roles {
   // Calls produce() in one warp and consume(number) in each consumer warpgroup.
   template <class Produce, class Consume>
   static VIDRIAL_FN void split(Produce&& produce, Consume&& consume) {
+    split(produce, consume, [](int) {});
+  }
+
+  // The other warps of the producer's warpgroup call assist(a number from 0).
+  template <class Produce, class Consume, class Assist>
+  static VIDRIAL_FN void split(Produce&& produce, Consume&& consume, Assist&& assist) {
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
       if constexpr (trades_registers) arch::shrink_registers<producer_registers>();
-      if (warp_index() == 0) produce();
+      const int warp = warp_index();
+      if (warp == 0) produce();
+      else assist(warp - 1);
     } else {
       if constexpr (trades_registers) arch::grow_registers<consumer_registers>();
       consume(warpgroup - 1);
     }
   }
 };
+
+// Waits for the rest of a consumer warpgroup, and says whether any thread's condition holds.
+VIDRIAL_FN bool meet_warpgroup(int warpgroup, bool condition = false) {
+  constexpr int after_those_of_turns = 8;
+  return arch::named_barrier_any(after_those_of_turns + warpgroup, warpgroup_threads, condition);
+}
 
 // Makes warpgroups start their products in rotation, so that one's softmax or epilogue runs under
 // another's products. Each must take the same number of turns. With one player it does nothing.

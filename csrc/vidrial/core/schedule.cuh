@@ -13,6 +13,14 @@ struct Job {
   constexpr VIDRIAL_FN explicit operator bool() const { return problem >= 0; }
 };
 
+// Walks a grid in bands of `height` rows, each column by column. Tiles that run at the same time
+// then lie in few rows and few columns.
+constexpr VIDRIAL_FN Place in_bands(unsigned index, unsigned height, unsigned rows, unsigned cols) {
+  const unsigned top = index / (height * cols) * height, within = index - top * cols;
+  const unsigned tall = rows - top < height ? rows - top : height;
+  return {int(top + within % tall), int(within / tall)};
+}
+
 // For tiles of equal cost. A problem's tiles run at the same time, and so share the L2 cache.
 class InOrderSchedule {
  public:

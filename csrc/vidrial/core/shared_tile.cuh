@@ -47,6 +47,13 @@ struct SharedView {
     return SharedView<T, Rows, Count, Offsets, SwizzleBytes>{origin};
   }
 
+  // Group number `index` of Count columns, which must not straddle the end of a panel.
+  template <int Count>
+  VIDRIAL_FN auto col_group(int index) const {
+    static_assert(Cols % Count == 0 && (row_major ? panel % Count == 0 : Count % 8 == 0));
+    return SharedView<T, Rows, Count, Offsets, SwizzleBytes>{origin + bytes_to(0, index * Count)};
+  }
+
   // One row of a plain tile, as every row of a matrix.
   template <int Count>
   VIDRIAL_FN auto repeated_row(int row) const {

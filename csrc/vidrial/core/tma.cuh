@@ -2,9 +2,23 @@
 #pragma once
 
 #include <vidrial/arch/tma.cuh>
+#include <vidrial/core/global.cuh>
 #include <vidrial/core/shared_tile.cuh>
 
 namespace vidrial {
+namespace detail {
+
+// Calls f(shared address, coordinates) for each panel of a view, starting from `at`.
+template <class View, class F>
+VIDRIAL_FN void for_each_panel(View view, arch::TmaCoordinates& at, F&& f) {
+  constexpr int panel = View::swizzle_bytes == no_swizzle ? View::cols : View::panel;
+  unroll<View::cols / panel>([&](int index) {
+    f(view.origin + View::bytes_to(0, index * panel), at);
+    at[0] += panel;
+  });
+}
+
+}  // namespace detail
 
 // A tensor that moves Rows x Cols elements of its last two dimensions at a time; T is const for an
 // input. Past the tensor's edge a load gives zeros and a store writes nothing.
@@ -14,9 +28,13 @@ struct Tma {
   static_assert(Rows <= 256, "TMA moves at most 256 rows at a time");
   using Tile = SharedTile<remove_const_t<T>, Rows, Cols>;
   static constexpr int bytes = Rows * Cols * sizeof(T);
+  template <class View>
+  static constexpr bool matches = View::rows == Rows && View::cols == Cols && View::row_major &&
+                                  View::swizzle_bytes == Tile::swizzle_bytes;
   abi::TmaTensor raw;
 
-  VIDRIAL_FN int size(int dim) const { return raw.shape[dim]; }
+  VIDRIAL_FN int size(int dim) const { return raw.tensor.shape[dim]; }
+  VIDRIAL_FN Global<T, Rank, 16 / sizeof(T)> global() const { return {raw.tensor}; }
   VIDRIAL_FN void prefetch_map() const { arch::tma_prefetch_map(raw.map); }
 
   // `corner` indexes every dimension, in PyTorch's order. `done` must expect `bytes`.
@@ -41,15 +59,10 @@ struct Tma {
  private:
   template <class View, class F>
   static VIDRIAL_FN void for_each_panel(View view, const int (&corner)[Rank], F&& f) {
-    static_assert(View::rows == Rows && View::cols == Cols && View::row_major &&
-                      View::swizzle_bytes == Tile::swizzle_bytes,
-                  "the view does not match the tensor's box");
-    unroll<Cols / Tile::panel>([&](int panel) {
-      arch::TmaCoordinates at = {};
-      unroll<Rank>([&](int dim) { at[dim] = corner[Rank - 1 - dim]; });
-      at[0] += panel * Tile::panel;
-      f(view.origin + View::bytes_to(0, panel * Tile::panel), at);
-    });
+    static_assert(matches<View>, "the view does not match the tensor's box");
+    arch::TmaCoordinates at = {};
+    unroll<Rank>([&](int dim) { at[dim] = corner[Rank - 1 - dim]; });
+    detail::for_each_panel(view, at, f);
   }
 };
 

@@ -1,10 +1,11 @@
-"""`tv.attention`."""
+"""`tv.attention` and `tv.varlen_attention`."""
 
 from torch import Tensor
 
-from torch_vidrial.ops.attention import checks, op_inputs, pytorch, reference
+from torch_vidrial.ops import autocast
+from torch_vidrial.ops.attention import checks, op_inputs
 from torch_vidrial.ops.attention.forward import forward
-from torch_vidrial.ops.attention.options import Options
+from torch_vidrial.ops.live_sizes import check_integers
 
 
 def attention(
@@ -30,28 +31,66 @@ def attention(
     With `return_lse`, the float32 log-sum-exp of each row is returned too. docs/attention.md
     describes the other arguments.
     """
-    q, k, v = op_inputs.as_autocast_would(q, k, v)
-    if window is not None:
-        checks.check_window(window)
+    q, k, v = autocast.as_autocast_would(q, k, v)
+    left, right = _sides(window)
     if sinks is not None:
         checks.check_sinks(sinks, q)
     if mask is not None:
         mask = op_inputs.mask_for_op("mask", mask, q)
-    left, right = window or (None, None)
-    seeds = op_inputs.seeds_for_op(q, dropout_p)
-    rest = mask, left, right, softcap, sinks, dropout_p, seeds
-    if q_lengths is None and kv_lengths is None and page_table is None:
-        result: list[Tensor] = forward(q, k, v, causal, False, scale, return_lse, *rest)
-        return (result[0], result[1]) if return_lse else result[0]
-
-    options = Options(causal, False, scale, *rest)
-    checks.check_tensors(q, k, v, paged=page_table is not None)
     sizes = {"q_lengths": q_lengths, "kv_lengths": kv_lengths, "page_table": page_table}
-    given = {name: x for name, x in sizes.items() if x is not None}
-    for name, x in given.items():
-        checks.check_per_sequence(name, x, q, rank=2 if name == "page_table" else 1)
-    keys = k.shape[2] * (1 if page_table is None else page_table.shape[1])
-    checks.check_options(options, q, (*q.shape[:3], keys))
-    pytorch.announce(q, "no kernel takes " + " or ".join(given))
-    out, lse = reference.attention(q, k, v, options, **given)
-    return (out, lse.float()) if return_lse else out
+    for name, integers in sizes.items():
+        if integers is not None:
+            check_integers(name, integers, "query", q)
+    seeds = op_inputs.seeds_for_op(q, dropout_p)
+    rest = mask, left, right, softcap, sinks, dropout_p, seeds, *sizes.values()
+    result: list[Tensor] = forward(q, k, v, causal, False, scale, return_lse, *rest)
+    return (result[0], result[1]) if return_lse else result[0]
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`attention` within each of the sequences that are packed into (tokens, heads, head size).
+
+    Sequence i has the queries from `cu_seqlens_q[i]` to `cu_seqlens_q[i + 1]`, and its keys
+    likewise. The offsets are never read on the host. The log-sum-exp is (heads, tokens).
+    """
+    if not q.dim() == k.dim() == v.dim() == 3:
+        raise ValueError(
+            "query, key and value must be (tokens, heads, head size), but have shapes "
+            f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
+        )
+    sequences = checks.check_offsets(
+        {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}, q
+    )
+    q, k, v = (x.transpose(0, 1)[None] for x in autocast.as_autocast_would(q, k, v))
+    left, right = _sides(window)
+    if sinks is not None:
+        checks.check_sinks(sinks, q)
+    seeds = op_inputs.seeds_for_op(q, dropout_p, sequences)
+    rest = None, left, right, softcap, sinks, dropout_p, seeds, None, None, None
+    out, *lse = forward(
+        q, k, v, causal, False, scale, return_lse, *rest, cu_seqlens_q, cu_seqlens_k
+    )
+    # Unlike indexing, `squeeze` has a gradient that copies nothing.
+    packed: Tensor = out.squeeze(0).transpose(0, 1)
+    return (packed, lse[0].squeeze(0)) if return_lse else packed
+
+
+def _sides(window: tuple[int | None, int | None] | None) -> tuple[int | None, int | None]:
+    if window is None:
+        return None, None
+    checks.check_window(window)
+    return window[0], window[1]

@@ -66,6 +66,18 @@ class Attention(_Function):
         return tuple(next(found) if need else None for need in needed)
 
 
+class PagedAttention(_Function):
+    """Its inputs are those of the op. Inference without `no_grad` works; a backward fails."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        return tuple(_below_autograd(forward, *inputs))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise NotImplementedError("attention with a page_table is forward only")
+
+
 _BACKWARD_TYPES = shortcut.exact_types(gradients.op)
 
 
@@ -83,6 +95,8 @@ def _first_derivatives(inputs: tuple[Any, ...]) -> list[Tensor]:
 @forward.on_autograd
 def _differentiate(*inputs: Any) -> list[Tensor]:
     q, k, v, causal, top_left, scale, return_lse, *rest, for_backward = inputs
+    if Options(causal, top_left, scale, *rest).page_table is not None:
+        return PagedAttention.call(*inputs)
     *_, head_size, value_size = checks.check_tensors(q, k, v)
     other_gpu = q.is_cuda and forward.device_gap(q.get_device())
     if other_gpu or variants.gap(q.dtype, head_size, value_size):

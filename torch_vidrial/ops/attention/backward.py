@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from torch_vidrial.jit import headers
-from torch_vidrial.ops.attention import backward_configs, cases, checks, reference, variants
+from torch_vidrial.ops.attention import (
+    backward_configs,
+    cases,
+    checks,
+    reference,
+    sequences,
+    variants,
+)
 from torch_vidrial.ops.attention.deltas import DELTAS, with_deltas
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.ops.attention.options import Options, scale_for
@@ -85,6 +92,11 @@ def gradient_pass(
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     seeds: Tensor | None = None,
+    q_lengths: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
+    q_offsets: Tensor | None = None,
+    kv_offsets: Tensor | None = None,
 ) -> Call[list[Tensor]]:
     """The gradients that `of` names: "q", "qb" (with the bias's), "kv", "k" or "v".
 
@@ -97,18 +109,36 @@ def gradient_pass(
         pairs = statistics.new_zeros((*mask.shape[:3], keys + keys % 2))
         found["b"], d_bias = pairs[..., :keys], pairs.expand(batch, query_heads, queries, -1)
     result = list(found.values())
-    if q.is_cpu or variants.is_symbolic(sizes, left, right):
+    options = Options(
+        causal, top_left, scale, mask, left, right, softcap, sinks, dropout_p, seeds,
+        q_lengths, kv_lengths, page_table, q_offsets, kv_offsets,
+    )  # fmt: skip
+    if page_table is not None:
+        raise ValueError("a paged cache has no backward")
+    if q.is_cpu or variants.is_symbolic(sizes, options):
         return Call(result)
 
-    options = causal, top_left, scale, mask, left, right, softcap, sinks, dropout_p, seeds
-    call = _without_tensors(q.dtype, sizes, variants.traits_of(options), of, heads)
+    call = _without_tensors(q.dtype, sizes, variants.traits_of(options, batch), of, heads)
     q = variants.with_sign_of(scale, q)
     operands = (k, v, q, d_out) if by_keys else (q, d_out, k, v)
     gradients = found.get("k" if by_keys else "q"), found.get("v"), d_bias
     kinds = None
     if mask is not None:
         kinds, mask = variants.mask_arguments(mask, sizes[:4], by_keys)
-    arguments = *operands, statistics, *gradients, kinds, mask, seeds, *call.arguments
+    gradient_scale, *numbers = call.arguments
+    arguments = (
+        *operands,
+        statistics,
+        *gradients,
+        heads,
+        gradient_scale,
+        kinds,
+        mask,
+        seeds,
+        *numbers,
+    )
+    if call.spec.ragged:
+        arguments += sequences.ragged_arguments(options, q, by_keys)
     return Call(result, call.spec, arguments, call.grid, call.sizes, call.unsupported)
 
 
@@ -117,21 +147,21 @@ def _without_tensors(
     dtype: torch.dtype, dims: tuple[int, ...], traits: variants.Traits, of: str, heads: int
 ) -> Call[None]:
     sizes, by_keys = variants.Sizes(*dims), "q" not in of
-    rows, cols = (sizes.keys, sizes.rows) if by_keys else (sizes.rows, sizes.keys)
+    typical = variants.typical(sizes, traits)
+    rows, cols = (typical.keys, typical.rows) if by_keys else (typical.rows, typical.keys)
     aligned = all((sizes.value_size if n == "v" else sizes.head_size) % 8 == 0 for n in of)
     fields = {field: letter in of for letter, field in _SPEC_FIELDS.items()}
     spec = variants.spec_of(
         backward_configs.Spec, dtype, sizes, traits, aligned_output=aligned, **fields
     )
-    _, _, scale, *_ = traits
-    scale = scale_for(scale, sizes.head_size)
+    scale = scale_for(traits.scale, sizes.head_size)
     if by_keys:  # their gradient is a sum of queries, which have taken on the scale's sign
         scale = abs(scale)
     return Call(
         None,
         spec,
-        (*variants.number_arguments(sizes, traits, by_keys), heads, scale),
-        variants.persistent_grid(sizes.batch * heads, rows),
-        {"rows": rows, "columns": cols, "heads": sizes.batch * heads},
-        variants.length_gap(sizes),
+        (scale, *variants.number_arguments(sizes, traits, by_keys)),
+        variants.persistent_grid(typical.batch * heads, sizes.keys if by_keys else sizes.rows),
+        {"rows": rows, "columns": cols, "heads": typical.batch * heads},
+        variants.length_gap(sizes, traits),
     )

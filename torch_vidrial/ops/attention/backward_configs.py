@@ -68,7 +68,7 @@ def _tile_registers(spec: Spec, tuning: Tuning) -> int:
     if spec.of_queries:  # its producer gets 8 more, as it does with a mask
         extra = 8 * (tuning.warpgroups == 2 and not spec.masked)
     else:  # the longest tiles bring more statistics than were allowed for
-        extra = 8 * (tuning.tile > 96)
+        extra = 8 * (tuning.tile > 96) + 8 * (spec.ragged and not spec.masked)
     return floats // 2 + halves // 4 + extra + spec.policy_registers()
 
 

@@ -28,7 +28,9 @@ def _register(op: torch._ops.OpOverload) -> None:
         given, mapped = dict(zip(names, inputs, strict=False)), dict(zip(names, dims, strict=False))
         count = info.batch_size
         # Sinks have no batch, and a shared bias's gradient would be summed over the mapped one.
-        if mapped.get("sinks") is not None or set(given.get("wanted", "")) & set("bs"):
+        # Pages and packed sequences have none either.
+        unbatched = any(given.get(name) is not None for name in ("page_table", "q_offsets"))
+        if unbatched or mapped.get("sinks") is not None or set(given.get("wanted", "")) & set("bs"):
             result = _one_by_one(op, count, dims, inputs)
             return result, [0] * len(result)
 

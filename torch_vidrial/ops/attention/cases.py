@@ -11,12 +11,23 @@ from torch_vidrial.ops.attention.variants import TABLE_HEAD_SIZES
 _DOCUMENT_LENGTH = 700
 
 
+def _lengths(x: Tensor, capacity: int) -> Tensor:
+    return torch.linspace(capacity / 8, capacity, x.shape[0], device=x.device).ceil().int()
+
+
+def _paged(k: Tensor, v: Tensor, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    batch, keys = k.shape[0], k.shape[2] // page_size * page_size
+    k, v = (
+        x[:, :, :keys].unflatten(2, (-1, page_size)).transpose(1, 2).flatten(0, 1) for x in (k, v)
+    )
+    return k, v, torch.randperm(k.shape[0], device=k.device).view(batch, -1)
+
+
 def _mask(kind: str, q: Tensor, keys: int) -> Tensor:
     batch, heads, rows, _ = q.shape
     row, key = torch.arange(rows, device=q.device)[:, None], torch.arange(keys, device=q.device)
     if kind == "padding":
-        lengths = torch.linspace(keys / 8, keys, batch, device=q.device)
-        return key < lengths.view(-1, 1, 1, 1)
+        return key < _lengths(q, keys).view(-1, 1, 1, 1)
     if kind == "documents":
         same = row // _DOCUMENT_LENGTH == key // _DOCUMENT_LENGTH
         return (same & (key <= row)).repeat(batch, 1, 1, 1)
@@ -41,8 +52,14 @@ def example(
     softcap: float | None = None,
     sinks: bool = False,
     dropout_p: float = 0.0,
+    packed: bool = False,
+    padded: bool = False,
+    page_size: int | None = None,
 ) -> tuple[Any, ...]:
-    """Random inputs of the op, laid out (batch, length, heads, head size) as models have them."""
+    """Random inputs of the op, laid out (batch, length, heads, head size) as models have them.
+
+    `padded` gives the sequences lengths from an eighth of their capacity to all of it.
+    """
 
     def tensor(heads: int, length: int, size: int) -> Tensor:
         return torch.randn(batch, length, heads, size, device=device, dtype=dtype).transpose(1, 2)
@@ -50,13 +67,49 @@ def example(
     q = tensor(heads, length, head_size)
     k = tensor(key_heads or heads, keys or length, head_size)
     v = tensor(key_heads or heads, keys or length, value_size or head_size)
+    masked = _mask(mask, q, k.shape[2]) if mask else None
+    lengths = [_lengths(x, x.shape[2]) if padded else None for x in (q, k)]
+    offsets = [
+        torch.arange(batch + 1, device=device) * x.shape[2] if packed else None for x in (q, k)
+    ]
+    page_table = None
+    if page_size:
+        k, v, page_table = _paged(k, v, page_size)
+    if packed:
+        q, k, v = (x.transpose(0, 1).flatten(1, 2)[None] for x in (q, k, v))
     return (
-        *(q, k, v, causal, False, None, False),
-        _mask(mask, q, k.shape[2]) if mask else None,
+        *(q, k, v, causal, False, None, False, masked),
         *(window, window, softcap),
         torch.randn(heads, device=device) if sinks else None,
-        *(dropout_p, op_inputs.seeds_for_op(q, dropout_p)),
+        *(dropout_p, op_inputs.seeds_for_op(q, dropout_p, batch)),
+        *(*lengths, page_table, *offsets),
     )
+
+
+def decode_example(
+    device: str,
+    batch: int = 8,
+    heads: int = 32,
+    key_heads: int = 8,
+    length: int = 1,
+    keys: int = 4096,
+    head_size: int = 128,
+    dtype: torch.dtype = torch.bfloat16,
+    value_size: int | None = None,
+    mask: str | None = None,
+    softcap: float | None = None,
+    sinks: bool = False,
+    padded: bool = False,
+    page_size: int | None = None,
+) -> tuple[Any, ...]:
+    q, k, v, *options = example(
+        *(device, batch, heads, length, head_size, True, dtype, keys, key_heads, value_size, mask),
+        softcap=softcap,
+        sinks=sinks,
+        padded=padded,
+        page_size=page_size,
+    )
+    return q, k, v, False, *options[:3], *options[4:9], None, *options[12:14]
 
 
 def _case(size: int, causal: bool, batch: int, length: int, **more: Any) -> dict[str, Any]:
@@ -71,6 +124,8 @@ FORWARD_CASES = [
     # Too little to fill the GPU, two ways to fill it about once, and three with 16,384 tokens.
     for batch, length in ((1, 256), (4, 256), (1, 1024), (32, 512), (8, 2048), (2, 8192))
 ]
+
+DECODE_CASES = [{"head_size": size} for size in TABLE_HEAD_SIZES]
 
 BACKWARD_CASES = [
     _case(size, causal, batch, length, of=of)

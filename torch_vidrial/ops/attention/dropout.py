@@ -6,9 +6,11 @@ from torch import Tensor
 _WORD = (1 << 32) - 1
 
 
-def draw_seeds(q: Tensor) -> Tensor:
+def draw_seeds(q: Tensor, sequences: int | None = None) -> Tensor:
     """Drawn outside the op, so that graphs, checkpoints and compilers see the randomness."""
-    return torch.randint(1 << 62, q.shape[:1], device=q.device)
+    return torch.randint(
+        1 << 62, q.shape[:1] if sequences is None else (sequences,), device=q.device
+    )
 
 
 def threshold(p: float) -> int:
@@ -29,8 +31,12 @@ def _philox(first: Tensor, second: Tensor, key: Tensor) -> tuple[Tensor, Tensor]
 
 
 def stays(seeds: Tensor, heads: int, query: Tensor, key: Tensor, p: float) -> Tensor:
-    """(batch, heads, queries, keys), from a column of query numbers and a row of key numbers."""
-    seeds, head = seeds.view(-1, 1, 1, 1), torch.arange(heads, device=seeds.device).view(-1, 1, 1)
+    """(batch, heads, queries, keys), from a column of query numbers and a row of key numbers.
+
+    The seeds are one for each sequence, or already four-dimensional, as one for each query.
+    """
+    seeds = seeds.view(-1, 1, 1, 1) if seeds.dim() == 1 else seeds
+    head = torch.arange(heads, device=seeds.device).view(-1, 1, 1)
     first, second = _philox(query & ~8, (key & ~8) + (seeds >> 32), seeds + head)
     word = first.where(query & 8 == 0, second)
     return (word >> 16).where(key & 8 == 0, word & 0xFFFF) >= threshold(p)

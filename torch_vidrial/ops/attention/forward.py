@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from torch_vidrial.jit import headers
-from torch_vidrial.ops.attention import cases, checks, forward_configs, pytorch, variants
+from torch_vidrial.ops.attention import (
+    cases,
+    checks,
+    decode,
+    forward_configs,
+    positions,
+    pytorch,
+    sequences,
+    variants,
+)
+from torch_vidrial.ops.attention.options import Options
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.kernel import kernel
 
@@ -27,6 +37,7 @@ from torch_vidrial.tuning.kernel import kernel
     table_spec=forward_configs.table_spec,
     reference=pytorch.formula,
     fallback=pytorch.fused,
+    instead=decode.if_it_serves,
     scaled_by=("q", "k", "v"),
     checked_results=2,  # how the statistics split a huge log-sum-exp depends on the tiling
     example=cases.example,
@@ -51,60 +62,72 @@ def forward(
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     seeds: Tensor | None = None,
+    q_lengths: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
+    q_offsets: Tensor | None = None,
+    kv_offsets: Tensor | None = None,
     for_backward: bool = False,
 ) -> Call[list[Tensor]]:
     """The output. `return_lse` adds the log-sum-exp, and `for_backward` that and statistics."""
-    batch, heads, rows, keys, head_size, value_size = sizes = checks.check_tensors(q, k, v)
-    options = causal, top_left, scale, mask, left, right, softcap, sinks, dropout_p, seeds
+    sizes = checks.check_tensors(q, k, v, page_table)
+    batch, heads, rows, keys, head_size, value_size = sizes
+    options = Options(
+        causal, top_left, scale, mask, left, right, softcap, sinks, dropout_p, seeds,
+        q_lengths, kv_lengths, page_table, q_offsets, kv_offsets,
+    )  # fmt: skip
     checks.check_options(options, q, sizes[:4])
 
-    out, lse, statistics = variants.new_like(q, heads, value_size), None, None
-    result = [out]
-    if return_lse or for_backward:
-        result.append(lse := q.new_empty((batch, heads, rows), dtype=torch.float32))
+    result = variants.new_results(q, sizes, return_lse or for_backward)
     if for_backward:
-        result.append(statistics := q.new_empty((batch, heads, 2, rows), dtype=torch.float32))
-
-    if variants.is_symbolic(sizes, left, right):
+        result.append(q.new_empty((batch, heads, 2, rows), dtype=torch.float32))
+    if variants.is_symbolic(sizes, options):
         return Call(result, unsupported=variants.gap(q.dtype, head_size, value_size))
     if batch * heads * rows == 0:
         return Call(result)
-    if keys == 0:
-        return Call(_with_no_keys(result, sinks))
-    call = _without_tensors(q.dtype, sizes, variants.traits_of(options), sinks is not None)
+    traits = variants.traits_of(options, batch)
+    if keys == 0 or traits.ragged_sequences == 0:
+        return Call(_with_no_keys(result, options, q))
+    page_rows = sequences.page_rows(options, k)
+    call = _without_tensors(q.dtype, sizes, traits, sinks is not None, page_rows)
     if call.unsupported or q.is_cpu:
         return Call(result, unsupported=call.unsupported)
 
     q, sinks = variants.with_sign_of(scale, q), None if sinks is None else sinks.float()
     kinds, mask = (None, None) if mask is None else variants.mask_arguments(mask, sizes[:4])
-    arguments = q, k, v, out, lse, statistics, sinks, kinds, mask, seeds, *call.arguments
+    k, v, source = sequences.source_arguments(k, v, page_table)
+    arguments = q, k, v, *(*result, None, None)[:3], sinks, kinds, mask, seeds, *call.arguments
+    if call.spec.ragged:
+        arguments += (*sequences.ragged_arguments(options, q), *source)
     return Call(result, call.spec, arguments, call.grid, call.sizes)
 
 
 # A model repeats its calls, and a small one takes less time on the GPU than this on the host.
 @functools.lru_cache(maxsize=1024)
 def _without_tensors(
-    dtype: torch.dtype, dims: tuple[int, ...], traits: variants.Traits, sinks: bool
+    dtype: torch.dtype, dims: tuple[int, ...], traits: variants.Traits, sinks: bool, page_rows: int
 ) -> Call[None]:
     sizes = variants.Sizes(*dims)
-    problems, aligned = sizes.batch * sizes.heads, sizes.value_size % 8 == 0
+    typical = variants.typical(sizes, traits)
+    problems = typical.batch * sizes.heads
+    own = {"aligned_output": sizes.value_size % 8 == 0, "sinks": sinks, "page_rows": page_rows}
     return Call(
         None,
-        variants.spec_of(
-            forward_configs.Spec, dtype, sizes, traits, aligned_output=aligned, sinks=sinks
-        ),
+        variants.spec_of(forward_configs.Spec, dtype, sizes, traits, **own),
         variants.number_arguments(sizes, traits),
         variants.persistent_grid(problems, sizes.rows),
-        {"queries": sizes.rows, "keys": sizes.keys, "heads": problems},
-        variants.gap(dtype, sizes.head_size, sizes.value_size) or variants.length_gap(sizes),
+        {"queries": typical.rows, "keys": typical.keys, "heads": problems},
+        variants.gap(dtype, sizes.head_size, sizes.value_size)
+        or variants.length_gap(sizes, traits),
     )
 
 
-def _with_no_keys(result: list[Tensor], sinks: Tensor | None) -> list[Tensor]:
+def _with_no_keys(result: list[Tensor], options: Options, q: Tensor) -> list[Tensor]:
     out, *rest = result
     out.zero_()
     for x in rest:
         x.fill_(-math.inf)
-    if rest and sinks is not None:
-        rest[0].copy_(sinks[:, None])
+    if rest and options.sinks is not None:
+        live = positions.of_queries(options, q).live[..., 0]
+        rest[0].copy_(options.sinks[:, None].where(live, -math.inf))
     return result

@@ -17,6 +17,7 @@ _TILE_REGISTERS = {1: 223, 2: 208, 3: 128, 4: 80}
 @dataclass(frozen=True)
 class Spec(variants.Spec):
     sinks: bool = False
+    page_rows: int = 0  # a power of two that divides the size of a page, if there are pages
 
 
 @dataclass(frozen=True)
@@ -90,4 +91,4 @@ def heuristic(spec: Spec, gpu: Target) -> Tuning:
 
 def table_spec(spec: Spec) -> Spec:
     """The Spec in the shipped table whose configs this one borrows: the next larger in size."""
-    return replace(variants.table_sized(spec), sinks=False)
+    return replace(variants.table_sized(spec), sinks=False, page_rows=0)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_vidrial import jit
-from torch_vidrial.ops.attention import backward_configs, variants
+from torch_vidrial.ops.attention import backward_configs, sequences, variants
 from torch_vidrial.ops.attention.backward import gradient_pass
 from torch_vidrial.ops.attention.deltas import DELTAS, with_deltas
 from torch_vidrial.ops.attention.options import Options
@@ -18,7 +18,8 @@ library.define(
     "_attention_backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor? lse, Tensor statistics,"
     " Tensor d_out, Tensor? d_lse, str wanted, bool causal, bool top_left, float? scale,"
     " Tensor? mask, SymInt? left, SymInt? right, float? softcap, Tensor? sinks, float dropout_p,"
-    " Tensor? seeds) -> Tensor[]",
+    " Tensor? seeds, Tensor? q_lengths, Tensor? kv_lengths, Tensor? page_table, Tensor? q_offsets,"
+    " Tensor? kv_offsets) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
 )
 op = torch.ops.vidrial._attention_backward.default
@@ -80,13 +81,13 @@ def _key_passes(operands: tuple[Tensor, ...], wanted: str, options: Options) -> 
 
 def _sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
     weights = (sinks[:, None] - lse).exp().masked_fill(lse == -math.inf, 0)
-    return -(weights * deltas).sum((0, 2)).to(sinks.dtype)
+    return -(weights * deltas.masked_fill(lse == -math.inf, 0)).sum((0, 2)).to(sinks.dtype)
 
 
 def run(*inputs: Any) -> list[Tensor]:
     q, k, v, out, lse, saved, d_out, d_lse, wanted = inputs[:9]
     options = Options(*inputs[9:])
-    if out.numel() == 0 or k.shape[2] == 0:
+    if out.numel() == 0 or k.shape[2] == 0 or sequences.count(options, 1) == 0:
         zeros = [x.zero_() for x in _empty_gradients(*inputs)]
         if options.sinks is not None and "s" in wanted and d_lse is not None:
             zeros[-1] = _sink_gradient(options.sinks, lse, -d_lse)

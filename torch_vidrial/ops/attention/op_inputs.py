@@ -1,4 +1,4 @@
-"""What the two attention functions do to their arguments before the op gets them."""
+"""What the attention functions do to their arguments before the op gets them."""
 
 import math
 
@@ -6,18 +6,6 @@ import torch
 from torch import Tensor
 
 from torch_vidrial.ops.attention import checks, dropout
-
-
-def as_autocast_would(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Autocast does not cast for custom ops."""
-    device_type = "cuda" if q.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device_type):
-        return q, k, v
-    dtype = torch.get_autocast_dtype(device_type)
-    q, k, v = (
-        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v)
-    )
-    return q, k, v
 
 
 def with_rank(x: Tensor, rank: int) -> Tensor:
@@ -36,8 +24,8 @@ def mask_for_op(name: str, mask: Tensor, q: Tensor) -> Tensor:
     return with_rank(mask, 4)
 
 
-def seeds_for_op(q: Tensor, dropout_p: float) -> Tensor | None:
+def seeds_for_op(q: Tensor, dropout_p: float, sequences: int | None = None) -> Tensor | None:
     if dropout_p == 0:
         return None
     checks.check_dropout(dropout_p)  # before the generator moves on
-    return dropout.draw_seeds(q)
+    return dropout.draw_seeds(q, sequences)

@@ -25,6 +25,22 @@ class Options(NamedTuple):
     sinks: Tensor | None = None
     dropout_p: float = 0.0
     seeds: Tensor | None = None  # of dropout, one for each sequence
+    q_lengths: Tensor | None = None
+    kv_lengths: Tensor | None = None
+    page_table: Tensor | None = None
+    q_offsets: Tensor | None = None  # of sequences that are packed into a batch of one
+    kv_offsets: Tensor | None = None
+
+    @property
+    def ragged(self) -> bool:
+        """Whether the device says where the sequences lie."""
+        return (
+            self.q_lengths is not None
+            or self.kv_lengths is not None
+            or self.page_table is not None
+            or self.q_offsets is not None
+            or self.kv_offsets is not None
+        )
 
     @property
     def reach(self) -> int | None:

@@ -16,6 +16,7 @@ from torch_vidrial.ops.attention.options import Options
 sdpa = torch.nn.functional.scaled_dot_product_attention
 # Added to this, every score is rounded away, even in float64.
 _SWAMPING = -1e30
+_END = len(Options._fields) + 1
 
 
 def announce(q: Tensor, reason: str) -> None:
@@ -36,14 +37,14 @@ def _both(mask: Tensor | None, keep: Tensor) -> Tensor:
     return mask & keep if mask.dtype == torch.bool else mask.where(keep, -math.inf)
 
 
-def _options(inputs: tuple[Any, ...]) -> tuple[Options, int]:
+def options_among(inputs: tuple[Any, ...]) -> tuple[Options, int]:
     """From the op's arguments after q, k and v: its options, and how many results it has."""
-    return_lse, for_backward = any(inputs[3:4]), any(inputs[11:])
-    return Options(*inputs[:3], *inputs[4:11]), 3 if for_backward else 1 + return_lse
+    return_lse, for_backward = any(inputs[3:4]), any(inputs[_END:])
+    return Options(*inputs[:3], *inputs[4:_END]), 3 if for_backward else 1 + return_lse
 
 
 def formula(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
-    options, results = _options(rest)
+    options, results = options_among(rest)
     out, lse = reference.attention(q, k, v, options)
     lse = lse.float()
     if results < 3:
@@ -53,9 +54,10 @@ def formula(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
 
 
 def _sdpa_is_right(q: Tensor, k: Tensor, options: Options) -> bool:
-    causal, top_left, scale, mask, left, right, softcap, sinks, dropout_p, _ = options
+    causal, top_left, scale, mask, left, right, softcap, sinks, dropout_p = options[:9]
     return (
-        all(x is None for x in (left, right, softcap, sinks))
+        not options.ragged
+        and all(x is None for x in (left, right, softcap, sinks))
         and k.shape[2] > 0
         and not (causal and not top_left and q.shape[2] > k.shape[2])
         and dropout_p < 1
@@ -66,7 +68,7 @@ def _sdpa_is_right(q: Tensor, k: Tensor, options: Options) -> bool:
 
 def fused(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
     """PyTorch's SDPA, but the formula for what its fused kernels lack or get wrong."""
-    options, results = _options(rest)
+    options, results = options_among(rest)
     if results > 1 or not _sdpa_is_right(q, k, options):
         return formula(q, k, v, *rest)
     causal, mask = options.causal, options.mask

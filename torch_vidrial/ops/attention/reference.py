@@ -3,36 +3,48 @@
 It reads no size on the host, so it also compiles and captures.
 """
 
-import contextlib
 import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from torch_vidrial.ops.attention import dropout
+from torch_vidrial.ops import autocast
+from torch_vidrial.ops.attention import dropout, positions
 from torch_vidrial.ops.attention.options import Options, scale_for
+from torch_vidrial.ops.attention.positions import Positions
 
 # Queries go a block at a time, so that no more scores than this exist at once.
 _MOST_SCORES = 1 << 27
 
 
-def _live(lengths: Tensor | None, capacity: int, device: torch.device) -> Tensor:
-    if lengths is None:
-        return torch.full((1, 1, 1, 1), capacity, device=device)
-    return lengths.long().clamp(0, capacity).view(-1, 1, 1, 1)
-
-
-def _zero_past(x: Tensor, live: Tensor) -> Tensor:
-    return x.where(torch.arange(x.shape[2], device=x.device)[:, None] < live, 0)
+def _known(page_table: Tensor, pages: Tensor) -> Tensor:
+    return (page_table >= 0) & (page_table < pages.shape[0])
 
 
 def _unpaged(pages: Tensor, page_table: Tensor) -> Tensor:
-    """A page number out of range reads as a page of NaN."""
-    known = (page_table >= 0) & (page_table < pages.shape[0])
+    """A page number out of range reads as a page of zeros."""
+    known = _known(page_table, pages)
     pool = pages if pages.shape[0] else pages.new_zeros((1, *pages.shape[1:]))
-    gathered = pool[page_table.where(known, 0)].where(known[..., None, None, None], math.nan)
+    gathered = pool[page_table.where(known, 0)].where(known[..., None, None, None], 0)
     return gathered.transpose(1, 2).flatten(2, 3)
+
+
+def _lacks_a_key(known: Tensor, options: Options, rows: Positions, keys: Positions) -> Tensor:
+    """Whether a sequence has a live key, from its first query's window on, that is not `known`."""
+    needed = keys.live
+    if options.left is not None:
+        first = 0 if options.top_left else keys.lengths - rows.lengths
+        needed = needed & (first - keys.place <= options.left)
+    return (needed & ~known[:, None, :, None]).any(2, keepdim=True)
+
+
+def _cleaned(x: Tensor, own: Positions, options: Options) -> Tensor:
+    """Zero times NaN is NaN, so what one sequence must not see of another has to be finite."""
+    if not options.ragged:
+        return x
+    return x.where(own.live if options.q_offsets is None else own.live & x.isfinite(), 0)
 
 
 def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -45,12 +57,6 @@ def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     weights = (scores - top).exp()
     total = (weights.sum(-1, keepdim=True) + (extra - top).exp()).masked_fill(empty, 1)
     return weights / total, (top + total.log()).masked_fill(empty, -math.inf)
-
-
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -84,12 +90,14 @@ class _Weights(NamedTuple):
 
 
 def _weights(
-    q: Tensor, k: Tensor, block: slice, options: Options, live_rows: Tensor, live_keys: Tensor
+    q: Tensor, k: Tensor, block: slice, options: Options, of_rows: Positions, of_keys: Positions
 ) -> _Weights:
     (batch, heads, rows, head_size), keys = q.shape, k.shape[2]
-    row, key = torch.arange(rows, device=q.device)[block, None], torch.arange(keys, device=q.device)
-    position = row if options.top_left else row + live_keys - live_rows
-    keep = (key < live_keys) & (row < live_rows)
+    live, sequence, row = (x[:, :, block] for x in of_rows[:3])
+    key, position = of_keys.place.mT, row
+    if not options.top_left:
+        position = row + (of_keys.lengths - of_rows.lengths)[:, :, sequence.flatten()]
+    keep = live & of_keys.live.mT & (sequence == of_keys.sequence.mT)
     keep = keep if options.left is None else keep & (position - key <= options.left)
     keep = keep if options.reach is None else keep & (key - position <= options.reach)
 
@@ -107,39 +115,38 @@ def _weights(
     softmax, lse = _softmax(scores.where(keep, -math.inf), options.sinks)
     dropped = softmax
     if options.seeds is not None:
-        stays = dropout.stays(options.seeds, heads, row, key, options.dropout_p)
+        seeds = (
+            options.seeds if options.q_offsets is None else F.pad(options.seeds, (0, 1))[sequence]
+        )
+        stays = dropout.stays(seeds, heads, row, key, options.dropout_p)
         dropped = softmax * stays * dropout.rescale(options.dropout_p)
-    return _Weights(softmax, dropped, lse.where(row < live_rows, -math.inf).squeeze(-1), capped)
+    return _Weights(softmax, dropped, lse.where(live, -math.inf), capped)
 
 
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    options: Options,
-    q_lengths: Tensor | None = None,
-    kv_lengths: Tensor | None = None,
-    page_table: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """The output in q's dtype, and the log-sum-exp in the working dtype: float32 or wider."""
-    if page_table is not None:
-        k, v = _unpaged(k, page_table), _unpaged(v, page_table)
-    dtype, (q, k, v) = q.dtype, map(_widened, (q, k, v))
-    live_rows = _live(q_lengths, q.shape[2], q.device)
-    live_keys = _live(kv_lengths, k.shape[2], q.device)
-    if q_lengths is not None:
-        q = _zero_past(q, live_rows)
-    if kv_lengths is not None:
-        k, v = _zero_past(k, live_keys), _zero_past(v, live_keys)
+    known = None
+    if (table := options.page_table) is not None:
+        known = _known(table, k).repeat_interleave(k.shape[2], 1)
+        k, v = _unpaged(k, table), _unpaged(v, table)
+    dtype, rows, keys = q.dtype, positions.of_queries(options, q), positions.of_keys(options, k)
+    inputs, spoiled = ((q, rows), (k, keys), (v, keys)), None
+    if known is not None:
+        spoiled = _lacks_a_key(known, options, rows, keys) & rows.live
+    elif options.q_offsets is not None:
+        spoiled = positions.spoiled_sequences(*inputs)[rows.sequence]
+    q, k, v = (_cleaned(_widened(x), own, options) for x, own in inputs)
 
     outs, lses = [], []
-    with _without_autocast(q.device):
+    with autocast.disabled(q.device):
         for block in _row_blocks(q, k):
-            weights = _weights(q, k, block, options, live_rows, live_keys)
+            weights = _weights(q, k, block, options, rows, keys)
             outs.append(_grouped_product(weights.dropped, v))
             lses.append(weights.lse)
-    out = torch.cat(outs, 2)
-    return (out if q_lengths is None else _zero_past(out, live_rows)).to(dtype), torch.cat(lses, 2)
+    out, lse = torch.cat(outs, 2), torch.cat(lses, 2)
+    if spoiled is not None:
+        out, lse = (x.masked_fill(spoiled, math.nan) for x in (out, lse))
+    return (out.where(rows.live, 0) if options.ragged else out).to(dtype), lse.squeeze(-1)
 
 
 def gradients(
@@ -149,8 +156,9 @@ def gradients(
 
     As in any formula computed in q's dtype, the weights and their gradients are rounded to it.
     """
-    dtype, (q, k, v, d_out) = q.dtype, map(_widened, (q, k, v, d_out))
-    live = _live(None, q.shape[2], q.device), _live(None, k.shape[2], q.device)
+    dtype, rows, keys = q.dtype, positions.of_queries(options, q), positions.of_keys(options, k)
+    inputs = (q, rows), (k, keys), (v, keys), (d_out, rows), (deltas[..., None], rows)
+    q, k, v, d_out, deltas = (_cleaned(_widened(x), own, options) for x, own in inputs)
     scale, mask = scale_for(options.scale, q.shape[3]), options.mask
     found = {"q": torch.zeros_like(q)}
     found |= {n: x.new_zeros((x.shape[0], groups, *x.shape[2:])) for n, x in (("k", k), ("v", v))}
@@ -160,11 +168,11 @@ def gradients(
     def rounded(x: Tensor) -> Tensor:
         return x.to(dtype).to(q.dtype)
 
-    with _without_autocast(q.device):
+    with autocast.disabled(q.device):
         for block in _row_blocks(q, k):
-            weights = _weights(q, k, block, options, *live)
+            weights = _weights(q, k, block, options, rows, keys)
             d_scores = weights.dropped * _grouped_product(d_out[:, :, block], v.mT)
-            d_scores -= weights.softmax * deltas[:, :, block, None]
+            d_scores -= weights.softmax * deltas[:, :, block]
             if (d_bias := found.get("b")) is not None:
                 part = d_bias if d_bias.shape[2] == 1 else d_bias[:, :, block]
                 part += rounded(d_scores).sum_to_size(part.shape)
@@ -175,4 +183,11 @@ def gradients(
             found["k"] += _by_group(d_scores, groups).mT @ _by_group(q[:, :, block], groups) * scale
             dropped = _by_group(rounded(weights.dropped), groups)
             found["v"] += dropped.mT @ _by_group(d_out[:, :, block], groups)
+    if options.q_offsets is not None:
+        spoiled = positions.spoiled_sequences(*inputs)
+        for name, own in (("q", rows), ("k", keys), ("v", keys)):
+            found[name].masked_fill_(spoiled[own.sequence], math.nan)
+    elif options.ragged:  # a NaN in what is live must not reach past it either
+        for name, own in (("q", rows), ("k", keys), ("v", keys)):
+            found[name].masked_fill_(~own.live, 0)
     return {name: x if name == "b" else x.to(dtype) for name, x in found.items()}

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from torch_vidrial.ops.attention import checks, op_inputs, pytorch
+from torch_vidrial.ops import autocast
+from torch_vidrial.ops.attention import checks, nested, op_inputs
 from torch_vidrial.ops.attention.forward import forward
 
 
@@ -23,11 +24,8 @@ def scaled_dot_product_attention(
     `is_causal` applies both.
     """
     if query.is_nested or key.is_nested or value.is_nested:
-        pytorch.announce(query, "no kernel takes nested tensors")
-        return pytorch.sdpa(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
-    q, k, v = op_inputs.as_autocast_would(query, key, value)
+        return nested.sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    q, k, v = autocast.as_autocast_would(query, key, value)
     if attn_mask is None and dropout_p == 0 and _in_op_form(q, k, v, enable_gqa):
         out: Tensor = forward(q, k, v, is_causal, True, scale)[0]
         return out

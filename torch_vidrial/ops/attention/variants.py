@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from torch_vidrial import jit
-from torch_vidrial.ops.attention import dropout, mask_summary
-from torch_vidrial.ops.attention.options import scale_for
+from torch_vidrial.ops.attention import dropout, mask_summary, sequences
+from torch_vidrial.ops.attention.options import Options, scale_for
 
 ROWS_PER_WARPGROUP = 64
 TABLE_HEAD_SIZES = (64, 96, 128, 192, 256)
@@ -36,6 +36,7 @@ class Spec:
     mask_type: torch.dtype = torch.bool
     softcap: bool = False
     dropout: bool = False
+    ragged: bool = False  # whether the device says where the sequences lie
 
     @property
     def uneven(self) -> bool:
@@ -69,38 +70,47 @@ class Sizes(NamedTuple):
     value_size: int
 
 
-# The options with no tensor left in them, and so fit to be the key of a cache.
-Traits = tuple[Any, ...]
+class Traits(NamedTuple):
+    """The options with no tensor left in them, and so fit to be the key of a cache."""
+
+    causal: bool
+    top_left: bool
+    scale: float | None
+    mask_type: torch.dtype | None
+    left: int | None
+    right: int | None
+    softcap: float | None
+    dropout_p: float | None
+    ragged_sequences: int | None  # how many
+
+
 AnySpec = TypeVar("AnySpec", bound=Spec)
 
 
-def traits_of(options: tuple[Any, ...]) -> Traits:
-    causal, top_left, scale, mask, left, right, softcap, _, dropout_p, seeds = options
-    mask_type, dropout_p = (
-        None if mask is None else mask.dtype,
-        None if seeds is None else dropout_p,
-    )
-    return causal, top_left, scale, mask_type, left, right, softcap, dropout_p
+def traits_of(options: Options, batch: int) -> Traits:
+    causal, top_left, scale, mask, left, right, softcap, _, dropout_p, seeds = options[:10]
+    mask_type, dropped = None if mask is None else mask.dtype, None if seeds is None else dropout_p
+    ragged = sequences.count(options, batch) if options.ragged else None
+    return Traits(causal, top_left, scale, mask_type, left, right, softcap, dropped, ragged)
 
 
 def spec_of(
-    kind: type[AnySpec], dtype: torch.dtype, sizes: Sizes, traits: Traits, **more: bool
+    kind: type[AnySpec], dtype: torch.dtype, sizes: Sizes, traits: Traits, **more: Any
 ) -> AnySpec:
-    causal, _, _, mask_type, left, right, softcap, dropout_p = traits
-    return _interned(
-        kind(
-            dtype,
-            head_size=-(-sizes.head_size // 16) * 16,
-            value_size=-(-sizes.value_size // 16) * 16,
-            causal=causal or right is not None,
-            windowed=left is not None,
-            masked=mask_type is not None,
-            mask_type=mask_type or torch.bool,
-            softcap=softcap is not None,
-            dropout=dropout_p is not None,
-            **more,
-        )
-    )
+    # A box of one key must fill a whole line of the swizzle.
+    unit = 64 if more.get("page_rows") == 1 else 16
+    fields: dict[str, Any] = {
+        "head_size": -(-sizes.head_size // unit) * unit,
+        "value_size": -(-sizes.value_size // unit) * unit,
+        "causal": traits.causal or traits.right is not None,
+        "windowed": traits.left is not None,
+        "masked": traits.mask_type is not None,
+        "mask_type": traits.mask_type or torch.bool,
+        "softcap": traits.softcap is not None,
+        "dropout": traits.dropout_p is not None,
+        "ragged": traits.ragged_sequences is not None,
+    }
+    return _interned(kind(dtype, **fields | more))
 
 
 @functools.cache
@@ -112,7 +122,14 @@ def _interned(spec: Any) -> Any:
 def table_sized(spec: AnySpec) -> AnySpec:
     """With the dtype of the shipped tables, and their next larger head size."""
     size = next(n for n in TABLE_HEAD_SIZES if n >= max(spec.head_size, spec.value_size))
-    return replace(spec, dtype=torch.bfloat16, head_size=size, value_size=size, aligned_output=True)
+    return replace(
+        spec,
+        dtype=torch.bfloat16,
+        head_size=size,
+        value_size=size,
+        aligned_output=True,
+        ragged=False,
+    )
 
 
 def gap(dtype: torch.dtype, head_size: int, value_size: int) -> str | None:
@@ -124,9 +141,10 @@ def gap(dtype: torch.dtype, head_size: int, value_size: int) -> str | None:
     return None
 
 
-def length_gap(sizes: Sizes) -> str | None:
+def length_gap(sizes: Sizes, traits: Traits) -> str | None:
     longest = max(sizes.rows, sizes.keys)
-    if max(longest, sizes.batch * sizes.heads * (longest // 64 + 1)) > _LARGEST_COUNT:
+    tiles = sizes.batch * (longest // 64) + (traits.ragged_sequences or sizes.batch)
+    if max(longest, sizes.heads * tiles) > _LARGEST_COUNT:
         return "a length, or the number of tiles, is over 2^29"
     return None
 
@@ -142,9 +160,16 @@ def new_like(x: Tensor, heads: int, size: int) -> Tensor:
     return x.new_empty_strided((batch, heads, rows, size), strides)
 
 
-def is_symbolic(sizes: tuple[int, ...], left: int | None, right: int | None) -> bool:
+def new_results(q: Tensor, sizes: tuple[int, ...], lse: bool) -> list[Tensor]:
+    batch, heads, rows, *_, value_size = sizes
+    out = new_like(q, heads, value_size)
+    return [out, q.new_empty((batch, heads, rows), dtype=torch.float32)] if lse else [out]
+
+
+def is_symbolic(sizes: tuple[int, ...], options: Options) -> bool:
     """So they may be under torch.compile, where any test of one would specialise the graph."""
-    return not isinstance(sum(sizes), int) or torch.SymInt in (type(left), type(right))
+    total = sum(sizes) + sequences.count(options, 0)
+    return not isinstance(total, int) or torch.SymInt in (type(options.left), type(options.right))
 
 
 def with_sign_of(scale: float | None, q: Tensor) -> Tensor:
@@ -154,13 +179,17 @@ def with_sign_of(scale: float | None, q: Tensor) -> Tensor:
     return -q if scale else q * 0
 
 
+def unexpanded(mask: Tensor) -> Tensor:
+    sizes = [1 if step == 0 else size for size, step in zip(mask.shape, mask.stride(), strict=True)]
+    return mask.detach().as_strided(sizes, mask.stride())
+
+
 def mask_arguments(
     mask: Tensor, shape: tuple[int, ...], by_keys: bool = False
 ) -> tuple[Tensor, Tensor]:
     """The kinds of the mask's blocks, and its bits or its values."""
-    sizes = [1 if step == 0 else size for size, step in zip(mask.shape, mask.stride(), strict=True)]
-    mask = mask.detach().as_strided(sizes, mask.stride())
-    one_block = [mask_summary.BLOCK if size == 1 else size for size in sizes[2:]]
+    mask = unexpanded(mask)
+    one_block = [mask_summary.BLOCK if size == 1 else size for size in mask.shape[2:]]
     kinds, *bits = mask_summary.summarize(mask.expand(-1, -1, *one_block), by_keys)
     if by_keys:
         kinds, bits = kinds.mT, [x.transpose(2, 3) for x in bits]
@@ -168,26 +197,41 @@ def mask_arguments(
     return kinds, bits[0] if bits else jit.aligned(mask.expand(-1, -1, -1, shape[3])).expand(shape)
 
 
-def number_arguments(sizes: Sizes, traits: Traits, by_keys: bool = False) -> tuple[float, ...]:
-    """The parameters of a kernel from `lower` on."""
-    causal, top_left, scale, mask_type, left, right, softcap, dropout_p = traits
-    # Query i sees the keys from i + lower to i + upper.
-    lower = upper = 0 if top_left else sizes.keys - sizes.rows
-    if left is not None:
-        lower = max(lower - left, -sizes.rows)
-    if right is not None and not causal:
-        upper = min(upper + right, sizes.keys)
+def band_arguments(sizes: Sizes, traits: Traits, by_keys: bool = False) -> tuple[int, int]:
+    """Query i sees the keys from i + lower to i + upper. The device shifts a ragged band itself."""
+    ragged, widest = traits.ragged_sequences is not None, max(sizes.rows, sizes.keys)
+    shift = 0 if traits.top_left or ragged else sizes.keys - sizes.rows
+    left, right = (widest if x is None else min(x, widest) for x in (traits.left, traits.right))
+    lower, upper = shift - left, shift + (0 if traits.causal else right)
+    return (-upper, -lower) if by_keys else (lower, upper)
 
-    scale, cap_scale, bias_scale = abs(scale_for(scale, sizes.head_size)) or 1.0, 0.0, 0.0
-    if softcap is not None:
-        cap_scale, scale = min(scale / softcap, _FLOAT32.max), softcap
-    if mask_type not in (None, torch.bool):
+
+def scale_arguments(sizes: Sizes, traits: Traits) -> tuple[float, float, float]:
+    """Those of the softcap, of the bias and of the exponent."""
+    scale, cap_scale, bias_scale = abs(scale_for(traits.scale, sizes.head_size)) or 1.0, 0.0, 0.0
+    if traits.softcap is not None:
+        cap_scale, scale = min(scale / traits.softcap, _FLOAT32.max), traits.softcap
+    if traits.mask_type not in (None, torch.bool):
         bias_scale, scale = scale, 1.0
+    return cap_scale, bias_scale, max(scale * _LOG2_E, _FLOAT32.tiny)
+
+
+def number_arguments(sizes: Sizes, traits: Traits, by_keys: bool = False) -> tuple[float, ...]:
+    """The parameters of Variants from `lower` on, and the first three of its sequences."""
     return (
-        *((-upper, -lower) if by_keys else (lower, upper)),
-        *(cap_scale, bias_scale, max(scale * _LOG2_E, _FLOAT32.tiny)),
-        *(dropout.threshold(dropout_p or 0), dropout.rescale(dropout_p or 0)),
+        *band_arguments(sizes, traits, by_keys),
+        *scale_arguments(sizes, traits),
+        *(dropout.threshold(traits.dropout_p or 0), dropout.rescale(traits.dropout_p or 0)),
+        traits.ragged_sequences or sizes.batch,
+        *((sizes.keys, sizes.rows) if by_keys else (sizes.rows, sizes.keys)),
     )
+
+
+def typical(sizes: Sizes, traits: Traits) -> Sizes:
+    """For choosing a config, packed sequences count as a batch of equally long ones."""
+    count = traits.ragged_sequences or sizes.batch
+    rows, keys = (-(-length * sizes.batch // count) for length in (sizes.rows, sizes.keys))
+    return sizes._replace(batch=count, rows=rows, keys=keys)
 
 
 def persistent_grid(problems: int, rows: int) -> Callable[[Any, jit.Target], int]:

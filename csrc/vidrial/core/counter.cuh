@@ -1,0 +1,44 @@
+// A counter through which the blocks of one launch meet, in memory that nobody has to zero.
+#pragma once
+
+#include <vidrial/arch/atomic.cuh>
+#include <vidrial/core/global.cuh>
+
+namespace vidrial {
+
+// Python passes an empty int32 tensor of (counters, 4).
+using Counters = Global<int, 2, 4>;
+
+// The first user to come finds no tag, and sets the counter up. The last to leave removes the tag,
+// so memory holds it only while a kernel runs. It reads as NaNs in every float type of 16 bits or
+// more, and random bytes match it once in 2^64. All three calls of a user come from one thread.
+class Counter {
+ public:
+  VIDRIAL_FN Counter(const Counters& counters, int index)
+      : state(reinterpret_cast<State*>(counters.row(index).origin)) {}
+
+  VIDRIAL_FN void open() const {
+    const arch::Bits128 found = arch::atomic_load(state);
+    if (found.low != tag) arch::compare_and_set(state, found, {tag, 0});
+  }
+
+  // 0, 1, 2, ..., each to one caller.
+  VIDRIAL_FN unsigned take_ticket() const { return arch::increment(&state->tickets); }
+
+  // True for the last of all its users, who then sees what the others wrote before they left.
+  VIDRIAL_FN bool leave(unsigned users) const {
+    const bool last = arch::increment_in_order(&state->departures) == users - 1;
+    if (last) state->tag = 0;
+    return last;
+  }
+
+ private:
+  static constexpr uint64_t tag = 0xfff9'7fd3'7fa5'ffb7;
+  struct State {
+    uint64_t tag;
+    uint32_t tickets, departures;
+  };
+  State* const state;
+};
+
+}  // namespace vidrial

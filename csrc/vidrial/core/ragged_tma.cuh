@@ -1,0 +1,72 @@
+// TMA that stops at a row which the kernel chooses, such as the end of a sequence.
+#pragma once
+
+#include <vidrial/core/tma.cuh>
+
+namespace vidrial {
+
+// To the hardware, this tensor has only the rows of one box. A copy with n rows too few starts at
+// row n, and so runs over that edge by n. Two more dimensions then add whatever 64-bit offset puts
+// row n in its place. Nothing checks that offset: every index but the column must be in range.
+//
+// A tile may be loaded as several boxes of BoxRows rows, each at least 128 bytes in a panel.
+template <class T, int Rank, int Rows, int Cols, int BoxRows = Rows>
+struct RaggedTma : private Tma<T, Rank, Rows, Cols> {
+  using Plain = Tma<T, Rank, Rows, Cols>;
+  using Plain::bytes, Plain::global, Plain::prefetch_map, Plain::size;
+  using typename Plain::Tile;
+  static constexpr int box_rows = BoxRows, boxes = Rows / BoxRows;
+  static_assert(Rows % BoxRows == 0 && BoxRows * Tile::swizzle_bytes % 128 == 0);
+
+  // As a Tma of just these rows.
+  struct Slice {
+    static constexpr int bytes = Plain::bytes;
+    const RaggedTma& tensor;
+    Range rows;
+
+    template <class View>
+    VIDRIAL_FN void load(View to, const int (&corner)[Rank], arch::Barrier& done,
+                         int box = 0) const {
+      to.origin += View::bytes_to(box * BoxRows, 0);
+      for_each_panel(to, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
+        arch::tma_load(address, tensor.raw.map, at, done);
+      });
+    }
+
+    template <class View>
+    VIDRIAL_FN void store(const int (&corner)[Rank], View from) const {
+      static_assert(!cuda::std::is_const_v<T> && boxes == 1);
+      for_each_panel(from, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
+        arch::tma_store(tensor.raw.map, at, address);
+      });
+      arch::tma_commit_stores();
+    }
+
+   private:
+    template <class View, class F>
+    VIDRIAL_FN void for_each_panel(View view, const int (&corner)[Rank], F&& f) const {
+      static_assert(Plain::template matches<View>, "the view does not match the tensor's box");
+      const auto& stride = tensor.raw.tensor.stride;
+      const int row = rows.begin + corner[Rank - 2];
+      const int missing = min(max(row + BoxRows - rows.end, 0), BoxRows);
+      int64_t elements = (row - missing) * stride[Rank - 2];
+      unroll<Rank - 2>([&](int dim) { elements += corner[dim] * stride[dim]; });
+      const uint64_t offset = elements * sizeof(T);  // a negative one wraps around
+      arch::TmaCoordinates at = {corner[Rank - 1], missing,
+                                 int(offset >> abi::ragged_low_shift) & (1 << abi::ragged_bits) - 1,
+                                 int(offset >> abi::ragged_high_shift)};
+      detail::for_each_panel(view, at, f);
+    }
+  };
+};
+
+template <class T, int Rank, int Rows, int Cols, int BoxRows>
+VIDRIAL_FN auto rows_of(const RaggedTma<T, Rank, Rows, Cols, BoxRows>& tensor, Range rows) {
+  return typename RaggedTma<T, Rank, Rows, Cols, BoxRows>::Slice{tensor, rows};
+}
+
+template <bool Ragged, class T, int Rank, int Rows, int Cols>
+using MaybeRaggedTma =
+    conditional_t<Ragged, RaggedTma<T, Rank, Rows, Cols>, Tma<T, Rank, Rows, Cols>>;
+
+}  // namespace vidrial
