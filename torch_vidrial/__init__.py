@@ -6,6 +6,7 @@ from torch_vidrial.integrations.patch import patch_sdpa
 from torch_vidrial.jit import CompileError, Target
 from torch_vidrial.ops.attention.api import attention, varlen_attention
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
+from torch_vidrial.ops.matmul.api import matmul
 from torch_vidrial.tuning.autotune import TuningWarning, autotune
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.kernel import Kernel, kernel
@@ -27,6 +28,7 @@ __all__ = [
     "autotune",
     "choices",
     "kernel",
+    "matmul",
     "patch_sdpa",
     "scaled_dot_product_attention",
     "testing",

@@ -20,6 +20,7 @@ from torch_vidrial.ops.attention.deltas import with_deltas
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.ops.attention.key_mask import pack
 from torch_vidrial.ops.attention.mask_summary import summarize
+from torch_vidrial.ops.matmul.product import product
 from torch_vidrial.tuning import space
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.definition import Definition
@@ -32,6 +33,7 @@ BUILT_IN = {
     "attention_deltas": with_deltas,
     "attention_key_mask": pack,
     "attention_mask_summary": summarize,
+    "matmul": product,
 }
 
 

@@ -1,0 +1,48 @@
+"""`tv.matmul`."""
+
+import torch
+from torch import Tensor
+
+from torch_vidrial.ops import autocast
+from torch_vidrial.ops.matmul import checks
+from torch_vidrial.ops.matmul.product import product
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    m: Tensor | None = None,
+    n: Tensor | None = None,
+    k: Tensor | None = None,
+) -> Tensor:
+    """`a[..., :m, :k] @ b[..., :k, :n]`, padded with zeros to the shape of `a @ b`.
+
+    The sizes are integer tensors on the device, each with no dimensions or with those of the batch.
+    They are never read on the host, so one CUDA graph serves them all.
+    """
+    a, b = autocast.as_autocast_would(a, b)
+    checks.check_operands(a, b)
+    batch = () if a.dim() == b.dim() == 2 else _common_batch(a, b)
+    checks.check_sizes((m, n, k), a, batch)
+    if not batch:
+        out: Tensor = product(a, b, m, n, k)
+        return out
+
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    if b.dim() == 2 and m is None and all(size is None or size.dim() == 0 for size in (n, k)):
+        # As one product, the gradient of b is summed in float32 and needs no copy for each batch.
+        out = product(a.flatten(0, -2), b, None, n, k)
+    else:
+        a, b = (x.expand(*batch, -1, -1).flatten(0, -3) for x in (a, b))
+        out = product(a, b, *(x if x is None or x.dim() < 2 else x.flatten() for x in (m, n, k)))
+    return out.view(shape)
+
+
+def _common_batch(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    pairs = zip(reversed(a.shape[:-2]), reversed(b.shape[:-2]), strict=False)
+    if any(x != y and x != 1 and y != 1 for x, y in pairs):
+        raise ValueError(
+            f"the batches of a and b do not broadcast: {tuple(a.shape)} and {tuple(b.shape)}"
+        )
+    return tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))

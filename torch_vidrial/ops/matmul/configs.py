@@ -1,0 +1,78 @@
+"""The configs of the matrix product, csrc/vidrial/matmul/matmul.cuh."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from torch_vidrial.jit import Target
+from torch_vidrial.tuning.space import choices
+
+# Raise it when a change to the kernel or to Tuning outdates measured records.
+REVISION = 1
+
+# The scratch memory of a split product is planned for tiles up to this size, both ways.
+LARGEST_SPLIT_TILE = 128
+_STAGES = (4, 3, 5, 6, 8)
+
+
+@dataclass(frozen=True)
+class Spec:
+    dtype: torch.dtype
+    transposed_a: bool  # whether M is the contiguous dimension of a
+    transposed_b: bool  # whether N is that of b
+    aligned_output: bool  # whether its rows are multiples of 16 bytes
+    split: bool  # whether several blocks may share a tile's K
+
+
+@dataclass(frozen=True)
+class Tuning:
+    warpgroups: int = choices(2, 1)  # each takes 64 rows
+    cols: int = choices(256, 192, 128, 64, 32)
+    depth: int = choices(64, 128)  # of K, a step
+    stages: int = choices(*_STAGES)
+    staged_cols: int = choices(128, 64, 32, 0)  # of the output; 0 stores from registers
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.warpgroups
+
+
+def shared_bytes(tuning: Tuning) -> int:
+    """Pruning needs this before there is a binary to ask."""
+    stage = (tuning.rows + tuning.cols) * tuning.depth
+    return 2 * (tuning.stages * stage + tuning.rows * tuning.staged_cols) + 1024
+
+
+def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
+    staged = tuning.staged_cols
+    return (
+        (not staged or (spec.aligned_output and tuning.cols % staged == 0))
+        and (not spec.split or tuning.cols <= LARGEST_SPLIT_TILE)
+        and shared_bytes(tuning) <= gpu.shared_bytes
+    )
+
+
+def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
+    large = tuning.warpgroups == 2 and tuning.cols >= 128
+    usual_staging = 64 if tuning.cols == 192 else min(tuning.cols, 128)
+    # A split product writes little, so its stages can have all the shared memory.
+    staged_cols = 0 if spec.split or not spec.aligned_output else usual_staging
+    pointless = [
+        any(valid(spec, replace(tuning, stages=n), gpu) for n in _STAGES if n > tuning.stages),
+        tuning.staged_cols != staged_cols,
+        tuning.depth > 64 and large,
+        tuning.cols == 192 and not large,
+        tuning.cols == 32 and tuning.warpgroups > 1,
+    ]
+    return not any(pointless)
+
+
+def heuristic(spec: Spec, gpu: Target) -> Tuning:
+    if spec.split:
+        return Tuning(cols=64, stages=8, staged_cols=0)
+    return Tuning(cols=128, stages=6, staged_cols=128 * spec.aligned_output)
+
+
+def table_spec(spec: Spec) -> Spec:
+    """The operands' orders hardly change which config is best."""
+    return Spec(torch.bfloat16, False, True, True, spec.split)
