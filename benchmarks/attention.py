@@ -3,19 +3,16 @@
 import argparse
 import functools
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 import overheads
 import report
-import torch
+from machine import prepare
 from peers import CONTENDERS, DETERMINISTIC, OURS, mode_of
 from shapes import SUITES, Shape, flops
 from workloads import Forward, Training, peak_bytes
 
-from torch_vidrial import settings
-from torch_vidrial.tuning import records
 from torch_vidrial.tuning.timing import Race
 
 
@@ -65,21 +62,10 @@ def main() -> None:
     }
     if not suites or options.rounds < 1:
         parser.error("--only must match a shape, and --rounds must be positive")
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a GPU")
-    os.environ["TORCH_VIDRIAL_STRICT"] = "1"  # never time the fallback
-    options.out.mkdir(parents=True, exist_ok=True)
-    if records.stored():
-        print(f"Your tuning records in {settings.cache_dir()} override the shipped defaults.")
-
-    torch.manual_seed(0)
+    machine = prepare(parser, options.out)
     contenders = [OURS, *options.peers, *[DETERMINISTIC] * options.train]
     results = {
-        "machine": {
-            "gpu": torch.cuda.get_device_name(),
-            "torch": f"PyTorch {torch.__version__}",
-            "cudnn": f"cuDNN {torch.backends.cudnn.version()}",
-        },
+        "machine": machine,
         "train": options.train,
         "overheads": overheads.of_training() if options.train else overheads.of_forward(),
         "suites": {

@@ -1,0 +1,26 @@
+"""What every race does before it starts."""
+
+import argparse
+import os
+from pathlib import Path
+
+import torch
+
+from torch_vidrial import settings
+from torch_vidrial.tuning import records
+
+
+def prepare(parser: argparse.ArgumentParser, out: Path) -> dict[str, str]:
+    """Returns a description of the machine."""
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs a GPU")
+    os.environ["TORCH_VIDRIAL_STRICT"] = "1"  # never time the fallback
+    out.mkdir(parents=True, exist_ok=True)
+    if records.stored():
+        print(f"Your tuning records in {settings.cache_dir()} override the shipped defaults.")
+    torch.manual_seed(0)
+    return {
+        "gpu": torch.cuda.get_device_name(),
+        "torch": f"PyTorch {torch.__version__}",
+        "cudnn": f"cuDNN {torch.backends.cudnn.version()}",
+    }
