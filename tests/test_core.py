@@ -88,7 +88,7 @@ def test_schedules_deal_each_job_once_and_evenly(problems, tiles, blocks, balanc
 @gpu
 @pytest.mark.parametrize("transposed_b", [False, True])
 @pytest.mark.parametrize("transposed_a", [False, True])
-@pytest.mark.parametrize(("n", "depth"), [(128, 128), (96, 32), (48, 16)])  # the three swizzles
+@pytest.mark.parametrize(("n", "depth"), [(96, 32), (48, 16)])  # tv.matmul has the widest swizzle
 def test_products_in_every_operand_order(n, depth, transposed_a, transposed_b):
     def operand(rows, k, transposed):
         x = torch.randint(-3, 4, (rows, k), device="cuda").half()

@@ -37,6 +37,7 @@ def test_the_tutorial_builds_the_example(tutorial_folder):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_the_tutorial_on_a_gpu(tutorial_folder, no_records):
     assert "9 configs are right" in run_python("-c", blocks("tutorial.md", "python")[2])
     assert "9 configs in" in run_line(blocks("tutorial.md", "sh")[1])

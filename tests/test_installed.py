@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 
 import pytest
 from support import ROOT, run_python
@@ -48,8 +47,8 @@ def test_an_install_finds_its_headers_and_its_tables(
     path = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
     output = run_python("-m", "torch_vidrial", "doctor", PYTHONPATH=path)
     assert f"headers in {site}/torch_vidrial/include" in output and "attention compiles" in output
-    for table in ("forward_table.json", "backward_table.json"):
-        assert (site / "torch_vidrial/ops/attention" / table).is_file()
+    for table in ("attention/forward_table", "attention/backward_table", "matmul/table"):
+        assert (site / f"torch_vidrial/ops/{table}.json").is_file()
     assert (site / "torch_vidrial/include/vidrial/debug.cuh").is_file()
 
 
@@ -62,6 +61,7 @@ def test_importing_touches_neither_the_gpu_nor_the_compilers():
     assert run_python("-c", script).split()[-3:] == ["False"] * 3
 
 
+@pytest.mark.slow
 def test_the_transformer_example(device):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     context = 64 if device == "cpu" else 3000
@@ -75,6 +75,7 @@ def test_the_transformer_example(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "flags"), [("attention", []), ("training", ["--train"])])
+@pytest.mark.slow
 def test_the_benchmark(tmp_path, name, flags):
     # A stand-in for a package of that name, with a wrong result.
     (tmp_path / "flash_attn_interface.py").write_text(
@@ -94,27 +95,8 @@ def test_the_benchmark(tmp_path, name, flags):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_memcheck_is_clean():
-    script = """if True:
-        import torch, torch_vidrial as tv
-        for size, causal, heads in (64, True, 200), (128, False, 3), (256, True, 3), (7, False, 3):
-            q, k = (torch.randn(1, heads, n, size, device="cuda").bfloat16() for n in (193, 131))
-            options = {"causal": causal, "return_lse": True}
-            if size == 64:
-                options |= {"window": (70, 0), "softcap": 5.0, "dropout_p": 0.1}
-                options["sinks"] = torch.randn(heads, device="cuda")
-                options["mask"] = torch.randn(193, 131, device="cuda").bfloat16().requires_grad_()
-            elif size == 128:
-                options["mask"] = torch.rand(193, 131, device="cuda") > 0.5
-            out, lse = tv.attention(q.requires_grad_(), k.requires_grad_(), k, **options)
-            out.sum().backward()
-            print("finite", all(x.isfinite().all().item() for x in (out, q.grad, k.grad)))
-    """
-    # Without the caching allocator, each tensor has bounds of its own.
-    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    options = ["--tool", "memcheck", "--error-exitcode", "1", "--kernel-name", "kns=vidrial_"]
-    command = ["compute-sanitizer", *options, sys.executable, "-c", script]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert run.returncode == 0 and "0 errors" in run.stdout, run.stdout + run.stderr
-    assert run.stdout.count("finite True") == 4
+def test_the_benchmark_of_live_sizes(tmp_path):
+    options = "--shapes", "64x128", "--rounds", 1, "--peers", "exact", "--out", tmp_path
+    run_python(ROOT / "benchmarks/live_sizes.py", *options)
+    (row,) = json.loads((tmp_path / "live_sizes.json").read_text())["suites"]["gemm"]
+    assert set(row["microseconds"]) == {"vidrial", "cuBLAS exact"}

@@ -2,9 +2,11 @@
 
 import re
 
+import pytest
 from support import ROOT, run_python
 
 
+@pytest.mark.slow
 def test_both_attentions_learn_alike(device, tmp_path):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     plot, context = tmp_path / "losses.png", 32 if device == "cpu" else 512
