@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import tempfile
@@ -20,9 +21,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ["TORCH_VIDRIAL_STRICT"] = "1"
     torch.set_num_threads(1)  # pytest-xdist has the cores
-    if "TORCH_VIDRIAL_CACHE" not in os.environ:  # workers inherit it, and so share their kernels
-        cache = os.environ["TORCH_VIDRIAL_CACHE"] = tempfile.mkdtemp(prefix="vidrial-tests-")
-        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    # Workers inherit these, and so share their kernels. Inductor's keys ignore an op's schema, so
+    # its usual folder may hold graphs that call the ops of another checkout.
+    for name in ("TORCH_VIDRIAL_CACHE", "TORCHINDUCTOR_CACHE_DIR"):
+        if name not in os.environ:
+            cache = os.environ[name] = tempfile.mkdtemp(prefix="vidrial-tests-")
+            config.add_cleanup(functools.partial(shutil.rmtree, cache, ignore_errors=True))
 
 
 @pytest.hookimpl(trylast=True)
