@@ -95,15 +95,17 @@ template <class Group, class... Parameter>
 auto pack_of_group(Group (*)(Parameter...))
     -> ArgumentPack<cuda::std::remove_cvref_t<Parameter>...>;
 
+template <class Group>
+using GroupPack = decltype(pack_of_group(&Group::assemble));
+
 // A type with a static `assemble` stands for that function's parameters, so kernels can share them.
 template <class Group>
   requires requires { &Group::assemble; }
-struct Argument<Group> : decltype(pack_of_group(&Group::assemble)){static VIDRIAL_FN Group read(
-                             const unsigned char* bytes){return Argument::apply(
-                             bytes, [](const auto&... each) { return Group::assemble(each...); });
-}  // namespace vidrial::detail
-}
-;
+struct Argument<Group> : GroupPack<Group> {
+  static VIDRIAL_FN Group read(const unsigned char* bytes) {
+    return Argument::apply(bytes, [](const auto&... each) { return Group::assemble(each...); });
+  }
+};
 
 template <class Kernel>
 concept uses_shared = requires { typename Kernel::Shared; };
