@@ -4,7 +4,13 @@ import functools
 
 import pytest
 import torch
-from support import assert_trains_alike, plain_attention, qkv, results_and_gradients
+from support import (
+    assert_trains_alike,
+    never_synchronising,
+    plain_attention,
+    qkv,
+    results_and_gradients,
+)
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
@@ -218,9 +224,6 @@ def test_training_never_synchronises():
     tensors = tensors_of("cuda", extras=True)
     attend = functools.partial(tv.attention, **EVERYTHING)
     expected = results_and_gradients(attend, tensors)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_synchronising():
         found = results_and_gradients(attend, tensors)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -4,7 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_attention, bottom_right, kernels_launched, qkv, run_python
+from support import (
+    assert_attention,
+    bottom_right,
+    kernels_launched,
+    never_synchronising,
+    qkv,
+    run_python,
+)
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -148,11 +155,8 @@ def test_a_model_s_layout_takes_one_launch_and_no_memory():
 @gpu
 def test_nothing_synchronises():
     inputs = qkv("cuda", size=7)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_synchronising():
         out = causal_sdpa(*inputs)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert_attention(out, *inputs, is_causal=True)
 
 
