@@ -7,6 +7,11 @@ from torch_vidrial.jit import CompileError, Target
 from torch_vidrial.ops.attention.api import attention, varlen_attention
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
 from torch_vidrial.ops.matmul.api import matmul
+from torch_vidrial.ops.retention.api import (
+    power_retention,
+    power_retention_state,
+    power_retention_step,
+)
 from torch_vidrial.tuning.autotune import TuningWarning, autotune
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.kernel import Kernel, kernel
@@ -30,6 +35,9 @@ __all__ = [
     "kernel",
     "matmul",
     "patch_sdpa",
+    "power_retention",
+    "power_retention_state",
+    "power_retention_step",
     "scaled_dot_product_attention",
     "testing",
     "varlen_attention",

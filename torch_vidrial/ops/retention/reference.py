@@ -1,0 +1,67 @@
+"""Power Retention in plain PyTorch, a chunk at a time. At degree 2 it is linear in the length."""
+
+import torch
+from torch import Tensor
+
+from torch_vidrial.ops import autocast
+from torch_vidrial.ops.retention import states
+
+_CHUNK = 256
+
+
+def _gate_sums(gates: Tensor, rows: int) -> Tensor:
+    """For the last `rows` tokens i, the sums of gates j to i; 0 where j is i + 1 or more.
+
+    As differences of one running sum they would be NaN after a gate of -inf.
+    """
+    length = gates.shape[-1]
+    seen = torch.ones(rows, length + 1, dtype=torch.bool, device=gates.device).tril(length - rows)
+    terms = torch.nn.functional.pad(gates, (0, 1))[..., None, :].where(seen, 0)
+    return terms.flip(-1).cumsum(-1).flip(-1)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, sums: Tensor, state: Tensor | None, deg: int
+) -> Tensor:
+    """The queries are the last tokens of the keys, and `state` holds all that came before those."""
+    roots = (q @ k.mT * (sums[..., 1:] / deg).exp()).tril(k.shape[-2] - q.shape[-2])
+    # Any factor of a whole row cancels. This one keeps the powers in range.
+    largest = roots.detach().abs().amax(-1, keepdim=True)
+    if state is None:
+        totals = (roots / largest.where(largest > 0, 1)) ** deg @ v
+    else:
+        totals = roots**2 @ v + states.read(q, state) * sums[..., :1].exp()
+    empty = totals[..., -1:] <= 0
+    return (totals[..., :-1] / totals[..., -1:].masked_fill(empty, 1)).masked_fill(empty, 0)
+
+
+def retention(
+    q: Tensor, k: Tensor, v: Tensor, log_g: Tensor | None, state: Tensor | None, deg: int
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the output and, at degree 2, the final state."""
+    (batch, length, key_heads, size), dtype = k.shape, q.dtype
+    wide = states.dtype_for(dtype)
+    if state is None and deg == 2:
+        state = q.new_zeros(states.shape(batch, key_heads, size, v.shape[3]), dtype=wide)
+    if length == 0 or key_heads == 0:
+        # Through the inputs, so that it has gradients.
+        nothing = q.sum(3, keepdim=True) + (k.sum() + v.sum(2, keepdim=True))
+        return nothing if log_g is None else nothing + log_g.sum().to(dtype), state
+
+    def by_head(x: Tensor) -> Tensor:
+        return x.to(wide).unflatten(2, (key_heads, -1)).movedim(1, 3)
+
+    gates = k.new_zeros(k.shape[:3]) if log_g is None else log_g
+    q, k, v, gates = map(by_head, (q, k, states.with_ones(v), gates))
+    state, outputs = None if state is None else state[:, :, None], []
+    with autocast.disabled(q.device):
+        chunks = zip(*(x.split(_CHUNK, 3) for x in (q, k, v, gates)), strict=True)
+        for index, (queries, *keys) in enumerate(chunks):
+            if state is None:
+                keys = [x[:, :, :, : (index + 1) * _CHUNK] for x in (k, v, gates)]
+            sums = _gate_sums(keys[2], queries.shape[3])
+            outputs.append(_attend(queries, keys[0], keys[1], sums, state, deg))
+            if state is not None:
+                state = states.updated(state, keys[0], keys[1], sums[..., -1, :].exp())
+    out = torch.cat(outputs, 3).movedim(3, 1).flatten(2, 3).to(dtype)
+    return out, None if state is None else state[:, :, 0]
