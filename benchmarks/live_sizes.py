@@ -8,11 +8,10 @@ import argparse
 import functools
 import json
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from live import curves, decode, gemm, packed, report
 from live.contest import PEERS, Contest, Row, is_ours
 from machine import prepare
@@ -32,16 +31,6 @@ TABLES = {
     "packed, training": Table("packed", packed.SHAPES, functools.partial(packed.row, train=True)),
 }
 SUITES = ["gemm", "decode", "packed", "curves"]
-
-
-def collect(title: str, rows: Iterable[Row]) -> list[Row]:
-    print(f"\n{title}", flush=True)
-    found = []
-    for row in rows:
-        print(report.line(row), flush=True)
-        found.append(row)
-        torch.cuda.empty_cache()  # each race has a memory pool and a stream of its own
-    return found
 
 
 def main() -> int:
@@ -71,9 +60,11 @@ def main() -> int:
     for title, names in tables.items():
         _, shapes, row = TABLES[title]
         rows = ({"name": name, **row(shapes[name], contest())} for name in names)
-        results["suites"][title] = collect(title, rows)
+        results["suites"][title] = report.collect(title, rows)
     for title in plotted:
-        results["curves"][title] = collect(title, curves.rows(curves.CURVES[title], contest()))
+        results["curves"][title] = report.collect(
+            title, curves.rows(curves.CURVES[title], contest())
+        )
 
     path = options.out / "live_sizes"
     path.with_suffix(".json").write_text(json.dumps(results, indent=1))

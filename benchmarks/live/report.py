@@ -3,9 +3,11 @@
 import math
 import statistics
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from peers import OURS
 from tabulate import tabulate
 
@@ -34,6 +36,16 @@ def line(row: Row) -> str:
     parts = [f"{name} {row['microseconds'][name]:.1f} us" for name in _names([row])]
     parts += [f"{name} is absent: {reason}" for name, reason in row["absent"].items()]
     return " | ".join([row["name"], *parts])
+
+
+def collect(title: str, rows: Iterable[Row]) -> list[Row]:
+    print(f"\n{title}", flush=True)
+    found = []
+    for row in rows:
+        print(line(row), flush=True)
+        found.append(row)
+        torch.cuda.empty_cache()  # each race has a memory pool and a stream of its own
+    return found
 
 
 def _suite_table(title: str, rows: list[Row]) -> str:
