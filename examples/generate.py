@@ -10,11 +10,11 @@ import copy
 import inspect
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
+from graphs import captured
 from torch import Tensor
 
 import torch_vidrial.integrations.transformers  # noqa: F401  (registers "vidrial")
@@ -36,7 +36,7 @@ class Decoder:
         self._options = {"cache" if renamed else "past_key_values": self._cache, "use_cache": True}
         self._token = prompt.new_zeros(1, 1)
         self._feed(prompt)  # allocates the cache, which the graph needs the addresses of
-        self._next = _captured(self._step) if prompt.is_cuda else self._step
+        self._next = captured(self._step) if prompt.is_cuda else self._step
 
     def _feed(self, tokens: Tensor) -> None:
         logits = self._model(tokens, **self._options).logits
@@ -58,16 +58,6 @@ class Decoder:
             self._next()
             tokens[index] = self._token[0, 0]
         return tokens.tolist(), (count - 1) / (time.perf_counter() - start)
-
-
-def _captured(step: Callable[[], None]) -> Callable[[], None]:
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()  # libraries set themselves up in their first call, which cannot be captured
-    with torch.cuda.graph(graph, stream=stream):
-        step()
-    return graph.replay
 
 
 @torch.no_grad()
