@@ -1,6 +1,6 @@
 """CUDA kernels derived from CuTe layouts, compiled just in time and tuned from Python."""
 
-from torch_vidrial import testing
+from torch_vidrial import nn, testing
 from torch_vidrial.fallback import FallbackError, FallbackWarning
 from torch_vidrial.integrations.patch import patch_sdpa
 from torch_vidrial.jit import CompileError, Target
@@ -34,6 +34,7 @@ __all__ = [
     "choices",
     "kernel",
     "matmul",
+    "nn",
     "patch_sdpa",
     "power_retention",
     "power_retention_state",
