@@ -21,10 +21,6 @@ import torch_vidrial as tv
 from torch_vidrial.cli import main as command_line
 
 Attention = Callable[..., Tensor]
-ATTENTIONS: dict[str, Attention] = {
-    "PyTorch": F.scaled_dot_product_attention,
-    "vidrial": tv.scaled_dot_product_attention,
-}
 
 
 @dataclass(frozen=True)
@@ -50,42 +46,65 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, first * sin + second * cos], -1)
 
 
-class Block(nn.Module):
-    def __init__(self, size: Size) -> None:
+class SelfAttention(nn.Module):
+    def __init__(self, size: Size, attention: Attention) -> None:
         super().__init__()
-        self.head_counts, width = [size.heads, size.key_heads, size.key_heads], size.width
-        self.norm = nn.RMSNorm(width, eps=1e-6, elementwise_affine=False)
-        self.qkv = linear(width, sum(self.head_counts) * size.head_size)
-        self.merge = linear(width, width)
-        self.up, self.down = linear(width, 6 * width), linear(3 * width, width)
+        self.head_counts, self.attention = [size.heads, size.key_heads, size.key_heads], attention
+        self.qkv = linear(size.width, sum(self.head_counts) * size.head_size)
+        self.merge = linear(size.width, size.width)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:
-        heads = self.qkv(self.norm(x)).unflatten(-1, (sum(self.head_counts), -1)).transpose(1, 2)
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        heads = self.qkv(x).unflatten(-1, (sum(self.head_counts), -1)).transpose(1, 2)
         q, k, v = heads.split(self.head_counts, 1)
         q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-        mixed = attention(q, k, v, is_causal=True, enable_gqa=True)
-        x = x + self.merge(mixed.transpose(1, 2).flatten(2))
+        mixed = self.attention(q, k, v, is_causal=True, enable_gqa=True)
+        return self.merge(mixed.transpose(1, 2).flatten(2))
+
+
+MakeMixer = Callable[[Size], nn.Module]  # makes the layer through which tokens see each other
+ATTENTIONS: dict[str, MakeMixer] = {
+    "PyTorch attention": partial(SelfAttention, attention=F.scaled_dot_product_attention),
+    "vidrial attention": partial(SelfAttention, attention=tv.scaled_dot_product_attention),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, size: Size, make_mixer: MakeMixer) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(size.width, eps=1e-6, elementwise_affine=False)
+        self.mixer = make_mixer(size)
+        self.up, self.down = linear(size.width, 6 * size.width), linear(3 * size.width, size.width)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        x = x + self.mixer(self.norm(x), cos, sin)
         gate, value = self.up(self.norm(x)).chunk(2, -1)
         return x + self.down(F.silu(gate) * value)
 
 
 class Transformer(nn.Module):
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Size, make_mixer: MakeMixer) -> None:
         super().__init__()
         self.size = size
         self.embedding = nn.Embedding(256, size.width)
         nn.init.normal_(self.embedding.weight, std=0.02)  # small, so that attention matters
-        self.blocks = nn.ModuleList(Block(size) for _ in range(size.layers))
+        self.blocks = nn.ModuleList(Block(size, make_mixer) for _ in range(size.layers))
         self.head = nn.Sequential(nn.RMSNorm(size.width, eps=1e-6), linear(size.width, 256))
 
-    def forward(self, tokens: Tensor, attention: Attention) -> Tensor:
+    def forward(self, tokens: Tensor, start: Tensor | int = 0) -> Tensor:
+        """`start` is the position of the first token."""
         x = self.embedding(tokens)
         speeds = 10_000 ** -torch.linspace(0, 1, self.size.head_size // 2, device=x.device)
-        angles = torch.arange(tokens.shape[1], device=x.device)[:, None] * speeds
+        angles = (start + torch.arange(tokens.shape[1], device=x.device))[:, None] * speeds
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         for block in self.blocks:
-            x = block(x, cos, sin, attention)
+            x = block(x, cos, sin)
         return self.head(x).float()
+
+
+def seeded(size: Size, make_mixer: MakeMixer) -> Transformer:
+    """Mixers with the same parameters give models with the same weights."""
+    torch.manual_seed(0)
+    return Transformer(size, make_mixer)
 
 
 def milliseconds(run: Callable[[], Tensor]) -> float:
@@ -119,16 +138,17 @@ def main() -> int:
     if not text:
         parser.error("the file is empty, or --context is not positive")
 
-    torch.manual_seed(0)
     device = "cuda" if on_gpu else "cpu"
     tokens = torch.tensor([list(text)], device=device)
     size = Size(layers=4, heads=8, key_heads=2, head_size=128)
-    model = Transformer(size).to(device, torch.bfloat16)
     where = torch.cuda.get_device_name() if on_gpu else "the CPU"
     source = f"{len(text):,} bytes of {options.file.name}"
     print(f"{size.layers} layers in bfloat16 over {source}, on {where}")
 
-    runs = {name: partial(model, tokens, attention) for name, attention in ATTENTIONS.items()}
+    runs = {
+        name: partial(seeded(size, make_mixer).to(device, torch.bfloat16), tokens)
+        for name, make_mixer in ATTENTIONS.items()
+    }
     theirs, ours = (run() for run in runs.values())
     difference = ((ours - theirs).norm() / theirs.norm()).item()
     same = (ours.argmax(-1) == theirs.argmax(-1)).float().mean().item()
@@ -139,7 +159,7 @@ def main() -> int:
         for name in sorted(runs, reverse=bool(turn % 2)):
             times[name].append(milliseconds(runs[name]))
     for name, samples in times.items():
-        print(f"{name} attention: {statistics.median(samples):.1f} ms for the whole model")
+        print(f"{name}: {statistics.median(samples):.1f} ms for the whole model")
 
     if not on_gpu:
         print(
