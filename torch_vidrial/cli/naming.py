@@ -21,6 +21,7 @@ from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.ops.attention.key_mask import pack
 from torch_vidrial.ops.attention.mask_summary import summarize
 from torch_vidrial.ops.matmul.product import product
+from torch_vidrial.ops.retention import ends, far, gates, near, operands, scan, step, sums
 from torch_vidrial.tuning import space
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.definition import Definition
@@ -34,6 +35,16 @@ BUILT_IN = {
     "attention_key_mask": pack,
     "attention_mask_summary": summarize,
     "matmul": product,
+    "retention_backward": near.backward,
+    "retention_far": far.far_part,
+    "retention_first_queries": ends.first_queries,
+    "retention_forward": near.forward,
+    "retention_gates": gates.tile_sums,
+    "retention_last_keys": ends.last_keys,
+    "retention_operands": operands.operands_of,
+    "retention_scan": scan.scan,
+    "retention_step": step.step,
+    "retention_sums": sums.chunk_sums,
 }
 
 

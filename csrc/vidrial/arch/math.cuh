@@ -35,6 +35,12 @@ VIDRIAL_FN float approximate_sqrt(float x) {
   return result;
 }
 
+VIDRIAL_FN float approximate_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 VIDRIAL_FN float approximate_tanh(float x) {
   float result;
   asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -67,6 +73,21 @@ VIDRIAL_FN float unpack(uint32_t word, bool high) {
   } else {
     return __half2float(__ushort_as_half(high ? word >> 16 : word));
   }
+}
+
+// Of two registers of bfloat16.
+VIDRIAL_FN uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  uint32_t product;
+  asm("mul.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+// One half of a register in both. It is free as an operand of multiply_pairs.
+VIDRIAL_FN uint32_t repeat_half(uint32_t word, bool high) {
+  unsigned short halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(halves[high]));
+  return word;
 }
 
 }  // namespace arch

@@ -15,6 +15,12 @@ struct Max {
   VIDRIAL_FN float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
+// Every lane of the warp gets the sum.
+VIDRIAL_FN float sum_lanes(float x) {
+  unroll<5>([&](int bit) { x += __shfl_xor_sync(~0u, x, 1 << bit); });
+  return x;
+}
+
 // Folds this thread's elements into `partial`. A loop can do this many times, and call
 // combine_threads once at its end.
 template <class P, class Op>

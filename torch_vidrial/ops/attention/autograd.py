@@ -1,64 +1,36 @@
 """The derivatives of the attention op: the first on our kernels, and higher ones in PyTorch."""
 
-import itertools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd.function import _SingleLevelFunction
 
+from torch_vidrial.ops import derivatives
 from torch_vidrial.ops.attention import checks, gradients, pytorch, reference, variants
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.ops.attention.options import Options
 from torch_vidrial.tuning import registration, shortcut
 
-
-class _Function(_SingleLevelFunction):
-    """May run inside the dispatcher, where torch.func has peeled off one of its transforms."""
-
-    @classmethod
-    def call(cls, *inputs: Any) -> list[Tensor]:
-        with enable_single_level_autograd_function():
-            return list(cls.apply(*inputs))  # type: ignore[attr-defined]
-
-
-def _below_autograd(op: Callable[..., list[Tensor]], *inputs: Any) -> list[Tensor]:
-    # The transforms further out must still record the call, or their derivatives would be zero.
-    transformed = torch._C._are_functorch_transforms_active()
-    with torch._C._AutoDispatchBelowAutograd(), torch.set_grad_enabled(transformed):
-        return op(*inputs)
-
-
-def _save(ctx: Any, values: Sequence[Any]) -> None:
-    ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in values))
-    ctx.constants = [None if isinstance(x, Tensor) else x for x in values]
-    ctx.set_materialize_grads(False)
-
-
-def _saved(ctx: Any) -> list[Any]:
-    return [c if x is None else x for x, c in zip(ctx.saved_tensors, ctx.constants, strict=True)]
-
-
 _BIAS, _SINKS = (Options._fields.index(name) for name in ("mask", "sinks"))
 
 
-class Attention(_Function):
+class Attention(derivatives.Function):
     """Its inputs are q, k, v and the options."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        out, lse, statistics = _below_autograd(forward, *inputs[:6], True, *inputs[6:], True)
+        out, lse, statistics = derivatives.below_autograd(
+            forward, *inputs[:6], True, *inputs[6:], True
+        )
         # A caller may change the log-sum-exp in place, so it is kept only where it is needed.
         kept_lse = None if inputs[3 + _SINKS] is None else lse
-        _save(ctx, (*inputs[:3], out, kept_lse, statistics, *inputs[3:]))
+        derivatives.save(ctx, (*inputs[:3], out, kept_lse, statistics, *inputs[3:]))
         ctx.mark_non_differentiable(statistics)
         return out, lse, statistics
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Any, ...]:
-        saved, needed = _saved(ctx), ctx.needs_input_grad
+        saved, needed = derivatives.saved(ctx), ctx.needs_input_grad
         names = {0: "q", 1: "k", 2: "v", 3 + _BIAS: "b", 3 + _SINKS: "s"}
         wanted = "".join(name for position, name in names.items() if needed[position])
         d_out = torch.zeros_like(saved[3]) if d_out is None else d_out
@@ -66,12 +38,12 @@ class Attention(_Function):
         return tuple(next(found) if need else None for need in needed)
 
 
-class PagedAttention(_Function):
+class PagedAttention(derivatives.Function):
     """Its inputs are those of the op. Inference without `no_grad` works; a backward fails."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        return tuple(_below_autograd(forward, *inputs))
+        return tuple(derivatives.below_autograd(forward, *inputs))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> None:
@@ -119,29 +91,5 @@ def _gradients_in_pytorch(*inputs: Any) -> list[Tensor]:
     return list(pull_back((d_out, torch.zeros_like(lse) if d_lse is None else d_lse)))
 
 
-class Gradients(_Function):
-    """Its inputs are those of the backward op."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        _save(ctx, inputs)
-        ctx.set_materialize_grads(True)
-        return tuple(_below_autograd(gradients.op, *inputs))
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
-        inputs, needed = _saved(ctx), ctx.needs_input_grad
-        pytorch.announce(inputs[0], "it has no kernel for a second derivative")
-
-        def formula(*leaves: Tensor) -> list[Tensor]:
-            leaf = iter(leaves)
-            return _gradients_in_pytorch(
-                *(next(leaf) if n else x for x, n in zip(inputs, needed, strict=True))
-            )
-
-        pull_back = torch.func.vjp(formula, *itertools.compress(inputs, needed))[1]
-        found = iter(pull_back(list(cotangents)))
-        return tuple(next(found) if need else None for need in needed)
-
-
-registration.route_gradients(gradients.library, gradients.op, gradients.run, Gradients.call)
+_Gradients = derivatives.second_derivative(gradients.op, _gradients_in_pytorch, pytorch.announce)
+registration.route_gradients(gradients.library, gradients.op, gradients.run, _Gradients.call)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_vidrial.ops import autocast
-from torch_vidrial.ops.retention import checks, reference, states
+from torch_vidrial.ops.retention import checks, library, states
+from torch_vidrial.ops.retention.step import step
 
 
 def power_retention(
@@ -25,12 +26,10 @@ def power_retention(
     Tensors are (batch, length, heads, size), and `log_g` is (batch, length, key heads). A gate of
     -inf starts a new document. Returns the output, and with `return_final_state` the state too.
     """
-    checks.check_form(deg, chunk_size, initial_state, return_final_state)
     q, k, v = autocast.as_autocast_would(q, k, v)
-    checks.check_tokens(q, k, v, log_g)
-    if initial_state is not None:
-        checks.check_state("initial_state", initial_state, k, v)
-    out, state = reference.retention(q, k, v, log_g, initial_state, deg)
+    inputs = q, k, v, log_g, initial_state, deg, chunk_size, bool(return_final_state)
+    checks.check_call(*inputs)
+    out, state, *_ = library.op(*inputs)
     return (out, state) if return_final_state else out
 
 
@@ -40,9 +39,7 @@ def power_retention_step(
     """`power_retention` for one more token, in constant time. It updates `state` in place."""
     q, k, v = autocast.as_autocast_would(q, k, v)
     checks.check_step(q, k, v, log_g, state)
-    out, final = reference.retention(q, k, v, log_g, state, 2)
-    assert final is not None
-    state.copy_(final)
+    out: Tensor = step(q, k, v, log_g, state)
     return out
 
 

@@ -6,7 +6,7 @@ from torch_vidrial.ops import live_sizes
 from torch_vidrial.ops.retention import states
 
 
-def check_tokens(q: Tensor, k: Tensor, v: Tensor, log_g: Tensor | None) -> None:
+def _check_tokens(q: Tensor, k: Tensor, v: Tensor, log_g: Tensor | None) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
         live_sizes.check_device(name, x, "q", q)
         if x.dim() != 4:
@@ -40,7 +40,7 @@ def check_tokens(q: Tensor, k: Tensor, v: Tensor, log_g: Tensor | None) -> None:
             )
 
 
-def check_state(name: str, state: Tensor, k: Tensor, v: Tensor) -> None:
+def _check_state(name: str, state: Tensor, k: Tensor, v: Tensor) -> None:
     live_sizes.check_device(name, state, "q", k)
     if state.dtype != (dtype := states.dtype_for(k.dtype)):
         raise TypeError(f"{name} must be {dtype} for inputs of {k.dtype}, not {state.dtype}")
@@ -52,7 +52,7 @@ def check_state(name: str, state: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
-def check_form(deg: int, chunk_size: int | None, initial: Tensor | None, final: bool) -> None:
+def _check_form(deg: int, chunk_size: int | None, initial: Tensor | None, final: bool) -> None:
     if type(deg) is bool or isinstance(deg, float) or deg < 2 or deg % 2:
         raise ValueError(f"deg must be a positive even integer, not {deg!r}")
     if chunk_size is not None and (isinstance(chunk_size, float) or chunk_size < 1):
@@ -67,12 +67,22 @@ def check_form(deg: int, chunk_size: int | None, initial: Tensor | None, final: 
             raise ValueError(f"{name} needs deg=2: degree {deg} has only the quadratic form")
 
 
+def check_call(
+    q: Tensor, k: Tensor, v: Tensor, log_g: Tensor | None, initial_state: Tensor | None, deg: int,
+    chunk_size: int | None, return_final_state: bool,
+) -> None:  # fmt: skip
+    _check_form(deg, chunk_size, initial_state, return_final_state)
+    _check_tokens(q, k, v, log_g)
+    if initial_state is not None:
+        _check_state("initial_state", initial_state, k, v)
+
+
 def check_step(q: Tensor, k: Tensor, v: Tensor, log_g: Tensor | None, state: Tensor) -> None:
-    check_tokens(q, k, v, log_g)
+    _check_tokens(q, k, v, log_g)
     if q.shape[1] != 1:
         raise ValueError(
             f"a step takes one token, but q has {q.shape[1]}: use power_retention for more"
         )
-    check_state("state", state, k, v)
+    _check_state("state", state, k, v)
     if any(step == 0 and size > 1 for size, step in zip(state.shape, state.stride(), strict=True)):
         raise ValueError("state is updated in place, so it cannot be an expanded tensor: clone it")

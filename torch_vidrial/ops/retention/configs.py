@@ -1,0 +1,79 @@
+"""What the retention kernels' configs have in common."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_vidrial.jit import Target, headers
+from torch_vidrial.ops.retention.chunks import TILE, Side
+from torch_vidrial.tuning.call import Call
+from torch_vidrial.tuning.kernel import Kernel, kernel
+from torch_vidrial.tuning.space import NoTuning
+
+# Raise it when a change to a kernel or to a Tuning outdates measured records.
+REVISION = 1
+
+SIZES = (32, 64, 128)
+PAIR_FEATURES = 64
+CASES = [{"head_size": size} for size in SIZES]
+# Positions, and counts of jobs, are 32-bit in the kernels.
+_LONGEST = 1 << 29
+
+
+@dataclass(frozen=True)
+class Sizes:
+    dtype: torch.dtype
+    head_size: int
+    value_size: int
+
+
+@dataclass(frozen=True)
+class AnySizes:
+    """The Spec of a kernel that serves them all."""
+
+
+def consumer_registers(warpgroups: int) -> int:
+    """As csrc/vidrial/core/roles.cuh deals them. Pruning needs this before there is a binary."""
+    return {2: 232, 3: 160, 4: 112}[warpgroups]
+
+
+def jobs_of(side: Side, heads: int) -> tuple[Callable[[Any, Target], int], dict[str, int]]:
+    """The grid and the sizes of a kernel in which each warpgroup keeps a tile of one side."""
+
+    def grid(tuning: Any, gpu: Target) -> int:
+        return min(heads * side.pieces(TILE * tuning.warpgroups), gpu.multiprocessors)
+
+    return grid, {"chunks": heads * side.chunks, "tiles": side.size // TILE}
+
+
+def pairs(head_size: int) -> int:
+    return head_size // 8 * (head_size // 8 + 1) // 2
+
+
+def gap(q: Tensor, v: Tensor) -> str | None:
+    """Why no kernel covers these inputs, if so."""
+    if q.dtype not in (torch.bfloat16, torch.float16):
+        return f"its kernels take bfloat16 and float16, not {q.dtype}"
+    if q.shape[3] not in SIZES or v.shape[3] not in SIZES:
+        return f"its kernels take head and value sizes of {SIZES}, not {q.shape[3], v.shape[3]}"
+    if isinstance(q.shape[1], int) and q.shape[1] > _LONGEST:
+        return "the length is over 2^29"
+    return None
+
+
+def define(
+    name: str, header: str, struct: str, **options: Any
+) -> Callable[[Callable[..., Call[Any]]], Kernel]:
+    usual = functools.partial(
+        kernel, capabilities=[90], revision=REVISION, tuning=NoTuning, cases=CASES
+    )
+    return usual(
+        f"vidrial::{name}",
+        header=headers.own_dir() / f"vidrial/retention/{header}.cuh",
+        struct=f"vidrial::retention::{struct}",
+        **options,
+    )

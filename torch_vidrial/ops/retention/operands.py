@@ -1,0 +1,76 @@
+"""What features are multiplied with, csrc/vidrial/retention/operands.cuh."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_vidrial.ops.retention import cases, chunks, configs, states
+from torch_vidrial.ops.retention.chunks import TILE, Side
+from torch_vidrial.ops.retention.gates import Gates
+from torch_vidrial.tuning.call import Call
+
+SHIFTS, DELTAS = 0, 1
+
+
+@dataclass(frozen=True)
+class Spec:
+    dtype: torch.dtype
+    value_size: int
+
+
+def _formula(
+    x: Tensor, out: Tensor | None, remainders: Tensor | None, shifts: Tensor | None,
+    within: Tensor, bases: Tensor, *rest: Any,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    side, heads, wide = Side(*rest), x.shape[1], x.to(states.dtype_for(x.dtype))
+    values, statistics, roots = states.with_ones(wide), within.new_empty((0, 0, 0, 0)), None
+    if out is not None and remainders is not None and shifts is not None:
+        deltas, padding = (out * wide + remainders * wide).sum(-1), (0, -side.length % TILE)
+        values = torch.cat([wide, -deltas[..., None]], -1)
+        planes = F.pad(shifts, padding, value=-math.inf), F.pad(deltas, padding)
+        statistics = torch.stack(planes, 2)
+        roots = planes[SHIFTS] - within.repeat_interleave(heads // within.shape[1], 1)
+    span = slice(side.span.start, side.span.stop)
+    values = F.pad(values[:, :, span], (0, 7))
+    if side.span:
+        exponents = Gates(within, bases).to_states(side, heads)
+        values *= (exponents if roots is None else exponents + 2 * roots[..., span]).exp2()[
+            ..., None
+        ]
+    return values, statistics
+
+
+def _inputs(problem: cases.Problem) -> tuple[Any, ...]:
+    x, out = (problem.tokens(problem.own_heads, values=True) for _ in range(2))
+    shifts = problem.statistics()[:, :, SHIFTS, : problem.side.length]
+    return (
+        x,
+        *((None,) * 3 if problem.side.keys else (out, out.bfloat16() / 512, shifts)),
+        *problem.gates(),
+        *problem.side,
+    )
+
+
+@configs.define(
+    "_retention_operands",
+    "operands",
+    "MakeOperands",
+    reference=_formula,
+    example=cases.example_of(_inputs),
+)
+def operands_of(
+    x: Tensor, out: Tensor | None, remainders: Tensor | None, shifts: Tensor | None,
+    within: Tensor, bases: Tensor, size: int, count: int, length: int, keys: bool, whole: bool,
+) -> Call[tuple[Tensor, Tensor]]:  # fmt: skip
+    """From v, or from d_out and the forward's results. Those give the statistics too."""
+    (batch, heads, _, value_size), side = x.shape, Side(size, count, length, keys, whole)
+    tiles = chunks.tiles(side.span.stop if keys else length)
+    operands = x.new_empty((batch, heads, len(side.span), value_size + 8), dtype=torch.bfloat16)
+    statistics = within.new_empty((0, 0, 0, 0) if keys else (batch, heads, 2, tiles * TILE))
+    arguments = x, out, remainders, shifts, statistics, operands, within, bases, *side
+    spec, blocks = Spec(x.dtype, value_size), batch * heads * tiles
+    return Call((operands, statistics), spec, arguments, lambda tuning, gpu: blocks)

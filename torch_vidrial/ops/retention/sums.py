@@ -1,0 +1,69 @@
+"""What each chunk adds to a state, csrc/vidrial/retention/sums.cuh."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_vidrial.jit import Target
+from torch_vidrial.ops.retention import cases, chunks, configs, pairs
+from torch_vidrial.ops.retention.chunks import TILE, Side
+from torch_vidrial.tuning.call import Call
+from torch_vidrial.tuning.space import choices
+
+
+@dataclass(frozen=True)
+class Tuning:
+    warpgroups: int = choices(3, 2, 4)
+    accumulators: int = choices(2, 4)  # of 64 features, for each warpgroup
+    stages: int = choices(4, 3)
+
+
+def _valid(spec: configs.Sizes, tuning: Tuning, gpu: Target) -> bool:
+    held = tuning.accumulators * (spec.value_size + 8) // 2
+    return held + 64 <= configs.consumer_registers(tuning.warpgroups)
+
+
+def _heuristic(spec: configs.Sizes, gpu: Target) -> Tuning:
+    return Tuning(warpgroups=2 if spec.value_size > 64 else 3)
+
+
+def _formula(x: Tensor, operands: Tensor, key_heads: int, *rest: Any) -> Tensor:
+    side, sums = Side(*rest), []
+    for rows in map(side.rows, side.active):
+        features = pairs.features(x[:, :, rows].to(operands.dtype))
+        own = features, operands[:, :, side.in_span(rows), :-7]
+        grouped = (t.unflatten(1, (key_heads, -1)).flatten(0, 1) for t in own)
+        sums.append(torch.einsum("sgtpf,sgtc->spcf", *grouped))
+    return torch.stack(sums, 1)
+
+
+def _inputs(problem: cases.Problem) -> tuple[Any, ...]:
+    return problem.tokens(problem.own_heads), problem.operands(), problem.key_heads, *problem.side
+
+
+@configs.define(
+    "_retention_sums", "sums", "ChunkSums", tuning=Tuning, valid=_valid, heuristic=_heuristic,
+    reference=_formula, example=cases.example_of(_inputs),
+)  # fmt: skip
+def chunk_sums(
+    x: Tensor, operands: Tensor, key_heads: int,
+    size: int, count: int, length: int, keys: bool, whole: bool,
+) -> Call[Tensor]:  # fmt: skip
+    """As (batch and key head, active chunk, pair, column, feature)."""
+    side, spec = (
+        Side(size, count, length, keys, whole),
+        configs.Sizes(x.dtype, x.shape[3], operands.shape[3] - 8),
+    )
+    states, count, pair_count = x.shape[0] * key_heads, len(side.active), configs.pairs(x.shape[3])
+    sums = operands.new_empty(
+        (states, count, pair_count, spec.value_size + 1, configs.PAIR_FEATURES)
+    )
+
+    def grid(tuning: Tuning, gpu: Target) -> int:
+        slices = chunks.tiles(pair_count, tuning.warpgroups * tuning.accumulators)
+        return min(states * count * slices, gpu.multiprocessors)
+
+    sizes = {"states": states * count, "tiles": size // TILE}
+    return Call(sums, spec, (x, operands, sums, *side), grid, sizes)
