@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import retention_formula
 import torch
 from ragged import integers, paged
 from support import qkv
@@ -67,7 +68,16 @@ def products():
     return results
 
 
-PROGRAMS = {f.__name__: f for f in (every_feature, head_sizes, ragged, caches, products)}
+def retention():
+    q, k, v, log_g = retention_formula.tokens("cuda", 333)
+    state = tv.power_retention_state(2, 2, 64, device="cuda")
+    options = {"chunk_size": 128, "return_final_state": True}
+    results = retention_formula.trained(tv.power_retention, q, k, v, log_g, state, **options)
+    out = tv.power_retention_step(*(x[:, -1:] for x in (q, k, v, log_g)), state=results["state"])
+    return [out, *results.values()]
+
+
+PROGRAMS = {f.__name__: f for f in (every_feature, head_sizes, ragged, caches, products, retention)}
 
 
 @pytest.mark.gpu

@@ -59,10 +59,13 @@ class BackwardPass {
     gemm_wait<1>(x), gemm_wait(d_x);
     const auto statistics = other.statistics.view();
     const Scores other_deltas = of_columns(statistics, rows_are_keys ? deltas : shifts);
+    for_each_element<P>(
+        [&](Element e) { d_x[e] -= rows_are_keys ? other_deltas[e] : own_deltas[e]; });
+    pin(d_x);
     for_each_decay<rows_are_keys>(
         own_sums, statistics, offset, diagonal, [&](Element e, float decay) {
           const float root = x[e] * decay, lower = power<degree - 1>(root);
-          const float slope = lower * (d_x[e] - (rows_are_keys ? other_deltas[e] : own_deltas[e]));
+          const float slope = lower * d_x[e];
           flows[e] += slope * root;
           x[e] = lower * root;
           d_x[e] = slope * decay;

@@ -7,6 +7,9 @@
 
 namespace vidrial::retention {
 
+template <class Config>
+using Rotation = Turns<Config::take_turns ? Config::warpgroups : 1>;
+
 // features(x) state, decayed. It gives the queries' numerators and denominators, and with the keys
 // and a state's gradient, that of v.
 template <class Config>
@@ -17,8 +20,8 @@ struct Read {
   static constexpr bool takes_operands = false;
 
   template <class Own, class States>
-  static VIDRIAL_FN auto multiply(const Own& own, States& states, const Work& work, Gates gates,
-                                  const Side& side, int key_head) {
+  static VIDRIAL_FN auto multiply(const Own& own, States& states, const Rotation<Config>& turns,
+                                  const Work& work, Gates gates, const Side& side, int key_head) {
     const auto tokens = own.tokens.view();
     const auto decays = gates.decays(gates.of_rows<P>(work.batch, key_head, work.rows.begin), side,
                                      work.batch, key_head, work.rows.begin);
@@ -30,8 +33,9 @@ struct Read {
 #pragma unroll 1
       for (int low = 0; low <= high; ++low) {
         Features features = features_of(block, share_of_block<typename S::T>(tokens, low));
-        states.wait();
+        states.wait(), turns.wait();
         gemm_add(sums, features, states.tile(), high > 0);
+        turns.pass();
         gemm_wait(sums);
         states.pop_unfenced();
       }
@@ -58,8 +62,8 @@ struct Contract {
   static constexpr bool takes_operands = true;
 
   template <class Own, class States>
-  static VIDRIAL_FN auto multiply(const Own& own, States& states, const Work&, Gates, const Side&,
-                                  int) {
+  static VIDRIAL_FN auto multiply(const Own& own, States& states, const Rotation<Config>& turns,
+                                  const Work&, Gates, const Side&, int) {
     const auto tokens = own.tokens.view();
     MmaFragment<bfloat16, S::deep> operands;
     load(operands, own.operands.view().template first_cols<S::deep>());
@@ -73,8 +77,9 @@ struct Contract {
       unroll<S::blocks>([&](int low) {
         if (low > high) return;
         Accumulator<pair_features> d_features;
-        states.wait();
+        states.wait(), turns.wait();
         gemm(d_features, operands, states.tile().transposed());
+        turns.pass();
         const Share x = convert<float>(share_of_block<T>(tokens, low));
         gemm_wait(d_features);
         states.pop_unfenced();
@@ -182,15 +187,19 @@ struct Far {
     Team::split(produce, [&](int warpgroup) {
       RingReader<OwnRing, warpgroups> own(shared.own, warpgroup);
       RingReader<StateRing> ring(shared.states);
+      const Rotation<Config> turns(warpgroup);
       for (own.wait(); uniform(bool(own.note())); own.wait()) {
         const Work work = own.note();
         if (uniform(work.rows.size()) <= 0) {
           own.pop();
-          for (int pair = 0; pair < S::pairs; ++pair) ring.wait(), ring.pop_unfenced();
+          for (int pair = 0; pair < S::pairs; ++pair) {
+            ring.wait(), turns.wait();
+            turns.pass(), ring.pop_unfenced();
+          }
           continue;
         }
         const auto [vector, number] =
-            Product::multiply(*own.tile(), ring, work, gates, side, work.head / group);
+            Product::multiply(*own.tile(), ring, turns, work, gates, side, work.head / group);
         own.pop();
         const int row = work.rows.begin - first_row;
         store(vectors.matrix(work.batch, work.head).from(row), widen(convert<bfloat16>(vector)));

@@ -10,6 +10,8 @@ class ForwardPass {
   using T = typename Config::dtype;
   using P = Scores::Partition;
   static constexpr int degree = Config::degree;
+  // Squares fit bfloat16 and float32 as they are.
+  static constexpr bool scaled = degree > 2 || is_same_v<T, float16>;
 
  public:
   static constexpr bool rows_are_keys = false, keeps_values = false;
@@ -40,8 +42,8 @@ class ForwardPass {
     if (row >= 0) weight = load_rows<P>(from.denominators.column(work.batch, work.head).from(row));
     for_each_row<P>([&](Element e) {
       const bool none = weight[e] < cuda::std::numeric_limits<float>::min();
-      reciprocal[e] = none ? 0 : arch::approximate_reciprocal(weight[e]);
-      totals[e] = !none && P::origin().col == 0;
+      reciprocal[e] = none ? 0 : scaled ? arch::approximate_reciprocal(weight[e]) : 1;
+      totals[e] = none || P::origin().col != 0 ? 0 : scaled ? 1 : weight[e];
       if (!none) scale.largest[e] = arch::approximate_sqrt(weight[e]);
     });
     scale_rows(sums, reciprocal);
@@ -54,10 +56,13 @@ class ForwardPass {
     gemm_wait(x);
     for_each_decay<false>(gate_sums, keys.statistics.view(), offset, diagonal,
                           [&](Element e, float decay) { x[e] *= decay; });
-    TileRows ratio = scale.fit(x);
+    if constexpr (scaled) {
+      TileRows ratio = scale.fit(x);
+      for_each_row<P>(
+          [&](Element e) { ratio[e] = power<degree>(ratio[e]), totals[e] *= ratio[e]; });
+      scale_rows(sums, ratio);
+    }
     for_each_element<P>([&](Element e) { x[e] = power<degree>(x[e]); });
-    for_each_row<P>([&](Element e) { ratio[e] = power<degree>(ratio[e]), totals[e] *= ratio[e]; });
-    scale_rows(sums, ratio);
 
     auto weights = convert<T>(x);
     gemm_add(sums, weights, keys.values.view().transposed());
@@ -70,7 +75,7 @@ class ForwardPass {
     TileRows reciprocal, shift;
     for_each_row<P>([&](Element e) {
       const bool none = total[e] < cuda::std::numeric_limits<float>::min();
-      const float root = __log2f(scale.largest[e]) + __log2f(total[e]) / degree;
+      const float root = (scaled ? __log2f(scale.largest[e]) : 0) + __log2f(total[e]) / degree;
       reciprocal[e] = none ? 0 : arch::approximate_reciprocal(total[e]);
       shift[e] = none ? -infinity : gate_sums[e] - root;
     });

@@ -14,7 +14,7 @@ struct ChunkSums : Sizes<Config> {
   static constexpr int threads = Team::threads;
 
   // Each accumulator gives a warp two of the eight values of w.
-  static constexpr int accumulators = Config::accumulators, run_length = 2 * accumulators;
+  static constexpr int accumulators = 2, run_length = 2 * accumulators;
   static constexpr int warps_a_pair = block_size / run_length;
   static constexpr int slices = ceil_div(S::pairs * warps_a_pair, Team::consumer_warps);
   using Sums = Accumulator<S::wide>;

@@ -1,4 +1,4 @@
-"""The tokens next to a user's state, in float32: csrc/vidrial/retention/exact.cuh."""
+"""The tokens next to a user's state, in float32: csrc/vidrial/retention/ends.cuh."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -61,7 +61,7 @@ def _first_inputs(problem: cases.Problem) -> tuple[Any, ...]:
 
 
 @configs.define(
-    "_retention_first_queries", "exact", "FirstQueries", mutates=("numerators", "denominators"),
+    "_retention_first_queries", "ends", "FirstQueries", mutates=("numerators", "denominators"),
     reference=_first_formula, example=cases.example_of(_first_inputs),
 )  # fmt: skip
 def first_queries(
@@ -94,7 +94,7 @@ def _last_inputs(problem: cases.Problem) -> tuple[Any, ...]:
 
 
 @configs.define(
-    "_retention_last_keys", "exact", "LastKeys", mutates=("state",), reference=_last_formula,
+    "_retention_last_keys", "ends", "LastKeys", mutates=("state",), reference=_last_formula,
     example=cases.example_of(_last_inputs),
 )  # fmt: skip
 def last_keys(

@@ -1,6 +1,6 @@
 """Products of tokens with the states, csrc/vidrial/retention/far.cuh."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ class Tuning:
     warpgroups: int = choices(4, 3, 2)
     stages: int = choices(8, 4)  # of one pair of the state
     own_stages: int = choices(2, 1)  # of each warpgroup's tokens
+    take_turns: bool = choices(True, False)
 
 
 def _valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
@@ -37,7 +38,7 @@ def _valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
 
 def _heuristic(spec: Spec, gpu: Target) -> Tuning:
     tunings = (
-        replace(Tuning(), warpgroups=warpgroups, own_stages=own_stages, stages=stages)
+        Tuning(warpgroups, stages, own_stages, take_turns=spec.contract)
         for warpgroups in (4, 3, 2)
         for own_stages, stages in ((2, 8), (2, 4), (1, 8), (1, 4))
     )

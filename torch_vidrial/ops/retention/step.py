@@ -1,4 +1,4 @@
-"""torch.ops.vidrial.power_retention_step, on csrc/vidrial/retention/exact.cuh."""
+"""torch.ops.vidrial.power_retention_step, on csrc/vidrial/retention/step.cuh."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -25,10 +25,18 @@ def _formula(q: Tensor, k: Tensor, v: Tensor, log_g: Tensor | None, state: Tenso
     return out
 
 
+def _fits(state: Tensor) -> bool:
+    """The kernel moves 16 bytes at a time."""
+    starts = state.storage_offset(), *(state.stride(dim) for dim in (0, 1) if state.shape[dim] > 1)
+    return ends.is_contiguous(state) and all(start % 4 == 0 for start in starts)
+
+
 def _by_a_copy(q: Tensor, k: Tensor, v: Tensor, log_g: Tensor | None, state: Tensor) -> Any:
-    if state.dim() != 4 or state.numel() == 0 or ends.is_contiguous(state):
+    if state.dim() == 4 and _fits(state):
         return None
     checks.check_step(q, k, v, log_g, state)
+    if state.numel() == 0 or configs.gap(q, v):
+        return None
     copy = torch.empty(state.shape, dtype=state.dtype, device=state.device).copy_(state)
     out = step(q, k, v, log_g, copy)
     state.copy_(copy)
@@ -48,7 +56,7 @@ def _inputs(problem: cases.Problem) -> tuple[Any, ...]:
 
 
 @configs.define(
-    "power_retention_step", "exact", "Step", mutates=("state",), reference=_formula,
+    "power_retention_step", "step", "Step", mutates=("state",), reference=_formula,
     instead=_by_a_copy, example=cases.example_of(_inputs),
 )  # fmt: skip
 def step(q: Tensor, k: Tensor, v: Tensor, log_g: Tensor | None, state: Tensor) -> Call[Tensor]:
@@ -64,8 +72,8 @@ def step(q: Tensor, k: Tensor, v: Tensor, log_g: Tensor | None, state: Tensor) -
     if (group := heads // key_heads) > _LARGEST_GROUP:
         return Call(out, unsupported=f"more than {_LARGEST_GROUP} heads share a key head")
 
-    if not ends.is_contiguous(state):  # _by_a_copy has run it
-        return Call(out, unsupported="the state is not contiguous")
+    if not _fits(state):
+        return Call(out, unsupported="_by_a_copy serves such a state")
 
     count, parts = batch * key_heads, ends.parts_of(state)
     partial = state.new_empty((count, parts, group, value_size + 1))

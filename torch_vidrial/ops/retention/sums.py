@@ -15,14 +15,12 @@ from torch_vidrial.tuning.space import choices
 
 @dataclass(frozen=True)
 class Tuning:
-    warpgroups: int = choices(3, 2, 4)
-    accumulators: int = choices(2, 4)  # of 64 features, for each warpgroup
+    warpgroups: int = choices(3, 2, 4)  # each sums two pairs
     stages: int = choices(4, 3)
 
 
 def _valid(spec: configs.Sizes, tuning: Tuning, gpu: Target) -> bool:
-    held = tuning.accumulators * (spec.value_size + 8) // 2
-    return held + 64 <= configs.consumer_registers(tuning.warpgroups)
+    return spec.value_size + 72 <= configs.consumer_registers(tuning.warpgroups)
 
 
 def _heuristic(spec: configs.Sizes, gpu: Target) -> Tuning:
@@ -62,7 +60,7 @@ def chunk_sums(
     )
 
     def grid(tuning: Tuning, gpu: Target) -> int:
-        slices = chunks.tiles(pair_count, tuning.warpgroups * tuning.accumulators)
+        slices = chunks.tiles(pair_count, 2 * tuning.warpgroups)
         return min(states * count * slices, gpu.multiprocessors)
 
     sizes = {"states": states * count, "tiles": size // TILE}

@@ -1,0 +1,52 @@
+"""The retention kernels one by one, each against its own formula."""
+
+import pytest
+import torch
+from config_checks import assert_every_setting_is_right, assert_shipped_configs_are_right, planned
+from support import HOPPER
+
+from torch_vidrial import jit
+from torch_vidrial.cli.naming import BUILT_IN
+from torch_vidrial.tuning import selection
+
+SMALL = {"batch": 2, "heads": 4, "key_heads": 2, "length": 700, "chunk_size": 256}
+TUNED = [
+    ("sums", {"keys": True}),
+    ("far", {}),
+    ("far", {"keys": True, "backward": True}),
+    ("forward", {"backward": True}),
+    ("backward", {}),
+    ("backward", {"keys": True}),
+]
+OTHERS = [
+    *((name, {}) for name in ("gates", "operands", "scan", "first_queries", "last_keys", "step")),
+    *((name, {"keys": True}) for name in ("operands", "scan")),
+]
+
+
+def kernel_and_inputs(name, case):
+    kernel = BUILT_IN[f"retention_{name}"]
+    return kernel, *kernel.definition.example_inputs("cuda", SMALL | case)
+
+
+@pytest.mark.parametrize(("name", "case"), TUNED + OTHERS[:-2], ids=str)
+def test_default_configs_compile_cleanly(name, case):
+    kernel = BUILT_IN[f"retention_{name}"].definition
+    sizes = [{}, {"head_size": 128, "dtype": torch.float16}] if (name, case) in TUNED else [{}]
+    for size in sizes:
+        call = planned(kernel, **SMALL | case | size)
+        tuning = selection.choose(kernel, call, HOPPER).tuning
+        binary = jit.build(kernel.template.program(HOPPER, call.spec, tuning))
+        assert binary.slowdowns == [] and len(binary.facts["parameters"]) == len(call.arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "case"), TUNED, ids=str)
+def test_every_setting_gives_a_right_kernel(name, case):
+    assert_every_setting_is_right(*kernel_and_inputs(name, case))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "case"), OTHERS, ids=str)
+def test_the_kernels_with_one_config_are_right(name, case):
+    assert_shipped_configs_are_right(*kernel_and_inputs(name, case))
