@@ -105,7 +105,7 @@ def test_head_counts(batch, heads, key_heads):
 
 @pytest.mark.gpu
 def test_the_form_that_is_chosen_for_a_long_sequence():
-    given = tokens("cuda", 5000, batch=1, heads=2, key_heads=1, memory=3000)
+    given = tokens("cuda", 5500, batch=1, heads=2, key_heads=1, memory=3000)
     check_training(*given)
     assert "vidrial_retention_far" in kernels_launched(lambda: tv.power_retention(*given))
 

@@ -66,7 +66,7 @@ class ForwardPass {
 
     auto weights = convert<T>(x);
     gemm_add(sums, weights, keys.values.view().transposed());
-    fold_rows(totals, x, Sum{});
+    fold_rows(totals, convert<float>(weights), Sum{});  // as rounded, so that one key gives its v
     gemm_wait(sums);
   }
 

@@ -35,6 +35,8 @@ struct Step {
       partial.matrix(index, part)[{member, column}] = sum;
     });
     if (__syncthreads_or(counts && counter.leave(parts))) {
+      // Found anew, for the walk has no register to keep them in.
+      const auto [head, batch] = unravel(uniform(index), k.size(1));
       finish(shared, partial, index, decay, out.matrix(batch).from(head * group));
     }
   }

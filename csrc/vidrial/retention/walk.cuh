@@ -16,12 +16,9 @@ struct StateWalk {
   static constexpr int slab = lines * depth, workers = lines * columns / Width;
   static constexpr int threads = round_up(workers, warp_threads);
 
-  // With its first columns again after the last, a row of values takes one address a thread.
-  static constexpr int wrapped = columns + Width - 1;
-
   struct Shared {
     alignas(16) float features[vectors][lines][depth];
-    float values[Keys + !Keys][wrapped];
+    float values[Keys + !Keys][columns];
     typename Config::dtype tokens[vectors][size];
     alignas(16) float sums[Queries + !Queries][threads * Width];
   };
@@ -43,10 +40,10 @@ struct StateWalk {
   template <class View, class F>
   VIDRIAL_FN void load_values(View v, F&& decay_of) {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < Keys * wrapped; i += threads) {
-      const int key = i / wrapped, column = i % wrapped % columns;
+    for (int i = threadIdx.x; i < Keys * columns; i += threads) {
+      const auto [column, key] = unravel(i, columns);
       const float value = v.contains({key, column}) ? float(v[{key, column}]) : 1;
-      shared.values[key][i % wrapped] = key < v.rows ? value * decay_of(key) : 0;
+      shared.values[key][column] = key < v.rows ? value * decay_of(key) : 0;
     }
   }
 
@@ -60,10 +57,11 @@ struct StateWalk {
     for (int query = 0; query < Queries; ++query)
       for (float& sum : sums_of(query)) sum = 0;
 
+    constexpr int step = lines * columns;
+    Cell* own = state.origin + part * slab * columns + cell(0);
 #pragma unroll 1
-    for (int first = part * slab; first < rows; first += parts * slab) {
-      constexpr int step = lines * columns;
-      Cell* const own = state.origin + first * columns + cell(0);
+    for (int first = part * slab; first < rows;
+         first += parts * slab, own += parts * slab * columns) {
       const int live = threadIdx.x < workers ? (rows - first) * columns - cell(0) : 0;
       float cells[depth][Width] = {};
       unroll<depth>([&](int i) {
@@ -74,7 +72,7 @@ struct StateWalk {
         unroll<Width>([&](int w) {
           const float* features = shared.features[vector][cell(w) / columns];
           unroll<depth>([&](int i) { f(w, features[i], cells[i][w]); });
-          if (w == 1) __syncwarp();  // or all the features are loaded first, and spill
+          if (Width > 1) __syncwarp();  // or all the features are loaded first, and spill
         });
       };
 
@@ -89,7 +87,7 @@ struct StateWalk {
 #pragma unroll 1
         for (int key = 0; key < Keys; ++key) {
           for_each_cell(Queries + key, [&](int w, float feature, float& x) {
-            x = x * (key == 0 ? decay : 1) + feature * shared.values[key][cell(0) % columns + w];
+            x = x * (key == 0 ? decay : 1) + feature * shared.values[key][cell(w) % columns];
           });
         }
         unroll<depth>([&](int i) {
@@ -114,7 +112,7 @@ struct StateWalk {
   }
 
  private:
-  static VIDRIAL_FN unsigned cell(int w) { return min(threadIdx.x, workers - 1u) * Width + w; }
+  static VIDRIAL_FN unsigned cell(int w) { return threadIdx.x * Width + w; }
 
   VIDRIAL_FN void make_features(int first) {
     __syncthreads();

@@ -6,7 +6,7 @@ TILE = LAG = 64
 _STEP = 2 * TILE
 
 # For each head size: the longest sequence that is fastest as one chunk, and else the best chunk.
-_FASTEST = {32: (1536, 384), 64: (4096, 768), 128: (8192, 2304)}
+_FASTEST = {32: (2048, 512), 64: (5120, 768), 128: (16384, 2304)}
 
 
 def tiles(rows: int, tile: int = TILE) -> int:
