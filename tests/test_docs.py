@@ -63,6 +63,12 @@ def test_the_inline_ptx_compiles(tmp_path):
     assert jit.build(jit.Template("squash", header, "Squash").program(HOPPER)).slowdowns == []
 
 
+def test_the_retention_example_runs():
+    names = {}
+    exec(blocks("retention.md", "python")[0], names)
+    assert names["next_out"].shape == (2, 1, 4, 64) and names["next_out"].isfinite().all()
+
+
 def test_the_record_opens(tmp_path):
     (tmp_path / "shown.json").write_text(blocks("tuning.md", "json")[0])
     assert records.read(tmp_path / "shown.json")[0].kernel == "examples::softmax"
