@@ -28,12 +28,12 @@ def _usable(
     """The records of today's kernel, whose configs can run this Spec on this GPU."""
     wanted = (kernel.name, kernel.current_revision(), gpu.arch, space.fields_of(listed_as))
     types = {field.name: type(field.default) for field in dataclasses.fields(kernel.tuning)}
-    # A field that a Spec gained after a record was written has its default there.
+    # A field that a Spec or Tuning gained after a record was written has its default there.
     defaults = space.defaults_of(listed_as)
     for record in found:
         if (record.kernel, record.revision, record.arch, defaults | record.spec) != wanted:
             continue
-        if {name: type(value) for name, value in record.tuning.items()} == types:
+        if all(types.get(name) is type(value) for name, value in record.tuning.items()):
             tuning = kernel.tuning(**record.tuning)
             if kernel.valid(spec, tuning, gpu):
                 yield tuning, record
