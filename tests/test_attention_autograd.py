@@ -215,7 +215,7 @@ def test_autotune_tunes_the_backward(no_records):
     with tv.autotune(progress=False) as session:
         found = torch.autograd.grad(out, inputs, out)
     tuned = [record.kernel.removeprefix("vidrial::_attention_") for record in session.records]
-    assert tuned == ["deltas", "gradients", "gradients", "gradients"]
+    assert tuned == ["gradients", "gradients", "gradients"]
     torch.testing.assert_close(found, expected, rtol=0.02, atol=0.02)
 
 

@@ -37,6 +37,8 @@ class Session:
 
     def meet(self, kernel: Definition, inputs: Sequence[Any], call: Call[Any], device: int) -> bool:
         """Tunes this call if it is new, and says whether its record has changed."""
+        if kernel.tuning is space.NoTuning:
+            return False
         gpu = jit.target_of(device)
         key = (kernel, gpu, call.spec, *call.bucket().values())
         with self._lock, torch.cuda.device(device):
