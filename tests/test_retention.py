@@ -229,7 +229,7 @@ def test_results_repeat_to_the_bit():
 
 @pytest.mark.gpu
 def test_offsets_past_2_to_the_31():
-    q, k, v, log_g = tokens("cuda", 1000, batch=1, heads=4, key_heads=4)
+    q, k, v, log_g = tokens("cuda", 1000, batch=1, heads=4, key_heads=1)
     many = [x.expand(8500, *x.shape[1:]) for x in (q, k, v, log_g)]
     out = tv.power_retention(*many, chunk_size=768)
     assert out.numel() > 1 << 31

@@ -21,6 +21,7 @@ TUNED = [
 OTHERS = [
     *((name, {}) for name in ("gates", "operands", "scan", "first_queries", "last_keys", "step")),
     *((name, {"keys": True}) for name in ("operands", "scan")),
+    ("first_queries", {"head_size": 128}),
 ]
 
 
@@ -29,7 +30,7 @@ def kernel_and_inputs(name, case):
     return kernel, *kernel.definition.example_inputs("cuda", SMALL | case)
 
 
-@pytest.mark.parametrize(("name", "case"), TUNED + OTHERS[:-2], ids=str)
+@pytest.mark.parametrize(("name", "case"), TUNED + OTHERS, ids=str)
 def test_default_configs_compile_cleanly(name, case):
     kernel = BUILT_IN[f"retention_{name}"].definition
     sizes = [{}, {"head_size": 128, "dtype": torch.float16}] if (name, case) in TUNED else [{}]

@@ -114,12 +114,22 @@ def check_step(q, k, v, log_g, state):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("batch", "heads", "key_heads"), [(1, 1, 1), (700, 8, 4), (3, 20, 1)])
+@pytest.mark.parametrize(("batch", "heads", "key_heads"), [(1, 1, 1), (3, 20, 1)])
 def test_steps_of_other_shapes(batch, heads, key_heads):
     given = tokens("cuda", 9, batch=batch, heads=heads, key_heads=key_heads)
     state = state_of(*part(given[1:], 0, 8)).float()
     check_step(*part(given, 8, 9), state)
     check_step(*part(given[:3], 0, 1), None, state)
+
+
+@pytest.mark.gpu
+def test_a_step_with_one_block_for_each_state():
+    given = tokens("cuda", 9)
+    token, state = part(given, 8, 9), state_of(*part(given[1:], 0, 8)).float()
+    out, final = quadratic(*token, initial_state=state, return_final_state=True)
+    *many, states = (torch.cat([x] * 520) for x in (*token, state))
+    assert_close(tv.power_retention_step(*many, state=states), torch.cat([out] * 520))
+    assert_close(states[-2:], final, limit=1e-6, name="state")
 
 
 def test_a_step_updates_a_view_in_place(device):

@@ -57,7 +57,8 @@ def _first_formula(
 
 def _first_inputs(problem: cases.Problem) -> tuple[Any, ...]:
     far = problem.spanned(problem.sizes.value_size), problem.spanned(dtype=torch.float32)
-    return problem.tokens(problem.heads), problem.user_state(), *far, *problem.gates()
+    state = problem.user_state() / problem.sizes.head_size  # so that the sums have the scale of q
+    return problem.tokens(problem.heads), state, *far, *problem.gates()
 
 
 @configs.define(
