@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from torch_vidrial import settings
+from torch_vidrial import jit, settings
 from torch_vidrial.tuning import records
 
 
@@ -20,7 +20,7 @@ def prepare(parser: argparse.ArgumentParser, out: Path) -> dict[str, str]:
         print(f"Your tuning records in {settings.cache_dir()} override the shipped defaults.")
     torch.manual_seed(0)
     return {
-        "gpu": torch.cuda.get_device_name(),
+        "gpu": jit.target_of(torch.cuda.current_device()).model,
         "torch": f"PyTorch {torch.__version__}",
         "cudnn": f"cuDNN {torch.backends.cudnn.version()}",
     }

@@ -34,7 +34,9 @@ def assert_table_covers_its_cases(kernel):
 
 def covering(kernel, spec):
     """Few valid configs, among which each field takes every value that it can."""
-    every = [t for t in space.every_tuning(kernel.tuning) if kernel.valid(spec, t, HOPPER)]
+    every = [
+        t for t in space.every_tuning(kernel.tuning) if kernel.valid(spec, t, jit.target_of(0))
+    ]
     settings = {tuning: set(space.fields_of(tuning).items()) for tuning in every}
     missing, chosen = set().union(*settings.values()), []
     while missing:
@@ -51,7 +53,8 @@ def assert_every_setting_is_right(kernel, *inputs):
 def assert_shipped_configs_are_right(kernel, *inputs, all_of_them=True):
     """Else only the one that these inputs get."""
     call = kernel.definition.plan(*inputs)
-    tunings = [selection.choose(kernel.definition, call, HOPPER).tuning]
+    gpu = jit.target_of(0)
+    tunings = [selection.choose(kernel.definition, call, gpu).tuning]
     if all_of_them:
-        tunings = selection.reachable(kernel.definition, call.spec, HOPPER)
+        tunings = selection.reachable(kernel.definition, call.spec, gpu)
     assert tv.testing.check_configs(kernel, *inputs, tunings=tunings) >= 1

@@ -14,7 +14,7 @@ pytest.register_assert_rewrite("config_checks", "retention_formula")
 
 
 def pytest_addoption(parser):
-    help_text = "on a GPU, check every shipped config at head sizes 96 and 192 too"
+    help_text = "compile every default config for every GPU, and run all the shipped ones"
     parser.addoption("--every-config", action="store_true", help=help_text)
 
 
@@ -47,8 +47,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _prepared(request):
     if request.node.get_closest_marker("gpu"):
-        if not torch.cuda.is_available() or jit.target_of(0).capability != 90:
-            pytest.skip("needs a Hopper GPU")
+        if not torch.cuda.is_available() or jit.target_of(0).capability < 80:
+            pytest.skip("needs a GPU from Ampere on")
         tv.testing.poison_free_memory()
     torch.manual_seed(0)
 

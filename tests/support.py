@@ -19,7 +19,7 @@ from torch_vidrial.tuning.call import tensors_in
 
 ROOT = Path(__file__).resolve().parent.parent
 KERNELS = ROOT / "tests/kernels"
-HOPPER = jit.target_named("sm_90")
+HOPPER = jit.target_named("sm_90")  # unless TORCH_VIDRIAL_RUN_AS is set
 
 
 def start_python(*arguments, **environment):

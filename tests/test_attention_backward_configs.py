@@ -12,6 +12,7 @@ from config_checks import (
 )
 from support import HOPPER
 
+from torch_vidrial import jit
 from torch_vidrial.jit import nvrtc
 from torch_vidrial.ops.attention import backward_configs, forward_configs, variants
 from torch_vidrial.ops.attention.backward import gradient_pass
@@ -81,8 +82,8 @@ def test_shipped_configs_are_right(size, of, exhaustive):
 
 @pytest.mark.gpu
 def test_every_setting_gives_a_right_kernel():
-    """With lengths, and a mask whose blocks most of the tiles straddle."""
+    """With a mask whose blocks most tiles straddle, and lengths unless they rule out stacks."""
     case = RAGGED | {"head_size": 64, "of": "kv", "mask": "documents", "length": 900, "keys": 830}
     assert_every_setting_is_right(
-        gradient_pass, *KERNEL.example_inputs("cuda", case | {"padded": True})
+        gradient_pass, *KERNEL.example_inputs("cuda", case | {"padded": jit.target_of(0).hopper})
     )

@@ -14,6 +14,7 @@ from config_checks import (
 )
 from support import HOPPER, qkv
 
+from torch_vidrial import jit
 from torch_vidrial.ops.attention import forward_configs, variants
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.tuning import selection
@@ -72,7 +73,8 @@ def test_shipped_configs_are_right(size, causal, exhaustive):
 
 @pytest.mark.gpu
 def test_every_setting_gives_a_right_kernel():
+    hopper = jit.target_of(0).hopper  # elsewhere, lengths would rule out the stacked loop
     shape = {"batch": 5, "heads": 14, "key_heads": 7, "length": 530, "keys": 461, "head_size": 64}
     assert_every_setting_is_right(
-        forward, *KERNEL.example_inputs("cuda", shape | {"causal": True, "padded": True})
+        forward, *KERNEL.example_inputs("cuda", shape | {"causal": True, "padded": hopper})
     )

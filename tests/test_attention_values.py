@@ -7,6 +7,7 @@ import torch
 from support import LAYOUTS, assert_attention, bottom_right, check_sdpa, edge_lengths, qkv
 
 import torch_vidrial as tv
+from torch_vidrial import jit
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.ops.attention.forward_configs import Tuning
 
@@ -169,6 +170,8 @@ def test_offsets_past_2_to_the_31(size):
 @gpu
 def test_queries_are_in_registers_before_their_stage_is_refilled():
     """Short jobs make the producer wait at that stage. With no fence, about 3% of calls differ."""
+    if not jit.target_of(0).hopper:
+        pytest.skip("the race is with TMA")
     inputs = (*qkv("cuda", 37, 7, 300, 128), True)
     tuning = Tuning(stages=3, queries_in_registers=True, staged_output=False, balanced=True)
     first = forward.run_with(tuning, *inputs)[0]

@@ -86,7 +86,6 @@ def test_precompile_leaves_nothing_to_compile(cli, empty_cache, monkeypatch):
         ("explain attention --config stages=many", "takes one int"),
         ("explain attention --config stages=9", "shared memory"),
         ("explain softmax:softmax --draw y", "it has x"),
-        ("precompile attention --arch sm_80", "no kernel for sm_80"),
         ("precompile attention --arch hopper", "choose from sm_80"),
         ("tune softmax:softmax --table", "has no table"),
     ],
@@ -127,9 +126,9 @@ def test_tune_rewrites_its_rows_of_a_table(cli, no_records, tmp_path):
         "kernel = flawed.define_add_one('tabled', 0, 1, cases=cases, table=table, revision=2)\n"
     )
     row = records.Record(
-        "tests::tabled", "2", "other", "sm_90a", {}, {"size": 128}, {}, 1, True, ""
+        "tests::tabled", "2", "other", jit.target_of(0).arch, {}, {"size": 128}, {}, 1, True, ""
     )
-    ours = dataclasses.replace(row, gpu=torch.cuda.get_device_name())
+    ours = dataclasses.replace(row, gpu=jit.target_of(0).model)
     records.write(table, [row, ours, dataclasses.replace(row, revision="1")])
     cli(f"tune {file}:kernel --table")
     rows = [(r.gpu, r.bucket["size"], r.tuning) for r in records.read(table)]

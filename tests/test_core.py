@@ -15,11 +15,9 @@ from torch_vidrial.cli import drawing
 gpu = pytest.mark.gpu
 
 
-def compiled(struct, **config):
+def compiled(struct, gpu=HOPPER, **config):
     fields = dataclasses.make_dataclass("Config", config)(**config)
-    return jit.build(
-        jit.Template("layouts", KERNELS / "layouts.cuh", struct).program(HOPPER, fields)
-    )
+    return jit.build(jit.Template("layouts", KERNELS / "layouts.cuh", struct).program(gpu, fields))
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +117,7 @@ def test_printing_compiles():
 @gpu
 def test_printing(capfd):
     x = torch.arange(64.0, device="cuda").view(8, 8)
-    jit.Launcher(compiled("Printing"))(0, (2, 1, 1), (x,))
+    jit.Launcher(compiled("Printing", jit.target_of(0)))(0, (2, 1, 1), (x,))
     torch.cuda.synchronize()
     lines = capfd.readouterr().out.splitlines()
     assert len(lines) == 1 + 2 + 8

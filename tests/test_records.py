@@ -48,7 +48,7 @@ def test_format_1_opens():
     assert chosen() == (2, "your record")
 
 
-def test_an_attention_record_from_before_the_variants_still_counts():
+def test_an_attention_record_that_lacks_newer_fields_still_counts():
     spec = {
         "dtype": "bfloat16",
         "head_size": 128,
@@ -57,6 +57,7 @@ def test_an_attention_record_from_before_the_variants_still_counts():
         "aligned_output": True,
     }
     tuning = dataclasses.asdict(Tuning(key_tile=48))
+    del tuning["stack"]
     bucket = {"queries": 4096, "keys": 4096, "heads": 64}
     records.save(
         dataclasses.replace(

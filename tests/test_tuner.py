@@ -11,6 +11,7 @@ import torch
 from flawed import NONE, OVERRUN, SLOW, UNCOMPILABLE, UNWRITTEN, WRONG
 
 import torch_vidrial as tv
+from torch_vidrial import jit
 from torch_vidrial.ops.attention.backward import gradient_pass
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.tuning import records, selection, timing
@@ -40,7 +41,7 @@ def test_the_fastest_right_config_wins_and_is_used(monkeypatch):
         add_one(x[:900])  # the same bucket
     (record,) = session.records
     assert record.tuning == {"flaw": NONE} and record.complete
-    assert record.gpu == torch.cuda.get_device_name() and records.stored() == [record]
+    assert record.gpu == jit.target_of(0).model and records.stored() == [record]
     assert choices[-1].record == record
 
     with tv.autotune() as again:

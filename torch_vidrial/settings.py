@@ -28,6 +28,11 @@ def cache_dir() -> Path:
     return _folder("TORCH_VIDRIAL_CACHE") or user_cache / "torch_vidrial"
 
 
+def run_as() -> str | None:
+    """An architecture whose kernels and shared memory to use in place of the GPU's own."""
+    return os.environ.get("TORCH_VIDRIAL_RUN_AS", "").strip() or None
+
+
 def line_info() -> bool:
     """Whether kernels carry source lines, for Nsight Compute and compute-sanitizer."""
     return _switch("TORCH_VIDRIAL_LINEINFO")

@@ -17,7 +17,7 @@ namespace vidrial::launcher {
 
 namespace py = pybind11;
 
-enum class Kind { global, integers, tma, ragged_tma, integer, real, boolean };
+enum class Kind { global, integers, tma, ragged_tma, tiled, integer, real, boolean };
 
 struct Parameter {
   std::string label;  // for error messages
@@ -28,7 +28,8 @@ struct Parameter {
   int item_bytes, rank, vector, box_rows, box_cols, swizzle_bytes;
 
   bool has_map() const { return kind == Kind::tma || kind == Kind::ragged_tma; }
-  bool is_tensor() const { return kind == Kind::global || kind == Kind::integers || has_map(); }
+  bool is_tiled() const { return kind == Kind::tiled || has_map(); }
+  bool is_tensor() const { return kind == Kind::global || kind == Kind::integers || is_tiled(); }
 };
 
 struct TensorNames {
@@ -48,7 +49,7 @@ inline std::string text_of(py::handle object) { return py::str(object); }
 inline abi::Tensor read_tensor(const Parameter& parameter, py::handle tensor, int device) {
   static const TensorNames names;
   abi::Tensor raw{};
-  if (tensor.is_none() && !parameter.has_map()) return raw;
+  if (tensor.is_none() && !parameter.is_tiled()) return raw;
 
   const py::object dtype = py::getattr(tensor, names.dtype, py::none());
   const bool narrow = parameter.kind == Kind::integers && dtype.is(parameter.narrow_dtype);
@@ -90,7 +91,7 @@ inline bool rows_are_aligned(const Parameter& parameter, const abi::Tensor& raw,
 // Whether the kernel can use the tensor where it lies. If not, an aligned copy will do.
 inline bool fits(const Parameter& parameter, const abi::Tensor& raw) {
   const bool empty = std::count(raw.shape, raw.shape + parameter.rank, 0) > 0;
-  if (parameter.has_map()) {
+  if (parameter.is_tiled()) {
     if (empty) throw py::value_error(parameter.label + " is empty: TMA needs data");
     return rows_are_aligned(parameter, raw, 16);
   }
@@ -103,7 +104,8 @@ inline bool fits(const Parameter& parameter, const abi::Tensor& raw) {
   return rows_are_aligned(parameter, raw, parameter.vector * parameter.item_bytes);
 }
 
-inline void write_tma(const Parameter& parameter, const abi::Tensor& raw, abi::TmaTensor& tma) {
+inline void write_tma(const Parameter& parameter, abi::TmaTensor& tma) {
+  const abi::Tensor& raw = tma.tensor;
   cuuint64_t sizes[abi::max_rank], strides[abi::max_rank];
   cuuint32_t box[abi::max_rank], steps[abi::max_rank];
   for (int axis = 0; axis < abi::max_rank; ++axis) {
@@ -140,7 +142,6 @@ inline void write_tma(const Parameter& parameter, const abi::Tensor& raw, abi::T
                                              steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                              promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
                "make a tensor map for", parameter.label);
-  tma.tensor = raw;
 }
 
 template <class T>

@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <cstddef>
 #include <map>
 #include <vector>
 
@@ -39,7 +40,8 @@ class Kernel {
       if (parameter.is_tensor()) {
         const abi::Tensor raw = read_tensor(parameter, arguments[i], device);
         if (!fits(parameter, raw)) misfits.push_back(i);
-        std::memcpy(packed + parameter.offset, &raw, sizeof(raw));
+        const int after_map = parameter.is_tiled() ? offsetof(abi::TmaTensor, tensor) : 0;
+        std::memcpy(packed + parameter.offset + after_map, &raw, sizeof(raw));
       } else {
         write_number(parameter, arguments[i], packed + parameter.offset);
       }
@@ -49,9 +51,7 @@ class Kernel {
     const DeviceGuard guard(device);
     for (const Parameter& parameter : parameters) {
       if (!parameter.has_map()) continue;
-      abi::Tensor raw;
-      std::memcpy(&raw, packed + parameter.offset, sizeof(raw));
-      write_tma(parameter, raw, *reinterpret_cast<abi::TmaTensor*>(packed + parameter.offset));
+      write_tma(parameter, *reinterpret_cast<abi::TmaTensor*>(packed + parameter.offset));
     }
     const Driver& driver = Driver::get();
     const CUfunction function = function_on(guard.device);
@@ -110,6 +110,7 @@ PYBIND11_MODULE(_launcher, module) {
       .value("INTEGERS", Kind::integers)
       .value("TMA", Kind::tma)
       .value("RAGGED_TMA", Kind::ragged_tma)
+      .value("TILED", Kind::tiled)
       .value("INTEGER", Kind::integer)
       .value("REAL", Kind::real)
       .value("BOOLEAN", Kind::boolean);

@@ -6,6 +6,7 @@
 #include <vidrial/core/facts.cuh>
 #include <vidrial/core/gemm.cuh>
 #include <vidrial/core/live_schedule.cuh>
+#include <vidrial/core/lockstep.cuh>
 #include <vidrial/core/output.cuh>
 #include <vidrial/core/parts.cuh>
 #include <vidrial/core/pipeline.cuh>

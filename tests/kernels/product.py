@@ -28,7 +28,6 @@ class Tuning:
     "tests::product",
     header=Path(__file__).with_suffix(".cuh"),
     struct="Product",
-    capabilities=[90],
     tuning=Tuning,
     reference=lambda a, b, *rest: a.double() @ b.double().T,
 )

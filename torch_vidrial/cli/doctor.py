@@ -5,7 +5,7 @@ import importlib.util
 import platform
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -59,9 +59,13 @@ def _cache() -> Iterator[Finding]:
 
 def _kernels() -> Iterator[Finding]:
     kernel = naming.load_kernel("attention")
-    call, hopper = naming.planned_call(kernel, _SMALL_CALL), jit.target_named("sm_90")
-    tuning = selection.choose(kernel, call, hopper).tuning
-    binary = jit.build(kernel.template.program(hopper, call.spec, tuning))
+    call = naming.planned_call(kernel, _SMALL_CALL)
+
+    def runner_parts(gpu: jit.Target) -> tuple[jit.Binary, Any, jit.Target]:
+        tuning = selection.choose(kernel, call, gpu).tuning
+        return jit.build(kernel.template.program(gpu, call.spec, tuning)), tuning, gpu
+
+    binary, _, hopper = runner_parts(jit.target_named("sm_90"))
     yield Finding("ok", f"attention compiles for {hopper.arch}: {binary.resources()}")
     if not torch.cuda.is_available():
         yield Finding(
@@ -72,11 +76,11 @@ def _kernels() -> Iterator[Finding]:
         gpu = jit.target_of(device)
         name = f"cuda:{device}, {gpu.model} ({gpu.arch}),"
         if fallback.toolchain_gap() or not kernel.covers(gpu):
-            yield Finding("note", f"{name} runs PyTorch's attention: ours needs Hopper and CUDA 13")
+            yield Finding("note", f"{name} runs PyTorch's attention: ours needs sm_80 and CUDA 13")
             continue
         with undisturbed(device):
             trial = Trial(kernel, kernel.example_inputs("cuda", _SMALL_CALL))
-            fault = trial.fault(Runner(binary, tuning, gpu))
+            fault = trial.fault(Runner(*runner_parts(gpu)))
         yield Finding(
             "broken" if fault else "ok", f"{name} runs our attention: {fault or 'correct'}"
         )

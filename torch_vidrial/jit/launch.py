@@ -19,6 +19,7 @@ _TENSOR_KINDS = {
     "integers": _launcher.Kind.INTEGERS,
     "tma": _launcher.Kind.TMA,
     "ragged tma": _launcher.Kind.RAGGED_TMA,
+    "tiled": _launcher.Kind.TILED,
 }
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from torch_vidrial import settings
+
 # The most shared memory that a block can opt in to, in KiB.
 _SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 
@@ -16,26 +18,49 @@ class Target:
     capability: int  # 90 for compute capability 9.0
     multiprocessors: int
     shared_bytes: int
+    real_capability: int | None = None  # of a GPU that runs as another
+
+    @property
+    def hopper(self) -> bool:
+        """Whether its kernels use WGMMA and TMA, and not mma.sync and cp.async."""
+        return self.capability == 90
 
     @property
     def arch(self) -> str:
         # WGMMA exists only in the architecture-specific form.
-        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+        return "sm_90a" if self.hopper else f"sm_{self.real_capability or self.capability}"
+
+
+def _as_asked(gpu: Target) -> Target:
+    arch = settings.run_as()
+    if arch is None:
+        return gpu
+    try:
+        other = _named(arch)
+    except ValueError as error:
+        raise ValueError(f"TORCH_VIDRIAL_RUN_AS names an {error}") from None
+    if other.capability == gpu.capability or gpu.capability < 80:
+        return gpu
+    if other.hopper:
+        raise ValueError(f"TORCH_VIDRIAL_RUN_AS is {arch}, but {gpu.model} has no WGMMA")
+    shared_bytes = min(gpu.shared_bytes, other.shared_bytes)
+    model = f"{gpu.model} as {arch}"
+    return Target(model, other.capability, gpu.multiprocessors, shared_bytes, gpu.capability)
 
 
 @functools.cache
 def target_of(device_index: int) -> Target:
     gpu: Any = torch.cuda.get_device_properties(device_index)
-    return Target(
-        gpu.name,
-        10 * gpu.major + gpu.minor,
-        gpu.multi_processor_count,
-        gpu.shared_memory_per_block_optin,
-    )
+    capability, shared_bytes = 10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin
+    return _as_asked(Target(gpu.name, capability, gpu.multi_processor_count, shared_bytes))
 
 
 def target_named(arch: str, model: str = "", multiprocessors: int = 132) -> Target:
     """A GPU that need not be present, such as "sm_90"."""
+    return _as_asked(_named(arch, model, multiprocessors))
+
+
+def _named(arch: str, model: str = "", multiprocessors: int = 132) -> Target:
     for capability, shared_kib in _SHARED_KIB.items():
         if arch in (f"sm_{capability}", f"sm_{capability}a"):
             return Target(model or arch, capability, multiprocessors, 1024 * shared_kib)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-# The multiprocessors of the largest Hopper chip. Scratch memory is planned for this many blocks.
+# Scratch memory is planned for this many blocks, one for each SM of the largest Hopper chip.
 MOST_BLOCKS = 144
 
 

@@ -1,4 +1,4 @@
-// Asynchronous copies of single words from global to shared memory, for what TMA cannot address.
+// Asynchronous copies from global to shared memory, where TMA is missing or cannot reach.
 #pragma once
 
 #include <vidrial/arch/mbarrier.cuh>
@@ -9,6 +9,18 @@ namespace vidrial::arch {
 VIDRIAL_FN void copy_word(uint32_t to, const void* from, bool present) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
                "r"(present ? 4 : 0)
+               : "memory");
+}
+
+VIDRIAL_FN void copy_piece(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)
+               : "memory");
+}
+
+// Of a piece's 16 bytes it reads only these, and writes zeros for the rest.
+VIDRIAL_FN void copy_piece(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(bytes)
                : "memory");
 }
 

@@ -49,8 +49,12 @@ VIDRIAL_FN float approximate_tanh(float x) {
 
 // Adds to two neighbours in global memory, each atomically.
 VIDRIAL_FN void add_pair(float* to, float first, float second) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second)
-               : "memory");
+  if constexpr (hopper) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second)
+                 : "memory");
+  } else {
+    atomicAdd(to, first), atomicAdd(to + 1, second);
+  }
 }
 
 // Rounds two floats into one register of 16-bit values.
@@ -78,7 +82,12 @@ VIDRIAL_FN float unpack(uint32_t word, bool high) {
 // Of two registers of bfloat16.
 VIDRIAL_FN uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   uint32_t product;
-  asm("mul.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  if constexpr (hopper) {
+    asm("mul.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  } else {
+    constexpr uint32_t minus_zeros = 0x80008000;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(minus_zeros));
+  }
   return product;
 }
 

@@ -20,6 +20,23 @@ VIDRIAL_FN void load_matrices_transposed(uint32_t* words, uint32_t row_address) 
                : "memory");
 }
 
+// The first two alone.
+template <bool Transposed>
+VIDRIAL_FN void load_two_matrices(uint32_t* words, uint32_t row_address) {
+  if constexpr (Transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "r"(row_address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "r"(row_address)
+                 : "memory");
+  }
+}
+
+// Hopper only.
 VIDRIAL_FN void store_matrices(uint32_t row_address, const uint32_t* words) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),

@@ -11,6 +11,14 @@ using cuda::std::int64_t;
 using cuda::std::uint32_t;
 using cuda::std::uint64_t;
 
+// The kernels come in two generations. Hopper's has WGMMA and TMA. That of every other GPU has
+// mma.sync and cp.async, and uses nothing newer than sm_80.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool hopper = true;
+#else
+inline constexpr bool hopper = false;
+#endif
+
 inline constexpr int warp_threads = 32;
 inline constexpr int warpgroup_threads = 128;
 
@@ -31,6 +39,7 @@ VIDRIAL_FN uint32_t shared_address(const void* pointer) {
 
 // True in one lane of a converged warp, the same lane every time.
 VIDRIAL_FN bool elect_one() {
+  if constexpr (!hopper) return lane_index() == 0;
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));
@@ -60,7 +69,8 @@ VIDRIAL_FN bool named_barrier_any(int id, int threads, bool condition) {
 // A kernel that `starts_early` calls it before it touches global memory. The next such kernel may
 // then start too, and come this far.
 VIDRIAL_FN void wait_for_earlier_kernels() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  if constexpr (hopper)
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 template <int Registers>

@@ -39,7 +39,7 @@ VIDRIAL_FN void tma_prefetch_map(const void* map) {
 
 // Orders this thread's ordinary reads and writes of shared memory before those of TMA and WGMMA.
 VIDRIAL_FN void fence_shared_for_async() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  if constexpr (hopper) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 }  // namespace vidrial::arch

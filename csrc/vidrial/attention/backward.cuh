@@ -1,34 +1,27 @@
-// Attention backward on Hopper. One pass finds the gradient of the queries, and another those of
-// the keys and values. Each recomputes the weights, and each row of a gradient is summed in the
-// registers of one warpgroup, so the result is deterministic.
-// backward_layouts.cuh names the operands.
+// Attention backward. One pass finds the gradient of the queries, and another those of the keys and
+// values. Each recomputes the weights, and each row of a gradient is summed in the registers of one
+// warpgroup, so the result is deterministic. The main loop here is Hopper's.
 #pragma once
 
-#include <vidrial/attention/backward_layouts.cuh>
+#include <vidrial/attention/backward_stacked.cuh>
 
 namespace vidrial::attention {
 
 template <class Config>
-class BackwardConsumer {
+class BackwardConsumer : BackwardRows<Config> {
   using L = BackwardLayouts<Config>;
-  using T = typename L::T;
-  using P = typename L::P;
-  using Scored = typename L::Scored;
-  using Valued = typename L::Valued;
+  using Rows = BackwardRows<Config>;
+  using Rows::clear_sums, Rows::next_work, Rows::write;
+  using Rows::gradients, Rows::score_gradients, Rows::scored_sum, Rows::scores, Rows::statistics,
+      Rows::valued_sum, Rows::weights;
+  using typename Rows::Scored, typename Rows::T, typename Rows::Valued;
 
  public:
-  VIDRIAL_FN BackwardConsumer(typename L::Shared& shared, int warpgroup, typename L::Inputs inputs,
-                              typename L::Results results, const typename L::Policies& policies)
-      : shared(shared),
-        warpgroup(warpgroup),
-        results(results),
-        scoring(policies, shared.mask(), warpgroup),
-        scale(policies.exponent_scale),
-        statistics(shared.statistics(), inputs.statistics),
-        held(shared.held(), warpgroup),
-        scored(shared.scored()),
-        valued(shared.valued()),
-        turns(warpgroup) {}
+  VIDRIAL_FN explicit BackwardConsumer(const Rows& rows)
+      : Rows(rows),
+        scored(rows.shared.scored()),
+        valued(rows.shared.valued()),
+        turns(rows.warpgroup) {}
 
   // As in the forward, a step works out the weights of one tile and sums over the tile before, and
   // the steps run on from one piece of work into the next.
@@ -38,7 +31,7 @@ class BackwardConsumer {
     start_scores();
     start_weight_gradients();
     differentiate(work);
-    fill(scored_sum, 0.f), fill(valued_sum, 0.f);
+    clear_sums();
 
     while (true) {
       const bool finished = step.last();
@@ -48,7 +41,7 @@ class BackwardConsumer {
       advance(next);
       if (finished) {
         write(work);
-        fill(scored_sum, 0.f), fill(valued_sum, 0.f);
+        clear_sums();
       }
       work = next;
     }
@@ -72,94 +65,45 @@ class BackwardConsumer {
     differentiate(work);
   }
 
-  template <class Side, class View>
-  static VIDRIAL_FN auto unpadded(View view) {
-    return view.template first_cols<Side::size>();
-  }
-
-  template <class W>
-  VIDRIAL_FN auto rows_in(const W& work) const {
-    return scoring.variants.sequences.rows(work);
-  }
-
-  VIDRIAL_FN Work next_work() {
-    held.wait();
-    const Work work = held.note().read();
-    if (work) statistics.begin(work, rows_in(held.note())), scoring.begin(held.note());
-    if constexpr (Config::held_in_registers) {
-      load(held_scored, unpadded<Scored>(held.tile()->scored()));
-      if constexpr (L::sums_scored) load(held_valued, unpadded<Valued>(held.tile()->valued()));
-      held.pop();
-    }
-    return work;
-  }
-
   VIDRIAL_FN void start_scores() {
     // Once this product runs, it leaves little of the shared memory's bandwidth for these loads.
     scored.wait(), statistics.wait();
     step = scored.note().read();
     shifted = statistics.any_shift();
-    const auto tile = unpadded<Scored>(scored.tile());
-    if constexpr (Config::held_in_registers) gemm(scores, held_scored, tile);
-    else gemm(scores, unpadded<Scored>(held.tile()->scored()), tile);
+    gemm(scores, this->scored_operand(), Scored::unpadded(scored.tile()));
   }
 
   VIDRIAL_FN void start_weight_gradients() {
     valued.wait();
-    if constexpr (L::sums_scored) {
-      const auto tile = unpadded<Valued>(valued.tile());
-      if constexpr (Config::held_in_registers) gemm(gradients, held_valued, tile);
-      else gemm(gradients, unpadded<Valued>(held.tile()->valued()), tile);
-    }
+    if constexpr (L::sums_scored)
+      gemm(gradients, this->valued_operand(), Valued::unpadded(valued.tile()));
   }
 
-  // Turns the scores into weights, and the weights' gradients into the scores'.
   VIDRIAL_FN void differentiate(const Work& work) {
-    scoring.mask.prefetch(work, step);
+    this->scoring.mask.prefetch(work, step);
     gemm_wait<L::sums_scored>(scores);
     if constexpr (!L::sums_scored) scored.pop_unfenced();
-
-    const auto capped = scoring.apply(scores, work, step);
-    if (shifted) [[unlikely]] {
-      const auto shift = statistics[shifts];
-      for_each_element<P>([&](Element e) { scores[e] -= shift[e]; });
-    }
-    const auto offset = statistics[offsets];
-    for_each_element<P>(
-        [&](Element e) { scores[e] = fast_exp2(fmaf(scores[e], scale, -offset[e])); });
+    const auto capped = this->adjust_scores(work, step, shifted);
+    this->weigh();
 
     if constexpr (L::sums_scored) gemm_wait(gradients);
     if constexpr (!L::sums_valued) valued.pop_unfenced();
-
-    const auto delta = statistics[deltas];
-    const float rescale = scoring.dropout.rescale();
-    scoring.dropout.for_each(work, step, [&](Element e, bool stays) {
-      if constexpr (L::sums_scored) {
-        gradients[e] = scores[e] * (stays ? fmaf(gradients[e], rescale, -delta[e]) : -delta[e]);
-      }
-      scores[e] = stays ? scores[e] : 0;
-    });
-    if constexpr (Config::of_bias) {
-      const auto bias = results.bias.matrix(work.batch, work.head);
-      add_to(rows_of(bias, rows_in(work)).from(work.row, step.col()), gradients);
-      __syncwarp();
-    }
-    if constexpr (L::sums_scored) scoring.cap.chain(gradients, capped);
+    Rows::differentiate(work, step, capped);
 
     // A sum also keeps its streamed tile, until the next step.
     if constexpr (L::sums_scored) score_gradients = convert<T>(gradients), scored.advance();
     if constexpr (L::sums_valued) weights = convert<T>(scores), valued.advance();
     statistics.advance();
     // A branch any earlier would keep the compiler from running the rest under the exponentials.
-    if (!Config::held_in_registers && step.last()) held.pop_unfenced();
+    if (!Config::held_in_registers && step.last()) this->held.pop_unfenced();
   }
 
   VIDRIAL_FN void start_sums() {
     if constexpr (L::sums_valued) {
-      gemm_add(valued_sum, weights, unpadded<Valued>(valued.previous_tile()).transposed());
+      gemm_add(valued_sum, weights, Valued::unpadded(valued.previous_tile()).transposed());
     }
     if constexpr (L::sums_scored) {
-      gemm_add(scored_sum, score_gradients, unpadded<Scored>(scored.previous_tile()).transposed());
+      gemm_add(scored_sum, score_gradients, Scored::unpadded(scored.previous_tile()).transposed());
     }
   }
 
@@ -170,42 +114,11 @@ class BackwardConsumer {
     statistics.release_previous();  // all that was loaded from it has gone into the sums
   }
 
-  VIDRIAL_FN void write(const Work& work) {
-    const int corner[] = {work.batch, work.head, work.row, 0};
-    const auto rows = rows_in(work);
-    Scored::Writer::wait(), Valued::Writer::wait();
-    if constexpr (L::sums_scored) {
-      scale_rows(scored_sum, PerRow<float, P>(results.scale));
-      Scored::Writer::write(rows_of(results.scored, rows), corner, scored_sum,
-                            shared.scored_output(), warpgroup);
-    }
-    if constexpr (L::sums_valued) {
-      scale_rows(valued_sum, PerRow<float, P>(scoring.dropout.rescale()));
-      Valued::Writer::write(rows_of(results.valued, rows), corner, valued_sum,
-                            shared.valued_output(), warpgroup);
-    }
-    __syncwarp();  // or the compiler takes the main loop for divergent, and slows it
-  }
-
-  typename L::Shared& shared;
-  const int warpgroup;
-  const typename L::Results results;
-  typename L::Policies::Scoring scoring;
-  const float scale;
-  typename L::Statistics statistics;
-  RingReader<typename L::HeldRing, Config::warpgroups> held;
   RingReader<typename Scored::Stream> scored;
   RingReader<typename Valued::Stream> valued;
   const Turns<Config::take_turns ? Config::warpgroups : 1> turns;
-
   Step step;
   bool shifted;
-  MmaFragment<T, Scored::size> held_scored;
-  MmaFragment<T, Valued::size> held_valued;
-  typename L::Scores scores, gradients;
-  typename L::Operand weights, score_gradients;
-  Accumulator<Scored::size> scored_sum;
-  Accumulator<Valued::size> valued_sum;
 };
 
 template <class Config>
@@ -240,25 +153,34 @@ struct Backward : BackwardLayouts<Config> {
 
     const typename L::Inputs inputs{held_scored, held_valued, scored, valued, statistics};
     const typename L::Results results{d_scored, d_valued, d_bias, gradient_scale};
-    L::Team::split([&] { produce(shared, inputs, heads, policies); },
-                   [&](int warpgroup) {
-                     BackwardConsumer<Config>(shared, warpgroup, inputs, results, policies).run();
-                   },
-                   [&](int spare) {
-                     if constexpr (Config::ragged)
-                       assist(spare, shared, inputs, results, heads, policies);
-                   });
+    const auto rows = [&](int group) {
+      return BackwardRows<Config>(shared, group, inputs, results, policies);
+    };
+    if constexpr (Config::stack) {
+      run_stacked_backward<Config>(shared, rows, inputs, heads, span_of(inputs, heads), policies);
+    } else {
+      L::Team::split([&] { produce(shared, inputs, heads, policies); },
+                     [&](int warpgroup) { BackwardConsumer<Config>(rows(warpgroup)).run(); },
+                     [&](int spare) {
+                       if constexpr (Config::ragged)
+                         assist(spare, shared, inputs, results, heads, policies);
+                     });
+    }
   }
 
  private:
   using Assignment = typename L::Policies::Assignment;
+
+  static VIDRIAL_FN int span_of(const typename L::Inputs& in, unsigned heads) {
+    return L::rows_are_keys ? in.scored.size(1) / heads : 1;
+  }
 
   // Calls f(job, step, whether it is the job's first) for all the steps of this block.
   template <class F>
   static VIDRIAL_FN void for_each_step(typename L::Shared& shared, const typename L::Inputs& in,
                                        unsigned heads, const typename L::Policies& policies,
                                        F&& f) {
-    const int span = L::rows_are_keys ? in.scored.size(1) / heads : 1;
+    const int span = span_of(in, heads);
     typename L::Policies::Schedule schedule(shared.jobs(), policies.sequences, heads);
     while (const Assignment job = schedule.next()) {
       bool first = true;

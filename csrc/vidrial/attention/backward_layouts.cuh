@@ -16,8 +16,7 @@ template <class Config>
 struct BackwardLayouts {
   using T = typename Config::dtype;
   // The producer is cramped in 24 registers, but unmasked keys' passes have no more to spare.
-  using Team =
-      Roles<Config::warpgroups, Config::masked || Config::ragged || Config::of_queries ? 32 : 24>;
+  using Team = TeamOf<Config, Config::masked || Config::ragged || Config::of_queries ? 32 : 24>;
   static constexpr bool rows_are_keys = !Config::of_queries;
   static constexpr bool sums_scored = Config::of_queries || Config::of_keys;
   static constexpr bool sums_valued = Config::of_values;
@@ -28,10 +27,11 @@ struct BackwardLayouts {
   using Operand = MmaFragment<T, col_tile>;
   using P = typename Scores::Partition;
 
-  using Policies = Variants<Config, row_tile, col_tile, rows_are_keys>;
+  using Policies = Variants<Config, row_tile, col_tile, rows_are_keys, Team::loading_warps>;
   using Mask = typename Policies::Mask;
-  using Statistics = conditional_t<rows_are_keys, ColumnStatistics<col_tile, Config::ragged>,
-                                   RowStatistics<col_tile>>;
+  using Statistics =
+      conditional_t<rows_are_keys, ColumnStatistics<col_tile, Config::ragged, Team::loading_warps>,
+                    RowStatistics<col_tile>>;
   // Copying words would hold the producer up, so another warp does it.
   static constexpr bool statistics_apart = rows_are_keys && Config::ragged;
 
@@ -40,12 +40,19 @@ struct BackwardLayouts {
   struct Side {
     static_assert(Stages > 1 || !Summed, "a sum keeps one tile while the next is in use");
     static constexpr int size = Size;
-    using Held = MaybeRaggedTma<Config::ragged, const T, 4, mma_rows, round_up(Size, 32)>;
-    using Streamed = MaybeRaggedTma<Config::ragged, const T, 4, col_tile, round_up(Size, 32)>;
-    using Stream = Ring<typename Streamed::Tile, Stages, Note>;
+    using Held = MaybeRaggedTma<Config::ragged, const T, 4, mma_rows, round_up(Size, 32),
+                                Team::loading_warps>;
+    using Streamed = MaybeRaggedTma<Config::ragged, const T, 4, col_tile, round_up(Size, 32),
+                                    Team::loading_warps>;
+    using Stream = RingFor<Team::loading_warps, typename Streamed::Tile, Stages, Note>;
     using Writer = conditional_t<Config::staged_output && Summed,
                                  StagedOutput<T, 4, Size, Config::warpgroups, Config::ragged>,
                                  DirectOutput<T, 4, Size, Config::aligned_output>>;
+
+    template <class View>
+    static VIDRIAL_FN auto unpadded(View view) {
+      return view.template first_cols<Size>();
+    }
   };
   using Scored = Side<Config::head_size, Config::stages, sums_scored, Step>;
   using Valued = Side<Config::value_size, Config::value_stages, sums_valued, NoNote>;
@@ -57,8 +64,8 @@ struct BackwardLayouts {
     VIDRIAL_FN auto scored() { return this->template part<0>().view(); }
     VIDRIAL_FN auto valued() { return this->template part<1>().view(); }
   };
-  using HeldRing =
-      Ring<HeldTiles, Config::warpgroups * Config::held_stages, typename Policies::Assignment>;
+  using HeldRing = RingFor<Team::loading_warps, HeldTiles, Config::warpgroups * Config::held_stages,
+                           typename Policies::Assignment>;
 
   struct Inputs {
     const typename Scored::Held& held_scored;

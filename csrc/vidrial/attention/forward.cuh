@@ -1,35 +1,22 @@
-// Attention forward on Hopper: a persistent grid, in which one warp of a block streams tiles in by
-// TMA, and each consumer warpgroup computes softmax(Q K^T) V for 64 queries at a time.
+// Attention forward: a persistent grid, which computes softmax(Q K^T) V in groups of 64 queries. In
+// Hopper's main loop one warp of a block streams tiles in, and each other warpgroup has one group.
 #pragma once
 
-#include <vidrial/attention/forward_layouts.cuh>
-#include <vidrial/attention/statistics.cuh>
+#include <vidrial/attention/forward_stacked.cuh>
 
 namespace vidrial::attention {
 
 template <class Config>
-class ForwardConsumer {
+class ForwardConsumer : ForwardRows<Config> {
   using L = ForwardLayouts<Config>;
-  using T = typename L::T;
-  using P = typename L::P;
-  using Assignment = typename L::Policies::Assignment;
-  using Softmax = OnlineSoftmax<P>;
+  using Rows = ForwardRows<Config>;
+  using Rows::keep_weights, Rows::next_work, Rows::write;
+  using Rows::output, Rows::scores, Rows::softmax, Rows::weights;
+  using typename Rows::Assignment, typename Rows::Softmax;
 
  public:
-  VIDRIAL_FN ForwardConsumer(typename L::Shared& shared, int warpgroup, typename L::Results results,
-                             const typename L::Policies& policies, typename L::Sink sinks,
-                             const typename L::Source& source)
-      : shared(shared),
-        warpgroup(warpgroup),
-        results(results),
-        scoring(policies, shared.mask(), warpgroup),
-        sinks(sinks),
-        source(source),
-        queries(shared.queries(), warpgroup),
-        keys(shared.keys()),
-        values(shared.values()),
-        turns(warpgroup),
-        softmax(policies.exponent_scale) {}
+  VIDRIAL_FN explicit ForwardConsumer(const Rows& rows)
+      : Rows(rows), keys(rows.shared.keys()), values(rows.shared.values()), turns(rows.warpgroup) {}
 
   // Each step multiplies out the scores of one key tile and adds the values of the tile before.
   // The steps run on from one piece of work into the next, so the tensor cores never drain.
@@ -39,7 +26,7 @@ class ForwardConsumer {
     start_scores();
     finish_scores<0>(work);
     softmax.start(scores);
-    keep_weights(work);
+    keep_weights(work, step);
     fill(output, 0.f);
 
     while (true) {
@@ -83,48 +70,22 @@ class ForwardConsumer {
       finish_scores<0>(work);
       weigh_scores();
     }
-    keep_weights(work);
-  }
-
-  VIDRIAL_FN auto query_tile() const {
-    return queries.tile().template first_cols<Config::head_size>();
-  }
-
-  VIDRIAL_FN Assignment next_work() {
-    queries.wait();
-    const Assignment work = queries.note().read();
-    scoring.begin(work);
-    if constexpr (Config::queries_in_registers) {
-      load(held_queries, query_tile());
-      queries.pop();
-    }
-    return work;
+    keep_weights(work, step);
   }
 
   VIDRIAL_FN void start_scores() {
     keys.wait();
-    const auto key_tile = keys.tile().template first_cols<Config::head_size>();
-    if constexpr (Config::queries_in_registers) {
-      gemm(scores, held_queries, key_tile);
-    } else {
-      gemm(scores, query_tile(), key_tile);
-    }
+    gemm(scores, this->query_operand(), keys.tile().template first_cols<Config::head_size>());
   }
 
   template <int Later>
   VIDRIAL_FN void finish_scores(const Work& work) {
     step = keys.note().read();
-    scoring.mask.prefetch(work, step);
+    this->scoring.mask.prefetch(work, step);
     gemm_wait<Later>(scores);
     keys.pop_unfenced();
-    if (!Config::queries_in_registers && step.last()) queries.pop_unfenced();
-    scoring.apply(scores, work, step);
-  }
-
-  VIDRIAL_FN void keep_weights(const Work& work) {
-    scoring.dropout.for_each(work, step,
-                             [&](Element e, bool stays) { scores[e] = stays ? scores[e] : 0; });
-    weights = convert<T>(scores);
+    if (!Config::queries_in_registers && step.last()) this->queries.pop_unfenced();
+    this->scoring.apply(scores, work, step);
   }
 
   VIDRIAL_FN void start_values() {
@@ -137,47 +98,10 @@ class ForwardConsumer {
     values.pop_unfenced();
   }
 
-  VIDRIAL_FN void write(const Assignment& work, const Softmax& finished) {
-    const int batch = work.batch, head = work.head;
-    const auto rows = scoring.variants.sequences.rows(work);
-    const auto own = [&](auto column) { return rows_of(column, rows).from(work.row); };
-    const auto band = scoring.variants.band(work);
-    auto sums = finished.sums();
-    if (source.template lacks_any<2>(batch, {band.begin(0), band.cols})) {
-      sums.total = PerRow<float, P>(not_a_number);
-    }
-    auto totals = finished.totals(sums);
-    sinks.template join<P>(totals, finished.exponent_scale(), [&](int) { return head; });
-    if (results.lse) store_rows<P>(own(results.lse.column(batch, head)), totals.log_sum_exp);
-    if (const auto& statistics = results.statistics) {
-      store_rows<P>(own(statistics.column(batch, head, int(shifts))), totals.shift);
-      store_rows<P>(own(statistics.column(batch, head, int(offsets))), totals.offset);
-    }
-    for_each_row<P>([&](Element e) { totals.reciprocal[e] *= scoring.dropout.rescale(); });
-    scale_rows(output, totals.reciprocal);
-    L::Writer::wait();
-    L::Writer::write(rows_of(results.out, rows), {batch, head, work.row, 0}, output,
-                     shared.outputs(), warpgroup);
-    __syncwarp();  // or the compiler takes the main loop for divergent, and slows it
-  }
-
-  typename L::Shared& shared;
-  const int warpgroup;
-  const typename L::Results results;
-  typename L::Policies::Scoring scoring;
-  const typename L::Sink sinks;
-  const typename L::Source& source;
-  RingReader<typename L::QueryRing, Config::warpgroups> queries;
   RingReader<typename L::KeyRing> keys;
   RingReader<typename L::ValueRing> values;
   const Turns<Config::take_turns ? Config::warpgroups : 1> turns;
-
   Step step;
-  typename L::QueryFragment held_queries;
-  typename L::Scores scores;
-  typename L::Weights weights;
-  typename L::Output output;
-  Softmax softmax;
 };
 
 template <class Config>
@@ -202,15 +126,19 @@ struct Forward : ForwardLayouts<Config> {
     __syncthreads();
 
     const typename L::Results results{out, lse, statistics};
-    L::Team::split(
-        [&] { produce(shared, q, k, v, policies, source); },
-        [&](int warpgroup) {
-          ForwardConsumer<Config>(shared, warpgroup, results, policies, {sinks}, source).run();
-        },
-        [&](int spare) {
-          if constexpr (Config::ragged)
-            assist(spare, shared, results, q.size(1), policies.sequences);
-        });
+    const auto rows = [&](int group) {
+      return ForwardRows<Config>(shared, group, results, policies, {sinks}, source);
+    };
+    if constexpr (Config::stack) {
+      run_stacked_forward<Config>(shared, rows, q, k, v, policies);
+    } else {
+      L::Team::split([&] { produce(shared, q, k, v, policies, source); },
+                     [&](int warpgroup) { ForwardConsumer<Config>(rows(warpgroup)).run(); },
+                     [&](int spare) {
+                       if constexpr (Config::ragged)
+                         assist(spare, shared, results, q.size(1), policies.sequences);
+                     });
+    }
   }
 
  private:

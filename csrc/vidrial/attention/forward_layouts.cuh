@@ -11,7 +11,7 @@ template <class Config>
 struct ForwardLayouts {
   using T = typename Config::dtype;
   // Masks and ragged sequences take the producer more registers.
-  using Team = Roles<Config::warpgroups, Config::masked || Config::ragged ? 32 : 24>;
+  using Team = TeamOf<Config, Config::masked || Config::ragged ? 32 : 24>;
   static constexpr int query_tile = Config::warpgroups * mma_rows, key_tile = Config::key_tile;
 
   using QueryFragment = MmaFragment<T, Config::head_size>;
@@ -20,7 +20,7 @@ struct ForwardLayouts {
   using Output = Accumulator<Config::value_size>;
   using P = typename Scores::Partition;
 
-  using Policies = Variants<Config, query_tile, key_tile, false>;
+  using Policies = Variants<Config, query_tile, key_tile, false, Team::loading_warps>;
   using Mask = typename Policies::Mask;
   using Sink = conditional_t<Config::sinks, Sinks, NoSinks>;
   using Source = SourceOf<Config>;
@@ -31,9 +31,10 @@ struct ForwardLayouts {
   static constexpr int value_cols = round_up(Config::value_size, 32);
 
   // Tensors are (batch, head, position, feature).
-  using Queries = MaybeRaggedTma<Config::ragged, const T, 4, mma_rows, head_cols>;
-  using Keys = KeyTensor<Config, head_cols>;
-  using Values = KeyTensor<Config, value_cols>;
+  using Queries =
+      MaybeRaggedTma<Config::ragged, const T, 4, mma_rows, head_cols, Team::loading_warps>;
+  using Keys = KeyTensor<Config, head_cols, Team::loading_warps>;
+  using Values = KeyTensor<Config, value_cols, Team::loading_warps>;
   using Writer =
       conditional_t<Config::staged_output,
                     StagedOutput<T, 4, Config::value_size, Config::warpgroups, Config::ragged>,
@@ -45,10 +46,11 @@ struct ForwardLayouts {
     const Global<float, 4>& statistics;  // or None
   };
 
-  using QueryRing = Ring<typename Queries::Tile, Config::warpgroups * Config::query_stages,
-                         typename Policies::Assignment>;
-  using KeyRing = Ring<typename Keys::Tile, Config::stages, Step>;
-  using ValueRing = Ring<typename Values::Tile, Config::stages>;
+  using QueryRing =
+      RingFor<Team::loading_warps, typename Queries::Tile,
+              Config::warpgroups * Config::query_stages, typename Policies::Assignment>;
+  using KeyRing = RingFor<Team::loading_warps, typename Keys::Tile, Config::stages, Step>;
+  using ValueRing = RingFor<Team::loading_warps, typename Values::Tile, Config::stages>;
 
   struct Shared : Parts<QueryRing, KeyRing, typename Policies::Schedule::Shared, ValueRing,
                         typename Mask::Shared, typename Writer::Shared> {

@@ -60,17 +60,18 @@ class BitMask : public NoMask<Rows, Cols> {
 
 // A float mask, (batch, head, query, key), which comes through a ring of its own. It scales the
 // scores before it adds to them, so the softmax that follows has a scale of 1.
-template <class T, int Rows, int Cols, int Stages, bool RowsAreKeys>
+template <class T, int Rows, int Cols, int Stages, bool RowsAreKeys, int LoadingWarps>
 class Bias {
   using P = MmaPartition<mma_rows, Cols>;
 
  public:
   using Walk = SparseWalk<Rows, Cols>;
-  using Tensor = Tma<const T, 4, RowsAreKeys ? Cols : Rows, RowsAreKeys ? Rows : Cols>;
-  using Shared = Ring<typename Tensor::Tile, Stages>;
+  using Tensor =
+      Tma<const T, 4, RowsAreKeys ? Cols : Rows, RowsAreKeys ? Rows : Cols, LoadingWarps>;
+  using Shared = RingFor<LoadingWarps, typename Tensor::Tile, Stages>;
 
   struct Loader {
-    RingWriter<typename Tensor::Tile, Stages, NoNote> tiles;
+    RingWriter<Shared> tiles;
     const Tensor& bias;
 
     VIDRIAL_FN Loader(Shared& shared, const Tensor& bias) : tiles(shared), bias(bias) {}

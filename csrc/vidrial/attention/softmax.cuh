@@ -72,19 +72,7 @@ class OnlineSoftmax {
     return result;
   }
 
- private:
-  static constexpr float headroom = 8;
-  // Beyond this, rounding anchor * scale would show in the weights, and in the end overflow them.
-  static constexpr float largest_fused_offset = 1024;
-  static constexpr int always = cuda::std::numeric_limits<int>::min();
-
-  VIDRIAL_FN bool fuses(float anchor) const {
-    return fabsf(anchor * scale) <= largest_fused_offset;
-  }
-  VIDRIAL_FN float offset_of(float anchor) const { return fuses(anchor) ? anchor * scale : 0; }
-  VIDRIAL_FN float shift_of(float anchor) const {
-    return fuses(anchor) || anchor == -infinity ? 0 : anchor;
-  }
+  // The parts of `extend`, for a loop that serves several softmaxes with one branch.
 
   // Compares bit patterns, for Hopper has a three-way maximum only on integers. They order like
   // the floats against a limit that is not negative; other rows have the limit `always`.
@@ -120,7 +108,22 @@ class OnlineSoftmax {
     for_each_element<P>(
         [&](Element e) { scores[e] = fast_exp2(fmaf(scores[e], scale, -offset[e])); });
     fold_rows(sum, scores, Sum{});
-    pin(scores);  // or the compiler puts this work off until the next product has to wait for it
+    // Or the compiler puts this work off until the next product has to wait for it.
+    if constexpr (hopper) pin(scores);
+  }
+
+ private:
+  static constexpr float headroom = 8;
+  // Beyond this, rounding anchor * scale would show in the weights, and in the end overflow them.
+  static constexpr float largest_fused_offset = 1024;
+  static constexpr int always = cuda::std::numeric_limits<int>::min();
+
+  VIDRIAL_FN bool fuses(float anchor) const {
+    return fabsf(anchor * scale) <= largest_fused_offset;
+  }
+  VIDRIAL_FN float offset_of(float anchor) const { return fuses(anchor) ? anchor * scale : 0; }
+  VIDRIAL_FN float shift_of(float anchor) const {
+    return fuses(anchor) || anchor == -infinity ? 0 : anchor;
   }
 
   float scale;

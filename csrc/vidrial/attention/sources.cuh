@@ -64,10 +64,20 @@ struct Paged {
   static VIDRIAL_FN void push(Writer& ring, const Tensor& tensor, const Boxes& boxes, int head,
                               Note note = {}) {
     ring.push_together(Tensor::bytes, note, [&](auto& tile, arch::Barrier& done) {
+      const auto load = [&](Box at, int box) {
+        rows_of(tensor, Range{0, at.live_rows})
+            .load(tile.view(), {at.page, head, at.row, 0}, done, box);
+      };
       unroll<ceil_div(Tensor::boxes, warp_threads)>([&](int i) {
-        const auto [page, row, live_rows] = boxes[i];
-        if (const int box = i * warp_threads + lane_index(); box < Tensor::boxes) {
-          rows_of(tensor, Range{0, live_rows}).load(tile.view(), {page, head, row, 0}, done, box);
+        const int first = i * warp_threads;
+        if constexpr (hopper) {
+          if (first + lane_index() < Tensor::boxes) load(boxes[i], first + lane_index());
+        } else {  // the whole warp loads each
+#pragma unroll 1
+          for (int lane = 0; lane < min(Tensor::boxes - first, warp_threads); ++lane) {
+            const auto its = [&](int x) { return __shfl_sync(~0u, x, lane); };
+            load({its(boxes[i].page), its(boxes[i].row), its(boxes[i].live_rows)}, first + lane);
+          }
         }
       });
     });
@@ -98,10 +108,11 @@ template <class Config>
 using SourceOf = conditional_t<Config::page_rows != 0, Paged, Contiguous>;
 
 // Tiles of Config::key_tile keys, in boxes that no page ends within.
-template <class Config, int Cols>
-using KeyTensor = conditional_t<Config::ragged,
-                                RaggedTma<const typename Config::dtype, 4, Config::key_tile, Cols,
-                                          cute::gcd(Config::page_rows, Config::key_tile)>,
-                                Tma<const typename Config::dtype, 4, Config::key_tile, Cols>>;
+template <class Config, int Cols, int Warps = 1>
+using KeyTensor =
+    conditional_t<Config::ragged,
+                  RaggedTma<const typename Config::dtype, 4, Config::key_tile, Cols,
+                            cute::gcd(Config::page_rows, Config::key_tile)>,
+                  Tma<const typename Config::dtype, 4, Config::key_tile, Cols, Warps>>;
 
 }  // namespace vidrial::attention

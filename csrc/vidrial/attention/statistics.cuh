@@ -53,16 +53,17 @@ class RowStatistics {
 
 // When columns are queries, they stream through a ring beside those queries. TMA can neither
 // start nor stop in the middle of 16 bytes, so Ragged ones come word by word.
-template <int Cols, bool Ragged>
+template <int Cols, bool Ragged, int LoadingWarps>
 class ColumnStatistics {
  public:
-  using Tensor = conditional_t<Ragged, Global<const float, 4>, Tma<const float, 4, planes, Cols>>;
+  using Tensor = conditional_t<Ragged, Global<const float, 4>,
+                               Tma<const float, 4, planes, Cols, LoadingWarps>>;
   using Tile = SharedTile<float, planes, Cols>;
   static constexpr int stages = 3;
-  using Shared = Ring<Tile, stages>;
+  using Shared = RingFor<LoadingWarps, Tile, stages>;
 
   struct Loader {
-    RingWriter<Tile, stages, NoNote> tiles;
+    RingWriter<Shared> tiles;
     const Tensor& tensor;
 
     VIDRIAL_FN Loader(Shared& shared, const Tensor& tensor) : tiles(shared), tensor(tensor) {}

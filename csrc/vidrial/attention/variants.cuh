@@ -7,11 +7,12 @@
 #include <vidrial/attention/jobs.cuh>
 #include <vidrial/attention/mask.cuh>
 #include <vidrial/attention/softcap.cuh>
+#include <vidrial/attention/team.cuh>
 
 namespace vidrial::attention {
 
 // A block has Rows rows, and visits Cols columns a step.
-template <class Config, int Rows, int Cols, bool RowsAreKeys>
+template <class Config, int Rows, int Cols, bool RowsAreKeys, int LoadingWarps>
 struct Variants {
   using MaskType = typename Config::mask_type;
   using Sequences = conditional_t<Config::ragged, RaggedSequences, DenseSequences>;
@@ -20,9 +21,12 @@ struct Variants {
   using Limits = conditional_t<RowsAreKeys, Band<Config::causal, Config::windowed>,
                                Band<Config::windowed, Config::causal>>;
   using Cap = conditional_t<Config::softcap, Softcap, NoCap>;
-  using Mask = conditional_t<!Config::masked, NoMask<Rows, Cols>,
-                             conditional_t<is_same_v<MaskType, bool>, BitMask<Rows, Cols>,
-                                           Bias<MaskType, Rows, Cols, 2, RowsAreKeys>>>;
+  // The narrowest tile is for when shared memory is short.
+  static constexpr int bias_stages = Cols == 16 && !Config::stack ? 1 : 2;
+  using Mask = conditional_t<
+      !Config::masked, NoMask<Rows, Cols>,
+      conditional_t<is_same_v<MaskType, bool>, BitMask<Rows, Cols>,
+                    Bias<MaskType, Rows, Cols, bias_stages, RowsAreKeys, LoadingWarps>>>;
   using Drop = conditional_t<Config::dropout, Dropout<Cols, RowsAreKeys>, NoDropout<Cols>>;
 
   const BlockKinds& kinds;

@@ -61,7 +61,7 @@ template <int Rows, int Cols>
 class SparseWalk {
  public:
   VIDRIAL_FN SparseWalk(const BlockKinds& kinds, const Work& work, int begin, int end)
-      : kinds(kinds), work(work), first(begin / Cols), top(ceil_div(end, Cols) + warp_threads) {
+      : kinds(&kinds), work(work), first(begin / Cols), top(ceil_div(end, Cols) + warp_threads) {
     look_ahead();
   }
 
@@ -80,16 +80,15 @@ class SparseWalk {
       top -= warp_threads;
       const int tile = top - 1 - lane_index();
       const int kind = tile < first ? 0
-                                    : kind_of_tile<Rows, Cols>(kinds.matrix(work.batch, work.head),
+                                    : kind_of_tile<Rows, Cols>(kinds->matrix(work.batch, work.head),
                                                                {work.row, tile * Cols});
       kept = lanes_where(kind & keeps), altered = lanes_where(kind & alters);
     }
   }
 
-  const BlockKinds& kinds;
-  const Work work;
-  const int first;
-  int top;
+  const BlockKinds* kinds;
+  Work work;
+  int first, top;
   uint32_t kept = 0, altered = 0;
 };
 

@@ -97,7 +97,7 @@ VIDRIAL_FN void store(View<T, Vector> to, const Fragment<T, P>& x) {
   });
 }
 
-// Adds atomically, so the view may be broadcast, and other blocks may add to it too (Hopper).
+// Adds atomically, so the view may be broadcast, and other blocks may add to it too.
 template <class P>
 VIDRIAL_FN void add_to(GlobalView<float, 2> to, const Fragment<float, P>& x) {
   static_assert(P::run % 2 == 0);
@@ -145,7 +145,7 @@ VIDRIAL_FN void load(Fragment<T, P>& x, SharedView<T, Rows, Cols, Offsets, Swizz
 template <class T, class P, int Rows, int Cols, class Offsets, int Swizzle>
 VIDRIAL_FN void store(SharedView<T, Rows, Cols, Offsets, Swizzle> to, const Fragment<T, P>& x) {
   static_assert(P::rows == Rows && P::cols == Cols, "the fragment and the view differ in shape");
-  if constexpr (detail::moves_as_matrices<T, P>() && decltype(to)::row_major) {
+  if constexpr (hopper && detail::moves_as_matrices<T, P>() && decltype(to)::row_major) {
     detail::for_each_four_matrices<P>(
         x.words(), to, [](const uint32_t* words, uint32_t at) { arch::store_matrices(at, words); });
   } else {

@@ -18,8 +18,18 @@ class Counter {
       : state(reinterpret_cast<State*>(counters.row(index).origin)) {}
 
   VIDRIAL_FN void open() const {
-    const arch::Bits128 found = arch::atomic_load(state);
-    if (found.low != tag) arch::compare_and_set(state, found, {tag, 0});
+    if constexpr (hopper) {
+      const arch::Bits128 found = arch::atomic_load(state);
+      if (found.low != tag) arch::compare_and_set(state, found, {tag, 0});
+    } else {
+      // With atomics of 64 bits it takes two steps. The others wait for a user that is running.
+      for (uint64_t found; (found = arch::load_in_order(&state->tag)) != tag;) {
+        if (found != opening && arch::compare_and_set(&state->tag, found, opening)) {
+          state->tickets = state->departures = 0;
+          return arch::store_in_order(&state->tag, tag);
+        }
+      }
+    }
   }
 
   // 0, 1, 2, ..., each to one caller.
@@ -33,7 +43,7 @@ class Counter {
   }
 
  private:
-  static constexpr uint64_t tag = 0xfff9'7fd3'7fa5'ffb7;
+  static constexpr uint64_t tag = 0xfff9'7fd3'7fa5'ffb7, opening = tag + 2;
   struct State {
     uint64_t tag;
     uint32_t tickets, departures;

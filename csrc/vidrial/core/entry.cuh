@@ -33,15 +33,15 @@ constexpr void write_box(Text& text, int rows) {
        << Tile::swizzle_bytes;
 }
 
-template <class T, int Rank, int Rows, int Cols>
-constexpr void write_parameter(Text& text, const Tma<T, Rank, Rows, Cols>*) {
-  write_tensor<T>(text, "tma", Rank);
+template <class T, int Rank, int Rows, int Cols, int Warps>
+constexpr void write_parameter(Text& text, const Tma<T, Rank, Rows, Cols, Warps>*) {
+  write_tensor<T>(text, hopper ? "tma" : "tiled", Rank);
   write_box<SharedTile<remove_const_t<T>, Rows, Cols>>(text, Rows);
 }
 
 template <class T, int Rank, int Rows, int Cols, int BoxRows>
 constexpr void write_parameter(Text& text, const RaggedTma<T, Rank, Rows, Cols, BoxRows>*) {
-  write_tensor<T>(text, "ragged tma", Rank);
+  write_tensor<T>(text, hopper ? "ragged tma" : "tiled", Rank);
   write_box<SharedTile<remove_const_t<T>, Rows, Cols>>(text, BoxRows);
 }
 
@@ -134,7 +134,7 @@ struct Entry {
     else return 1;
   }();
 
-  static constexpr bool starts_early = requires { requires Kernel::starts_early; };
+  static constexpr bool starts_early = hopper && requires { requires Kernel::starts_early; };
 
   static constexpr Text facts() {
     Text text;

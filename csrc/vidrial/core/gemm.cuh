@@ -1,9 +1,8 @@
-// Matrix products on Hopper's tensor cores, for one warpgroup.
+// Matrix products on the tensor cores, for one warpgroup. Only Hopper's are asynchronous.
 #pragma once
 
 #include <vidrial/arch/wgmma.cuh>
-#include <vidrial/core/fragment.cuh>
-#include <vidrial/core/shared_tile.cuh>
+#include <vidrial/core/warp_gemm.cuh>
 
 namespace vidrial {
 
@@ -31,12 +30,9 @@ VIDRIAL_FN arch::MatrixDescriptor descriptor_of(View view) {
 }
 
 template <bool Add, class P, class A, class T, int N, int K, class Offsets, int Swizzle>
-VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a, SharedView<T, N, K, Offsets, Swizzle> b,
-                              bool keep = Add) {
+VIDRIAL_FN void start_wgmma(Fragment<float, P>& c, A& a, SharedView<T, N, K, Offsets, Swizzle> b,
+                            bool keep) {
   using B = decltype(b);
-  static_assert(is_same_v<P, MmaPartition<mma_rows, N>>, "c must be an Accumulator<N>");
-  static_assert(N % 8 == 0 && N <= 256 && K % mma_depth == 0,
-                "N must be a multiple of 8 up to 256, and K a multiple of 16");
   constexpr bool a_in_registers = is_same_v<A, MmaFragment<T, K>>;
   if constexpr (a_in_registers) pin(a);
   // Telling the compiler that the old values are dead frees their registers until here.
@@ -49,13 +45,29 @@ VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a, SharedView<T, N, K, O
       arch::Wgmma<N>::template from_registers<T, !B::row_major>(c.values, a.words() + 4 * step,
                                                                 b_step, keep || step > 0);
     } else {
-      static_assert(A::rows == mma_rows && A::cols == K, "a must be 64 x K");
       const uint64_t a_step = descriptor_of(a).at(A::bytes_to(0, step * mma_depth));
       arch::Wgmma<N>::template from_shared<T, !A::row_major, !B::row_major>(
           c.values, a_step, b_step, keep || step > 0);
     }
   });
   arch::wgmma_commit();
+}
+
+template <bool Add, class P, class A, class T, int N, int K, class Offsets, int Swizzle>
+VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a, SharedView<T, N, K, Offsets, Swizzle> b,
+                              bool keep = Add) {
+  static_assert(is_same_v<P, MmaPartition<mma_rows, N>>, "c must be an Accumulator<N>");
+  static_assert(N % 8 == 0 && N <= 256 && K % mma_depth == 0,
+                "N must be a multiple of 8 up to 256, and K a multiple of 16");
+  if constexpr (!is_same_v<A, MmaFragment<T, K>>) {
+    static_assert(A::rows == mma_rows && A::cols == K, "a must be 64 x K");
+  }
+  if constexpr (hopper) {
+    start_wgmma<Add>(c, a, b, keep);
+  } else {
+    if (!keep) fill(c, 0.f);
+    multiply_by_warps<1>([&](int) -> auto& { return c; }, [&](int) -> auto& { return a; }, b);
+  }
 }
 
 }  // namespace detail
@@ -73,11 +85,23 @@ VIDRIAL_FN void gemm_add(Fragment<float, P>& c, A&& a, B b, bool keep = true) {
   detail::start_product<true>(c, a, b, keep);
 }
 
+// c(i) += a(i) b^T for each i under Count, at once and by mma.sync.
+template <int Count, class C, class A, class B>
+VIDRIAL_FN void gemm_add_stack(C&& c, A&& a, B b) {
+  detail::multiply_by_warps<Count>(c, a, b);
+}
+
+// Waits until only the last `Later` products are in flight.
+template <int Later>
+VIDRIAL_FN void gemm_wait() {
+  if constexpr (hopper) arch::wgmma_wait<Later>();
+}
+
 // Waits for the product into `c`, leaving the `Later` products started after it in flight.
 template <int Later = 0, class P>
 VIDRIAL_FN void gemm_wait(Fragment<float, P>& c) {
-  arch::wgmma_wait<Later>();
-  pin(c);
+  gemm_wait<Later>();
+  if constexpr (hopper) pin(c);
 }
 
 }  // namespace vidrial

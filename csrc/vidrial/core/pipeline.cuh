@@ -1,4 +1,4 @@
-// A ring of shared tiles that one warp fills by TMA and other warps consume.
+// A ring of shared tiles that one warp fills asynchronously and other warps consume.
 #pragma once
 
 #include <vidrial/core/tma.cuh>
@@ -44,9 +44,15 @@ struct Cursor {
 
 }  // namespace detail
 
+template <class R>
+class RingWriter;
+
+template <class R>
+RingWriter(R&) -> RingWriter<R>;
+
 // Every lane of the warp makes the same calls.
 template <class Tile, int Stages, class Note>
-class RingWriter {
+class RingWriter<Ring<Tile, Stages, Note>> {
  public:
   VIDRIAL_FN explicit RingWriter(Ring<Tile, Stages, Note>& ring) : ring(ring) {}
 
@@ -57,9 +63,10 @@ class RingWriter {
          [&](Tile& tile, arch::Barrier& done) { from.load(tile.view(), corner, done); });
   }
 
-  // For a stage of several parts. One lane calls load(tile, barrier), which must load `bytes`.
+  // For a stage of several parts. load(tile, barrier) must load `bytes`, and do nothing else.
   template <class F>
   VIDRIAL_FN void push(int bytes, const Note& note, F&& load) {
+    if constexpr (!hopper) return push_together(bytes, note, load);
     const int stage = free_stage();
     if (arch::elect_one()) announce(stage, bytes, note), load(ring.tiles[stage], ring.full[stage]);
     cursor.advance(1);
@@ -70,6 +77,7 @@ class RingWriter {
   VIDRIAL_FN void push_together(int bytes, const Note& note, F&& load) {
     const int stage = free_stage();
     load(ring.tiles[stage], ring.full[stage]);
+    if constexpr (!hopper) arch::hold_for_copies(ring.full[stage]);
     __syncwarp();
     if (arch::elect_one()) announce(stage, bytes, note);
     cursor.advance(1);

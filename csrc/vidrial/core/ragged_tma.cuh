@@ -5,9 +5,9 @@
 
 namespace vidrial {
 
-// To the hardware, this tensor has only the rows of one box. A copy with n rows too few starts at
-// row n, and so runs over that edge by n. Two more dimensions then add whatever 64-bit offset puts
-// row n in its place. Nothing checks that offset: every index but the column must be in range.
+// To Hopper's hardware, this tensor has only the rows of one box. A copy with n rows too few starts
+// at row n, and so runs over that edge by n. Two more dimensions then add whatever 64-bit offset
+// puts row n in its place. Nothing checks that offset: every index but the column must be in range.
 //
 // A tile may be loaded as several boxes of BoxRows rows, each at least 128 bytes in a panel.
 template <class T, int Rank, int Rows, int Cols, int BoxRows = Rows>
@@ -28,14 +28,19 @@ struct RaggedTma : private Tma<T, Rank, Rows, Cols> {
     VIDRIAL_FN void load(View to, const int (&corner)[Rank], arch::Barrier& done,
                          int box = 0) const {
       to.origin += View::bytes_to(box * BoxRows, 0);
-      for_each_panel(to, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
-        arch::tma_load(address, tensor.raw.map, at, done);
-      });
+      if constexpr (hopper) {
+        for_each_panel(to, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
+          arch::tma_load(address, tensor.raw.map, at, done);
+        });
+      } else {
+        TileCopier<Tile, BoxRows, 1, T>(rows_of(tensor.global(), rows).matrix_at(corner))
+            .load({to.origin}, 0);
+      }
     }
 
     template <class View>
     VIDRIAL_FN void store(const int (&corner)[Rank], View from) const {
-      static_assert(!cuda::std::is_const_v<T> && boxes == 1);
+      static_assert(hopper && !cuda::std::is_const_v<T> && boxes == 1);
       for_each_panel(from, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
         arch::tma_store(tensor.raw.map, at, address);
       });
@@ -65,8 +70,8 @@ VIDRIAL_FN auto rows_of(const RaggedTma<T, Rank, Rows, Cols, BoxRows>& tensor, R
   return typename RaggedTma<T, Rank, Rows, Cols, BoxRows>::Slice{tensor, rows};
 }
 
-template <bool Ragged, class T, int Rank, int Rows, int Cols>
+template <bool Ragged, class T, int Rank, int Rows, int Cols, int Warps = 1>
 using MaybeRaggedTma =
-    conditional_t<Ragged, RaggedTma<T, Rank, Rows, Cols>, Tma<T, Rank, Rows, Cols>>;
+    conditional_t<Ragged, RaggedTma<T, Rank, Rows, Cols>, Tma<T, Rank, Rows, Cols, Warps>>;
 
 }  // namespace vidrial

@@ -1,6 +1,7 @@
 // Warp specialisation: one warp loads, and whole warpgroups compute.
 #pragma once
 
+#include <vidrial/arch/async_copy.cuh>
 #include <vidrial/core/layout.cuh>
 
 namespace vidrial {
@@ -13,12 +14,12 @@ struct Roles {
   static constexpr int threads = (Consumers + 1) * warpgroup_threads;
   static constexpr int consumer_warps = Consumers * warpgroup_threads / warp_threads;
 
-  // The block starts with equal shares of the register file, in steps of 8. The producer then keeps
-  // what the consumers cannot use. Asking for more than the pool would wait for ever.
+  // On Hopper the block starts with equal shares of the register file, in steps of 8. The producer
+  // then keeps what the consumers cannot use. Asking for more than the pool would wait for ever.
   static constexpr int pool = 65536 / threads / 8 * 8 * (Consumers + 1);
   static constexpr int consumer_registers = (pool - LeastProducerRegisters) / Consumers / 8 * 8;
   static constexpr int producer_registers = pool - Consumers * consumer_registers;
-  static constexpr bool trades_registers = Consumers > 1;
+  static constexpr bool trades_registers = hopper && Consumers > 1;
 
   // Calls produce() in one warp and consume(number) in each consumer warpgroup.
   template <class Produce, class Consume>
@@ -35,6 +36,7 @@ struct Roles {
       const int warp = warp_index();
       if (warp == 0) produce();
       else assist(warp - 1);
+      if constexpr (!hopper) arch::wait_for_copies();
     } else {
       if constexpr (trades_registers) arch::grow_registers<consumer_registers>();
       consume(warpgroup - 1);

@@ -33,6 +33,13 @@ struct SharedView {
     return Swizzle::apply(origin + bytes_to(row, col));
   }
 
+  // The same, in a view that starts on one of every eight lines. The compiler can then find a
+  // thread's part once, for all the stages of a ring.
+  VIDRIAL_FN uint32_t address_from_eighth_line(int row, int col) const {
+    const uint32_t within = origin % SwizzleBytes;
+    return origin - within + (Swizzle::apply(uint32_t(bytes_to(row, col))) ^ within);
+  }
+
   // Group number `index` of Count rows.
   template <int Count>
   VIDRIAL_FN auto row_group(int index) const {

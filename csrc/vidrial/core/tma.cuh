@@ -1,9 +1,9 @@
-// Asynchronous copies between a tensor and shared tiles. One thread starts each copy.
+// Asynchronous copies between a tensor and shared tiles. On Hopper one thread starts each.
+// Elsewhere there are only loads, and every thread of Warps warps has a share in them.
 #pragma once
 
 #include <vidrial/arch/tma.cuh>
-#include <vidrial/core/global.cuh>
-#include <vidrial/core/shared_tile.cuh>
+#include <vidrial/core/tile_copy.cuh>
 
 namespace vidrial {
 namespace detail {
@@ -22,11 +22,12 @@ VIDRIAL_FN void for_each_panel(View view, arch::TmaCoordinates& at, F&& f) {
 
 // A tensor that moves Rows x Cols elements of its last two dimensions at a time; T is const for an
 // input. Past the tensor's edge a load gives zeros and a store writes nothing.
-template <class T, int Rank, int Rows, int Cols>
+template <class T, int Rank, int Rows, int Cols, int Warps = 1>
 struct Tma {
   static_assert(2 <= Rank && Rank <= abi::max_rank);
   static_assert(Rows <= 256, "TMA moves at most 256 rows at a time");
   using Tile = SharedTile<remove_const_t<T>, Rows, Cols>;
+  using Copier = TileCopier<Tile, Rows, Warps, T>;
   static constexpr int bytes = Rows * Cols * sizeof(T);
   template <class View>
   static constexpr bool matches = View::rows == Rows && View::cols == Cols && View::row_major &&
@@ -35,14 +36,22 @@ struct Tma {
 
   VIDRIAL_FN int size(int dim) const { return raw.tensor.shape[dim]; }
   VIDRIAL_FN Global<T, Rank, 16 / sizeof(T)> global() const { return {raw.tensor}; }
-  VIDRIAL_FN void prefetch_map() const { arch::tma_prefetch_map(raw.map); }
+  VIDRIAL_FN void prefetch_map() const {
+    if constexpr (hopper) arch::tma_prefetch_map(raw.map);
+  }
 
-  // `corner` indexes every dimension, in PyTorch's order. `done` must expect `bytes`.
+  // `corner` indexes every dimension, in PyTorch's order. Call it from a RingWriter's push, which
+  // sees to `done`.
   template <class View>
   VIDRIAL_FN void load(View to, const int (&corner)[Rank], arch::Barrier& done) const {
-    for_each_panel(to, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
-      arch::tma_load(address, raw.map, at, done);
-    });
+    if constexpr (hopper) {
+      for_each_panel(to, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
+        arch::tma_load(address, raw.map, at, done);
+      });
+    } else {
+      static_assert(matches<View>, "the view does not match the tensor's box");
+      Copier(global().matrix_at(corner)).load({to.origin}, 0);
+    }
   }
 
   // The tile's writers must call arch::fence_shared_for_async first, and the tile stays in use
@@ -50,6 +59,7 @@ struct Tma {
   template <class View>
   VIDRIAL_FN void store(const int (&corner)[Rank], View from) const {
     static_assert(!cuda::std::is_const_v<T>, "this tensor is an input");
+    static_assert(hopper || !sizeof(T), "only Hopper stores by TMA: use DirectOutput");
     for_each_panel(from, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
       arch::tma_store(raw.map, at, address);
     });

@@ -50,7 +50,7 @@ struct Layouts {
                     DirectOutput<T, 3, cols, Config::aligned_output>>;
 
   // How many parts of a split tile fit a thread's registers at once.
-  static constexpr int parts_together = 256 / cols;
+  static constexpr int parts_together = ceil_div(hopper ? 256 : 128, cols);
 
   struct Shared : Parts<Stages, typename Writer::Shared> {
     VIDRIAL_FN auto& stages() { return this->template part<0>(); }

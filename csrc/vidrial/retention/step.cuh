@@ -9,7 +9,7 @@ template <class Config>
 struct Step {
   using T = typename Config::dtype;
   // Wide accesses reach a fifth more bandwidth, but their sums take four times the shared memory.
-  using Walk = StateWalk<Config, Config::group, 1, (Config::group <= 16 ? 4 : 1)>;
+  using Walk = StateWalk<Config, Config::group, 1, (Config::group <= 8 ? 4 : 1)>;
   using Shared = typename Walk::Shared;
   static constexpr int threads = Walk::threads, blocks_per_sm = 2, group = Config::group;
 

@@ -94,7 +94,7 @@ struct ChunkSums : Sizes<Config> {
       unroll<accumulators>([&](int i) {
         Features features = features_of(high, low, first_w + 2 * i);
         gemm_add(sums[i], features, operands.transposed(), step > 0);
-        arch::wgmma_wait<1>();
+        gemm_wait<1>();
         if (i == 0 && step > 0) stages.release_previous();
       });
       stages.advance();

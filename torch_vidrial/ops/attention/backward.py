@@ -60,7 +60,6 @@ _example.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     "vidrial::_attention_gradients",
     header=headers.own_dir() / "vidrial/attention/backward.cuh",
     struct="vidrial::attention::Backward",
-    capabilities=[90],
     tuning=backward_configs.Tuning,
     valid=backward_configs.valid,
     promising=backward_configs.promising,
@@ -161,7 +160,11 @@ def _without_tensors(
         None,
         spec,
         (scale, *variants.number_arguments(sizes, traits, by_keys)),
-        variants.persistent_grid(typical.batch * heads, sizes.keys if by_keys else sizes.rows),
+        variants.persistent_grid(
+            typical.batch * heads,
+            sizes.keys if by_keys else sizes.rows,
+            functools.partial(backward_configs.shared_bytes_at_most, spec),
+        ),
         {"rows": rows, "columns": cols, "heads": typical.batch * heads},
         variants.length_gap(sizes, traits),
     )

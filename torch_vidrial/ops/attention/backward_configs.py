@@ -1,17 +1,18 @@
 """The configs of the backward kernel, csrc/vidrial/attention/backward.cuh."""
 
+import functools
 import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch_vidrial.jit import Target
-from torch_vidrial.ops.attention import variants
+from torch_vidrial.ops.attention import mma_sync, variants
 from torch_vidrial.tuning.space import choices
 
 # Raise it when a change to the kernel or to Tuning outdates measured records.
 REVISION = 1
 
-_TILES = (128, 96, 80, 64, 48, 32)
+_TILES = (128, 96, 80, 64, 48, 32, 16)
 # A consumer thread's registers, less the 32 that addresses and statistics take.
 _TILE_REGISTERS = {1: 223, 2: 208, 3: 128}
 
@@ -39,6 +40,7 @@ class Tuning:
     staged_output: bool = choices(True, False)  # through shared memory and TMA
     take_turns: bool = choices(True, False)  # warpgroups use the tensor cores in rotation
     balanced: bool = choices(False, True)  # the schedule pairs long rows with short ones
+    stack: int = choices(0, 1, 2)  # of those groups for each real one; with 0, a warp only loads
 
 
 def key_passes(head_size: int, value_size: int) -> tuple[str, ...]:
@@ -55,8 +57,8 @@ def shared_bytes_at_most(spec: Spec, tuning: Tuning) -> int:
     elements += tuning.tile * (tuning.stages * head + tuning.value_stages * value)
     # Three stages of 12 bytes a column, each padded to 128, and their barriers.
     statistics = 0 if spec.of_queries else 1024 * -(-(36 * tuning.tile + 384) // 1024)
-    barriers = 3 * 1024  # each ring's are padded to the tiles' alignment
-    return 2 * elements + statistics + barriers + spec.bias_bytes(tuning.warpgroups, tuning.tile)
+    barriers = 0 if tuning.stack else 3 * 1024  # each ring's are padded to the tiles' alignment
+    return 2 * elements + statistics + barriers + spec.bias_bytes(tuning, tuning.tile)
 
 
 def _tile_registers(spec: Spec, tuning: Tuning) -> int:
@@ -65,20 +67,26 @@ def _tile_registers(spec: Spec, tuning: Tuning) -> int:
     floats += tuning.tile * (1 + scored + scored * spec.softcap)
     halves = (not scored) * tuning.tile
     halves += tuning.held_in_registers * (spec.head_size + scored * spec.value_size)
+    return floats // 2 + halves // 4 + spec.policy_registers()
+
+
+def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
+    if tuning.stages <= spec.sums_scored or tuning.value_stages <= spec.of_values:
+        return False
+    if shared_bytes_at_most(spec, tuning) > gpu.shared_bytes:
+        return False
+    if not gpu.hopper:
+        stacks = (tuning.stages, tuning.value_stages, tuning.held_stages) == (2, 2, 1)
+        fits = mma_sync.fits(tuning, _tile_registers(spec, tuning), spec.ragged, gpu)
+        return fits and (stacks or not tuning.stack)
     if spec.of_queries:  # its producer gets 8 more, as it does with a mask
         extra = 8 * (tuning.warpgroups == 2 and not spec.masked)
     else:  # the longest tiles bring more statistics than were allowed for
         extra = 8 * (tuning.tile > 96) + 8 * (spec.ragged and not spec.masked)
-    return floats // 2 + halves // 4 + extra + spec.policy_registers()
-
-
-def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     return (
         (spec.aligned_output or not tuning.staged_output)
-        and tuning.stages > spec.sums_scored
-        and tuning.value_stages > spec.of_values
-        and shared_bytes_at_most(spec, tuning) <= gpu.shared_bytes
-        and _tile_registers(spec, tuning) <= _TILE_REGISTERS.get(tuning.warpgroups, 0)
+        and (tuning.stack == 0 and tuning.tile > 16)
+        and _tile_registers(spec, tuning) + extra <= _TILE_REGISTERS.get(tuning.warpgroups, 0)
     )
 
 
@@ -89,6 +97,9 @@ def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
         return valid(spec, replace(tuning, **change), gpu)
 
     larger_tiles = sum(could(tile=tile) for tile in _TILES if tile > tuning.tile)
+    if not gpu.hopper:
+        usual = tuning.held_stages == 1 and (spec.ragged or tuning.stack > 0)
+        return usual and larger_tiles <= 1 and tuning.balanced == spec.uneven
     value_stages = min(tuning.stages, 2 + spec.of_values)
     unusual = [
         larger_tiles > 0,
@@ -110,7 +121,26 @@ def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     return sum(unusual) <= 1 and not any(pointless)
 
 
+def _for_mma_sync(spec: Spec) -> list[Tuning]:
+    """The fastest first. Each shape is the warpgroups, the stack and the tile."""
+    stacked = [(2, 2, 64)] * spec.of_queries + [
+        (n, 1, tile) for tile in (64, 48, 32) for n in (1, 2)
+    ]
+    specialised = [(2, 0, 64), (2, 0, 32), (1, 0, 64), (1, 0, 32), (1, 0, 16)]
+    return [
+        Tuning(warpgroups, tile, 2, stages, 1, held, False, False, spec.uneven, stack)
+        for warpgroups, stack, tile in (
+            specialised if spec.ragged else [*stacked, (1, 1, 16), (1, 0, 16)]
+        )
+        for stages in ((2, 1) if tile == 16 else (2,))
+        for held in (True, False)
+    ]
+
+
 def heuristic(spec: Spec, gpu: Target) -> Tuning:
+    if not gpu.hopper:
+        fitting = (tuning for tuning in _for_mma_sync(spec) if valid(spec, tuning, gpu))
+        return mma_sync.best(fitting, functools.partial(shared_bytes_at_most, spec), gpu)
     usual = Tuning(tile=64, value_stages=2 + spec.of_values, balanced=spec.uneven)
     held = [replace(usual, held_in_registers=True)] * (spec.of_queries and spec.head_size > 64)
     others = (

@@ -66,7 +66,6 @@ def _formula(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, *options: Any) -
     "vidrial::_attention_decode",
     header=headers.own_dir() / "vidrial/attention/decode.cuh",
     struct="vidrial::attention::Decode",
-    capabilities=[90],
     tuning=decode_configs.Tuning,
     valid=decode_configs.valid,
     heuristic=decode_configs.heuristic,

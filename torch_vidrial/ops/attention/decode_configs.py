@@ -19,7 +19,7 @@ _TILE_REGISTERS = 184
 @dataclass(frozen=True)
 class Tuning:
     key_tile: int = choices(64, 128)
-    stages: int = choices(4, 2, 3, 6)  # of keys, and of values
+    stages: int = choices(4, 2, 3, 6, 1)  # of keys, and of values
 
 
 def shared_bytes(spec: Spec, tuning: Tuning) -> int:
@@ -31,10 +31,13 @@ def shared_bytes(spec: Spec, tuning: Tuning) -> int:
 
 def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     registers = (spec.value_size + tuning.key_tile) // 2 + tuning.key_tile // 4
-    return shared_bytes(spec, tuning) <= gpu.shared_bytes and registers <= _TILE_REGISTERS
+    fits = shared_bytes(spec, tuning) <= gpu.shared_bytes and (tuning.stages > 1 or not gpu.hopper)
+    return fits and registers <= _TILE_REGISTERS
 
 
 def heuristic(spec: Spec, gpu: Target) -> Tuning:
     key_bytes = 2 * sum(spec.shared_sizes())
-    tile = 128 if key_bytes <= 256 else 64
-    return Tuning(tile, min(_BEST_BYTES_IN_FLIGHT // (tile * key_bytes), 4))
+    tile = 128 if key_bytes <= 256 and gpu.hopper else 64
+    most = min(_BEST_BYTES_IN_FLIGHT // (tile * key_bytes), 4)
+    tunings = (Tuning(tile, stages) for stages in range(most, 0, -1))
+    return next(tuning for tuning in tunings if valid(spec, tuning, gpu))

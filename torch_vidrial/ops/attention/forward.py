@@ -27,7 +27,6 @@ from torch_vidrial.tuning.kernel import kernel
     "vidrial::attention",
     header=headers.own_dir() / "vidrial/attention/forward.cuh",
     struct="vidrial::attention::Forward",
-    capabilities=[90],
     tuning=forward_configs.Tuning,
     valid=forward_configs.valid,
     promising=forward_configs.promising,
@@ -111,11 +110,13 @@ def _without_tensors(
     typical = variants.typical(sizes, traits)
     problems = typical.batch * sizes.heads
     own = {"aligned_output": sizes.value_size % 8 == 0, "sinks": sinks, "page_rows": page_rows}
+    spec = variants.spec_of(forward_configs.Spec, dtype, sizes, traits, **own)
+    shared_bytes = functools.partial(forward_configs.shared_bytes_at_most, spec)
     return Call(
         None,
-        variants.spec_of(forward_configs.Spec, dtype, sizes, traits, **own),
+        spec,
         variants.number_arguments(sizes, traits),
-        variants.persistent_grid(problems, sizes.rows),
+        variants.persistent_grid(problems, sizes.rows, shared_bytes),
         {"queries": typical.rows, "keys": typical.keys, "heads": problems},
         variants.gap(dtype, sizes.head_size, sizes.value_size)
         or variants.length_gap(sizes, traits),

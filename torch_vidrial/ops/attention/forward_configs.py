@@ -1,15 +1,16 @@
 """The configs of the forward kernel, csrc/vidrial/attention/forward.cuh."""
 
+import functools
 from dataclasses import dataclass, replace
 
 from torch_vidrial.jit import Target
-from torch_vidrial.ops.attention import variants
+from torch_vidrial.ops.attention import mma_sync, variants
 from torch_vidrial.tuning.space import choices
 
 # Raise it when a change to the kernel or to Tuning outdates measured records.
 REVISION = 1
 
-_KEY_TILES = (128, 96, 80, 64, 48, 32)
+_KEY_TILES = (128, 96, 80, 64, 48, 32, 16)
 # A consumer thread's registers, less the 32 that addresses and the softmax take.
 _TILE_REGISTERS = {1: 223, 2: 208, 3: 128, 4: 80}
 
@@ -24,13 +25,14 @@ class Spec(variants.Spec):
 class Tuning:
     warpgroups: int = choices(2, 3, 4, 1)  # each takes 64 queries
     key_tile: int = choices(*_KEY_TILES)
-    stages: int = choices(2, 3)  # of keys, and of values
+    stages: int = choices(2, 3, 1)  # of keys, and of values
     query_stages: int = choices(1, 2)
     queries_in_registers: bool = choices(False, True)
     staged_output: bool = choices(True, False)  # through shared memory and TMA
     overlap: bool = choices(True, False)  # a warpgroup starts both its products together
     take_turns: bool = choices(True, False)  # warpgroups use the tensor cores in rotation
     balanced: bool = choices(False, True)  # the schedule pairs long rows with short ones
+    stack: int = choices(0, 1, 2)  # of those groups for each real one; with 0, a warp only loads
 
 
 def shared_bytes_at_most(spec: Spec, tuning: Tuning) -> int:
@@ -39,8 +41,8 @@ def shared_bytes_at_most(spec: Spec, tuning: Tuning) -> int:
     rows = variants.ROWS_PER_WARPGROUP * tuning.warpgroups
     elements = rows * (tuning.query_stages * head + tuning.staged_output * value)
     elements += tuning.stages * tuning.key_tile * (head + value)
-    barriers = 3 * 1024  # each ring's are padded to the tiles' alignment
-    return 2 * elements + barriers + spec.bias_bytes(tuning.warpgroups, tuning.key_tile)
+    barriers = 0 if tuning.stack else 3 * 1024  # each ring's are padded to the tiles' alignment
+    return 2 * elements + barriers + spec.bias_bytes(tuning, tuning.key_tile)
 
 
 def _tile_registers(spec: Spec, tuning: Tuning) -> int:
@@ -50,10 +52,17 @@ def _tile_registers(spec: Spec, tuning: Tuning) -> int:
 
 
 def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
+    if shared_bytes_at_most(spec, tuning) > gpu.shared_bytes:
+        return False
+    registers = _tile_registers(spec, tuning)
+    if not gpu.hopper:
+        stacks = tuning.stages == 2 and tuning.query_stages == 1
+        fits = mma_sync.fits(tuning, registers, spec.ragged, gpu)
+        return fits and not tuning.overlap and (stacks or not tuning.stack)
     return (
         (spec.aligned_output or not tuning.staged_output)
-        and shared_bytes_at_most(spec, tuning) <= gpu.shared_bytes
-        and _tile_registers(spec, tuning) <= _TILE_REGISTERS.get(tuning.warpgroups, 0)
+        and (tuning.stack == 0 and tuning.stages > 1 and tuning.key_tile > 16)
+        and registers <= _TILE_REGISTERS.get(tuning.warpgroups, 0)
     )
 
 
@@ -64,6 +73,9 @@ def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
         for tile in _KEY_TILES
         if tile > tuning.key_tile
     )
+    if not gpu.hopper:
+        usual = tuning.query_stages == 1 and (spec.ragged or tuning.stack > 0)
+        return usual and larger_tiles <= 1 and tuning.balanced == spec.uneven
     unusual = [
         larger_tiles > 0,
         not tuning.staged_output and valid(spec, replace(tuning, staged_output=True), gpu),
@@ -80,7 +92,22 @@ def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     return sum(unusual) <= 1 and not any(pointless)
 
 
+def _for_mma_sync(spec: Spec) -> list[Tuning]:
+    """The fastest first. Each shape is the warpgroups, the stack and the key tile."""
+    stacked = [(2, 2, 64), (2, 2, 48), (2, 1, 64), (2, 2, 32), (2, 1, 32), (1, 1, 32), (1, 1, 16)]
+    specialised = [(2, 0, 64), (2, 0, 32), (1, 0, 64), (1, 0, 32), (1, 0, 16)]
+    held = spec.head_size <= 64
+    return [
+        Tuning(warpgroups, tile, stages, 1, held, False, False, False, spec.uneven, stack)
+        for warpgroups, stack, tile in (specialised if spec.ragged else stacked + specialised[-1:])
+        for stages in ((2, 1) if tile == 16 else (2,))
+    ]
+
+
 def heuristic(spec: Spec, gpu: Target) -> Tuning:
+    if not gpu.hopper:
+        fitting = (tuning for tuning in _for_mma_sync(spec) if valid(spec, tuning, gpu))
+        return mma_sync.best(fitting, functools.partial(shared_bytes_at_most, spec), gpu)
     tunings = (
         Tuning(key_tile=tile, staged_output=staged, balanced=spec.uneven)
         for tile in _KEY_TILES

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_vidrial import jit
-from torch_vidrial.ops.attention import dropout, mask_summary, sequences
+from torch_vidrial.ops.attention import dropout, mask_summary, mma_sync, sequences
 from torch_vidrial.ops.attention.options import Options, scale_for
 
 ROWS_PER_WARPGROUP = 64
@@ -47,10 +47,12 @@ class Spec:
     def has_bias(self) -> bool:
         return self.mask_type != torch.bool
 
-    def bias_bytes(self, warpgroups: int, tile: int) -> int:
+    def bias_bytes(self, tuning: Any, tile: int) -> int:
         """The shared memory of the bias's ring."""
-        stage = warpgroups * ROWS_PER_WARPGROUP * tile * self.mask_type.itemsize
-        return self.has_bias * (2 * stage + 1024)
+        stage = tuning.warpgroups * ROWS_PER_WARPGROUP * tile * self.mask_type.itemsize
+        if tuning.stack:
+            return self.has_bias * 2 * stage
+        return self.has_bias * ((1 if tile == 16 else 2) * stage + 1024)
 
     def policy_registers(self) -> int:
         """An estimate of what the policies add to a consumer thread's registers."""
@@ -234,9 +236,14 @@ def typical(sizes: Sizes, traits: Traits) -> Sizes:
     return sizes._replace(batch=count, rows=rows, keys=keys)
 
 
-def persistent_grid(problems: int, rows: int) -> Callable[[Any, jit.Target], int]:
+def persistent_grid(
+    problems: int, rows: int, shared_bytes: Callable[[Any], int]
+) -> Callable[[Any, jit.Target], int]:
     def grid(tuning: Any, gpu: jit.Target) -> int:
         tiles = -(-rows // (tuning.warpgroups * ROWS_PER_WARPGROUP))
-        return min(gpu.multiprocessors, problems * tiles)
+        return min(
+            gpu.multiprocessors * mma_sync.blocks_per_sm(tuning, shared_bytes, gpu),
+            problems * tiles,
+        )
 
     return grid

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from torch_vidrial.jit import Target
+from torch_vidrial.ops import registers
 from torch_vidrial.tuning.space import choices
 
 # Raise it when a change to the kernel or to Tuning outdates measured records.
@@ -13,6 +14,7 @@ REVISION = 1
 # The scratch memory of a split product is planned for tiles up to this size, both ways.
 LARGEST_SPLIT_TILE = 128
 _STAGES = (4, 3, 5, 6, 8)
+_BESIDE_SUMS = 64  # registers
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ def shared_bytes(tuning: Tuning) -> int:
 def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     staged = tuning.staged_cols
     return (
-        (not staged or (spec.aligned_output and tuning.cols % staged == 0))
+        (not staged or (gpu.hopper and spec.aligned_output and tuning.cols % staged == 0))
+        and tuning.cols // 2 + _BESIDE_SUMS <= registers.of_consumers(tuning.warpgroups, gpu)
         and (not spec.split or tuning.cols <= LARGEST_SPLIT_TILE)
         and shared_bytes(tuning) <= gpu.shared_bytes
     )
@@ -56,7 +59,7 @@ def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     large = tuning.warpgroups == 2 and tuning.cols >= 128
     usual_staging = 64 if tuning.cols == 192 else min(tuning.cols, 128)
     # A split product writes little, so its stages can have all the shared memory.
-    staged_cols = 0 if spec.split or not spec.aligned_output else usual_staging
+    staged_cols = 0 if spec.split or not (spec.aligned_output and gpu.hopper) else usual_staging
     pointless = [
         any(valid(spec, replace(tuning, stages=n), gpu) for n in _STAGES if n > tuning.stages),
         tuning.staged_cols != staged_cols,
@@ -68,9 +71,12 @@ def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
 
 
 def heuristic(spec: Spec, gpu: Target) -> Tuning:
-    if spec.split:
-        return Tuning(cols=64, stages=8, staged_cols=0)
-    return Tuning(cols=128, stages=6, staged_cols=128 * spec.aligned_output)
+    cols, most = (64, 8) if spec.split else (128, 6)
+    staged_cols = 128 * (gpu.hopper and spec.aligned_output and not spec.split)
+    tunings = (
+        Tuning(2, cols, 64, n, staged_cols) for n in sorted(_STAGES, reverse=True) if n <= most
+    )
+    return next(tuning for tuning in tunings if valid(spec, tuning, gpu))
 
 
 def table_spec(spec: Spec) -> Spec:

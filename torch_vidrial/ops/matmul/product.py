@@ -39,7 +39,6 @@ def _cublas(a: Tensor, b: Tensor, *sizes: Tensor | None) -> Tensor:
     "vidrial::matmul",
     header=headers.own_dir() / "vidrial/matmul/matmul.cuh",
     struct="vidrial::matmul::Matmul",
-    capabilities=[90],
     tuning=configs.Tuning,
     valid=configs.valid,
     promising=configs.promising,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_vidrial.jit import Target, headers
+from torch_vidrial.ops import registers
 from torch_vidrial.ops.retention.chunks import TILE, Side
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.kernel import Kernel, kernel
@@ -36,9 +37,15 @@ class AnySizes:
     """The Spec of a kernel that serves them all."""
 
 
-def consumer_registers(warpgroups: int) -> int:
-    """As csrc/vidrial/core/roles.cuh deals them. Pruning needs this before there is a binary."""
-    return {2: 232, 3: 160, 4: 112}[warpgroups]
+def fits(shared_bytes: int, tile_registers: int, tuning: Any, gpu: Target) -> bool:
+    """Pruning needs this before there is a binary to ask. mma.sync takes registers for its b."""
+    available = registers.of_consumers(tuning.warpgroups, gpu) - (0 if gpu.hopper else 16)
+    return shared_bytes <= gpu.shared_bytes and tile_registers <= available
+
+
+def promising(spec: Any, tuning: Any, gpu: Target) -> bool:
+    """The smallest configs are for GPUs that have no room for others."""
+    return not gpu.hopper or (tuning.warpgroups > 1 and tuning.stages > 2)
 
 
 def jobs_of(side: Side, heads: int) -> tuple[Callable[[Any, Target], int], dict[str, int]]:
@@ -68,9 +75,7 @@ def gap(q: Tensor, v: Tensor) -> str | None:
 def define(
     name: str, header: str, struct: str, **options: Any
 ) -> Callable[[Callable[..., Call[Any]]], Kernel]:
-    usual = functools.partial(
-        kernel, capabilities=[90], revision=REVISION, tuning=NoTuning, cases=CASES
-    )
+    usual = functools.partial(kernel, revision=REVISION, tuning=NoTuning, cases=CASES)
     return usual(
         f"vidrial::{name}",
         header=headers.own_dir() / f"vidrial/retention/{header}.cuh",

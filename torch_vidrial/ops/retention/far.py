@@ -21,8 +21,8 @@ class Spec(configs.Sizes):
 
 @dataclass(frozen=True)
 class Tuning:
-    warpgroups: int = choices(4, 3, 2)
-    stages: int = choices(8, 4)  # of one pair of the state
+    warpgroups: int = choices(4, 3, 2, 1)
+    stages: int = choices(8, 4, 2)  # of one pair of the state
     own_stages: int = choices(2, 1)  # of each warpgroup's tokens
     take_turns: bool = choices(True, False)
 
@@ -33,14 +33,14 @@ def _valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     state = configs.PAIR_FEATURES * (value_size + (16 if spec.contract else 8))
     shared = 2 * (own * tuning.own_stages * tuning.warpgroups + state * tuning.stages) + 2048
     registers = size // 2 + value_size // 4 + 96 if spec.contract else value_size // 2 + 56
-    return shared <= gpu.shared_bytes and registers <= configs.consumer_registers(tuning.warpgroups)
+    return configs.fits(shared, registers, tuning, gpu) and (gpu.hopper or not tuning.take_turns)
 
 
 def _heuristic(spec: Spec, gpu: Target) -> Tuning:
     tunings = (
-        Tuning(warpgroups, stages, own_stages, take_turns=spec.contract)
-        for warpgroups in (4, 3, 2)
-        for own_stages, stages in ((2, 8), (2, 4), (1, 8), (1, 4))
+        Tuning(warpgroups, stages, own_stages, take_turns=spec.contract and gpu.hopper)
+        for warpgroups in (4, 3, 2, 1)
+        for own_stages, stages in ((2, 8), (2, 4), (1, 8), (1, 4), (1, 2))
     )
     return next(tuning for tuning in tunings if _valid(spec, tuning, gpu))
 
@@ -77,7 +77,8 @@ def _inputs(problem: cases.Problem) -> tuple[Any, ...]:
 
 
 @configs.define(
-    "_retention_far", "far", "Far", tuning=Tuning, valid=_valid, heuristic=_heuristic,
+    "_retention_far", "far", "Far", tuning=Tuning, valid=_valid,
+    promising=configs.promising, heuristic=_heuristic,
     reference=_formula, example=cases.example_of(_inputs),
     cases=[case | {"backward": backward} for case in configs.CASES for backward in (False, True)],
 )  # fmt: skip

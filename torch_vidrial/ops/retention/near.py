@@ -32,8 +32,8 @@ class BackwardSpec(Spec):
 
 @dataclass(frozen=True)
 class Tuning:
-    warpgroups: int = choices(4, 3, 2)
-    stages: int = choices(4, 3)  # of the other side's tiles
+    warpgroups: int = choices(4, 3, 2, 1)
+    stages: int = choices(4, 3, 2, 1)  # of the other side's tiles
     own_stages: int = choices(2, 1)
 
 
@@ -47,11 +47,12 @@ def _valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
         own, registers = both, (both // 2 + 104 if spec.keys else spec.head_size // 2 + 112)
     owned = own * tuning.own_stages * tuning.warpgroups
     shared = 2 * TILE * (owned + both * tuning.stages) + 1024 * (tuning.stages + 2)
-    return shared <= gpu.shared_bytes and registers <= configs.consumer_registers(tuning.warpgroups)
+    return configs.fits(shared, registers, tuning, gpu)
 
 
 def _heuristic(spec: Spec, gpu: Target) -> Tuning:
-    tunings = (Tuning(n, stages, own) for n in (4, 3, 2) for own in (2, 1) for stages in (4, 3))
+    rings = (4, 2), (3, 2), (4, 1), (3, 1), *[(2, 1)] * (not gpu.hopper)
+    tunings = [*(Tuning(n, *ring) for n in (4, 3, 2, 1) for ring in rings), Tuning(1, 1, 1)]
     return next(tuning for tuning in tunings if _valid(spec, tuning, gpu))
 
 
@@ -156,7 +157,8 @@ def _new_tokens(like: Tensor, length: int, size: int, dtype: torch.dtype | None 
 
 
 @configs.define(
-    "_retention_forward", "forward", "Forward", tuning=Tuning, valid=_valid, heuristic=_heuristic,
+    "_retention_forward", "forward", "Forward", tuning=Tuning, valid=_valid,
+    promising=configs.promising, heuristic=_heuristic,
     reference=_forward_formula, example=cases.example_of(_forward_inputs), scaled_by=("v",),
 )  # fmt: skip
 def forward(
@@ -179,6 +181,7 @@ def forward(
 
 @configs.define(
     "_retention_backward", "backward", "Backward", tuning=Tuning, valid=_valid,
+    promising=configs.promising,
     heuristic=_heuristic, reference=_backward_formula, example=cases.example_of(_backward_inputs),
     cases=[case | {"keys": keys} for case in configs.CASES for keys in (False, True)],
     scaled_by=("v",),

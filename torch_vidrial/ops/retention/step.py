@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_vidrial import jit
 from torch_vidrial.ops import live_sizes
 from torch_vidrial.ops.retention import cases, checks, configs, ends, reference, states
 from torch_vidrial.tuning.call import Call
 
-_LARGEST_GROUP = 64
+# A head of a group takes less shared memory than this.
+_BYTES_A_HEAD = 3584
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ def _fits(state: Tensor) -> bool:
 
 
 def _by_a_copy(q: Tensor, k: Tensor, v: Tensor, log_g: Tensor | None, state: Tensor) -> Any:
-    if state.dim() == 4 and _fits(state):
+    if state.dim() == 4 and _fits(state) and state.data_ptr() % 16 == 0:
         return None
     checks.check_step(q, k, v, log_g, state)
     if state.numel() == 0 or configs.gap(q, v):
@@ -69,11 +71,11 @@ def step(q: Tensor, k: Tensor, v: Tensor, log_g: Tensor | None, state: Tensor) -
         return Call(out, unsupported=reason)
     if out.numel() == 0:
         return Call(out)
-    if (group := heads // key_heads) > _LARGEST_GROUP:
-        return Call(out, unsupported=f"more than {_LARGEST_GROUP} heads share a key head")
-
-    if not _fits(state):
-        return Call(out, unsupported="_by_a_copy serves such a state")
+    group = heads // key_heads
+    if q.is_cuda and group > (most := jit.target_of(q.get_device()).shared_bytes // _BYTES_A_HEAD):
+        return Call(out, unsupported=f"more than {most} heads share a key head")
+    if not _fits(state):  # the op itself goes by a copy
+        return Call(out, unsupported="the state is not contiguous and aligned")
 
     count, parts = batch * key_heads, ends.parts_of(state)
     partial = state.new_empty((count, parts, group, value_size + 1))

@@ -15,16 +15,18 @@ from torch_vidrial.tuning.space import choices
 
 @dataclass(frozen=True)
 class Tuning:
-    warpgroups: int = choices(3, 2, 4)  # each sums two pairs
-    stages: int = choices(4, 3)
+    warpgroups: int = choices(3, 2, 4, 1)  # each sums two pairs
+    stages: int = choices(4, 3, 2)
 
 
 def _valid(spec: configs.Sizes, tuning: Tuning, gpu: Target) -> bool:
-    return spec.value_size + 72 <= configs.consumer_registers(tuning.warpgroups)
+    stage = 2 * TILE * (spec.head_size + spec.value_size + 32)
+    return configs.fits(tuning.stages * stage + 1024, spec.value_size + 72, tuning, gpu)
 
 
 def _heuristic(spec: configs.Sizes, gpu: Target) -> Tuning:
-    return Tuning(warpgroups=2 if spec.value_size > 64 else 3)
+    tunings = (Tuning(warpgroups, stages) for warpgroups in (3, 2, 1) for stages in (4, 3, 2))
+    return next(tuning for tuning in tunings if _valid(spec, tuning, gpu))
 
 
 def _formula(x: Tensor, operands: Tensor, key_heads: int, *rest: Any) -> Tensor:
@@ -42,7 +44,8 @@ def _inputs(problem: cases.Problem) -> tuple[Any, ...]:
 
 
 @configs.define(
-    "_retention_sums", "sums", "ChunkSums", tuning=Tuning, valid=_valid, heuristic=_heuristic,
+    "_retention_sums", "sums", "ChunkSums", tuning=Tuning, valid=_valid,
+    promising=configs.promising, heuristic=_heuristic,
     reference=_formula, example=cases.example_of(_inputs),
 )  # fmt: skip
 def chunk_sums(

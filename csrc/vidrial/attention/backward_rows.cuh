@@ -1,0 +1,129 @@
+// What both main loops of the backward share: the state of 64 held rows.
+// backward_layouts.cuh names the operands.
+#pragma once
+
+#include <vidrial/attention/backward_layouts.cuh>
+
+namespace vidrial::attention {
+
+template <class Config>
+struct BackwardRows {
+  using L = BackwardLayouts<Config>;
+  using T = typename L::T;
+  using P = typename L::P;
+  using Scored = typename L::Scored;
+  using Valued = typename L::Valued;
+
+  // `warpgroup` numbers the block's groups of rows.
+  VIDRIAL_FN BackwardRows(typename L::Shared& shared, int warpgroup, typename L::Inputs inputs,
+                          typename L::Results results, const typename L::Policies& policies)
+      : shared(shared),
+        warpgroup(warpgroup),
+        results(results),
+        scoring(policies, shared.mask(), warpgroup),
+        scale(policies.exponent_scale),
+        statistics(shared.statistics(), inputs.statistics),
+        held(shared.held(), warpgroup) {}
+
+  template <class W>
+  VIDRIAL_FN auto rows_in(const W& work) const {
+    return scoring.variants.sequences.rows(work);
+  }
+
+  VIDRIAL_FN Work next_work() {
+    held.wait();
+    const Work work = held.note().read();
+    return begin(work, held.note()), work;
+  }
+
+  VIDRIAL_FN void begin(const Work& work, const typename L::Policies::Assignment& whole) {
+    if (work) statistics.begin(work, rows_in(whole)), scoring.begin(whole);
+    if constexpr (Config::held_in_registers) {
+      load(held_scored, Scored::unpadded(held.tile()->scored()));
+      if constexpr (L::sums_scored) load(held_valued, Valued::unpadded(held.tile()->valued()));
+      held.pop();
+    }
+  }
+
+  VIDRIAL_FN decltype(auto) scored_operand() {
+    if constexpr (Config::held_in_registers) return (held_scored);
+    else return Scored::unpadded(held.tile()->scored());
+  }
+
+  VIDRIAL_FN decltype(auto) valued_operand() {
+    if constexpr (Config::held_in_registers) return (held_valued);
+    else return Valued::unpadded(held.tile()->valued());
+  }
+
+  // All that takes a branch. Returns what `differentiate` needs.
+  VIDRIAL_FN auto adjust_scores(const Work& work, Step step, bool shifted) {
+    const auto capped = scoring.apply(scores, work, step);
+    if (shifted) [[unlikely]] {
+      const auto shift = statistics[shifts];
+      for_each_element<P>([&](Element e) { scores[e] -= shift[e]; });
+    }
+    return capped;
+  }
+
+  // Turns the scores into weights.
+  VIDRIAL_FN void weigh() {
+    const auto offset = statistics[offsets];
+    for_each_element<P>(
+        [&](Element e) { scores[e] = fast_exp2(fmaf(scores[e], scale, -offset[e])); });
+  }
+
+  // Turns the weights' gradients into the scores'.
+  template <class Capped>
+  VIDRIAL_FN void differentiate(const Work& work, Step step, const Capped& capped) {
+    const auto delta = statistics[deltas];
+    const float rescale = scoring.dropout.rescale();
+    scoring.dropout.for_each(work, step, [&](Element e, bool stays) {
+      if constexpr (L::sums_scored) {
+        gradients[e] = scores[e] * (stays ? fmaf(gradients[e], rescale, -delta[e]) : -delta[e]);
+      }
+      scores[e] = stays ? scores[e] : 0;
+    });
+    if constexpr (Config::of_bias) {
+      const auto bias = results.bias.matrix(work.batch, work.head);
+      add_to(rows_of(bias, rows_in(work)).from(work.row, step.col()), gradients);
+      __syncwarp();
+    }
+    if constexpr (L::sums_scored) scoring.cap.chain(gradients, capped);
+  }
+
+  VIDRIAL_FN void clear_sums() { fill(scored_sum, 0.f), fill(valued_sum, 0.f); }
+
+  VIDRIAL_FN void write(const Work& work) {
+    const int corner[] = {work.batch, work.head, work.row, 0};
+    const auto rows = rows_in(work);
+    Scored::Writer::wait(), Valued::Writer::wait();
+    if constexpr (L::sums_scored) {
+      scale_rows(scored_sum, PerRow<float, P>(results.scale));
+      Scored::Writer::write(rows_of(results.scored, rows), corner, scored_sum,
+                            shared.scored_output(), warpgroup);
+    }
+    if constexpr (L::sums_valued) {
+      scale_rows(valued_sum, PerRow<float, P>(scoring.dropout.rescale()));
+      Valued::Writer::write(rows_of(results.valued, rows), corner, valued_sum,
+                            shared.valued_output(), warpgroup);
+    }
+    __syncwarp();  // or the compiler takes the main loop for divergent, and slows it
+  }
+
+  typename L::Shared& shared;
+  const int warpgroup;
+  const typename L::Results results;
+  typename L::Policies::Scoring scoring;
+  const float scale;
+  typename L::Statistics statistics;
+  RingReader<typename L::HeldRing, Config::warpgroups> held;
+
+  MmaFragment<T, Scored::size> held_scored;
+  MmaFragment<T, Valued::size> held_valued;
+  typename L::Scores scores, gradients;
+  typename L::Operand weights, score_gradients;
+  Accumulator<Scored::size> scored_sum;
+  Accumulator<Valued::size> valued_sum;
+};
+
+}  // namespace vidrial::attention

@@ -1,0 +1,98 @@
+// What both main loops of the forward share: the state of 64 queries.
+#pragma once
+
+#include <vidrial/attention/forward_layouts.cuh>
+#include <vidrial/attention/statistics.cuh>
+
+namespace vidrial::attention {
+
+template <class Config>
+struct ForwardRows {
+  using L = ForwardLayouts<Config>;
+  using T = typename L::T;
+  using P = typename L::P;
+  using Assignment = typename L::Policies::Assignment;
+  using Softmax = OnlineSoftmax<P>;
+
+  // `warpgroup` numbers the block's groups of rows.
+  VIDRIAL_FN ForwardRows(typename L::Shared& shared, int warpgroup, typename L::Results results,
+                         const typename L::Policies& policies, typename L::Sink sinks,
+                         const typename L::Source& source)
+      : shared(shared),
+        warpgroup(warpgroup),
+        results(results),
+        scoring(policies, shared.mask(), warpgroup),
+        sinks(sinks),
+        source(source),
+        queries(shared.queries(), warpgroup),
+        softmax(policies.exponent_scale) {}
+
+  VIDRIAL_FN auto query_tile() const {
+    return queries.tile().template first_cols<Config::head_size>();
+  }
+
+  VIDRIAL_FN decltype(auto) query_operand() {
+    if constexpr (Config::queries_in_registers) return (held_queries);
+    else return query_tile();
+  }
+
+  VIDRIAL_FN Assignment next_work() {
+    queries.wait();
+    const Assignment work = queries.note().read();
+    return begin(work), work;
+  }
+
+  VIDRIAL_FN void begin(const Assignment& work) {
+    scoring.begin(work);
+    if constexpr (Config::queries_in_registers) {
+      load(held_queries, query_tile());
+      queries.pop();
+    }
+  }
+
+  VIDRIAL_FN void keep_weights(const Work& work, Step step) {
+    scoring.dropout.for_each(work, step,
+                             [&](Element e, bool stays) { scores[e] = stays ? scores[e] : 0; });
+    weights = convert<T>(scores);
+  }
+
+  VIDRIAL_FN void write(const Assignment& work, const Softmax& finished) {
+    const int batch = work.batch, head = work.head;
+    const auto rows = scoring.variants.sequences.rows(work);
+    const auto own = [&](auto column) { return rows_of(column, rows).from(work.row); };
+    const auto band = scoring.variants.band(work);
+    auto sums = finished.sums();
+    if (source.template lacks_any<2>(batch, {band.begin(0), band.cols})) {
+      sums.total = PerRow<float, P>(not_a_number);
+    }
+    auto totals = finished.totals(sums);
+    sinks.template join<P>(totals, finished.exponent_scale(), [&](int) { return head; });
+    if (results.lse) store_rows<P>(own(results.lse.column(batch, head)), totals.log_sum_exp);
+    if (const auto& statistics = results.statistics) {
+      store_rows<P>(own(statistics.column(batch, head, int(shifts))), totals.shift);
+      store_rows<P>(own(statistics.column(batch, head, int(offsets))), totals.offset);
+    }
+    for_each_row<P>([&](Element e) { totals.reciprocal[e] *= scoring.dropout.rescale(); });
+    scale_rows(output, totals.reciprocal);
+    L::Writer::wait();
+    L::Writer::write(rows_of(results.out, rows), {batch, head, work.row, 0}, output,
+                     shared.outputs(), warpgroup);
+    __syncwarp();  // or the compiler takes the main loop for divergent, and slows it
+  }
+
+  typename L::Shared& shared;
+  const int warpgroup;
+  const typename L::Results results;
+  typename L::Policies::Scoring scoring;
+  const typename L::Sink sinks;
+  const typename L::Source& source;
+  RingReader<typename L::QueryRing, Config::warpgroups> queries;
+
+  typename L::QueryFragment held_queries;
+  typename L::Scores scores;
+  typename L::Weights weights;
+  typename L::Output output;
+  Softmax softmax;
+};
+
+}  // namespace vidrial::attention

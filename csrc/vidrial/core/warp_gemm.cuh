@@ -1,0 +1,60 @@
+// Matrix products by mma.sync. Each warp of a warpgroup takes its 16 rows, and all of b.
+#pragma once
+
+#include <vidrial/arch/matrix_copy.cuh>
+#include <vidrial/arch/mma.cuh>
+#include <vidrial/core/fragment.cuh>
+#include <vidrial/core/shared_tile.cuh>
+
+namespace vidrial::detail {
+
+// Loads the 16 x 16 blocks of a view whose columns are K, in the register order of mma's a or b.
+template <class View, bool IsA>
+class BlockLoader {
+ public:
+  VIDRIAL_FN explicit BlockLoader(View view) {
+    const int lane = lane_index(), line = lane % 8, second = lane & 8, third = lane >> 1 & 8;
+    const int row = IsA ? threadIdx.x % warpgroup_threads / warp_threads * 16 + second : third;
+    const int col = IsA ? third : second;
+    first = View::row_major ? view.address_from_eighth_line(row + line, col)
+                            : view.address_from_eighth_line(row, col + line);
+  }
+
+  VIDRIAL_FN void load(uint32_t* words, int row, int col) const {
+    // The swizzle is an exclusive or within a line, so blocks differ by constants.
+    const int bytes = View::bytes_to(row, col), within = bytes % View::swizzle_bytes;
+    const uint32_t at = (first ^ within) + (bytes - within);
+    if (row + 16 > View::rows) arch::load_two_matrices<!View::row_major>(words, at);
+    else if constexpr (View::row_major) arch::load_matrices(words, at);
+    else arch::load_matrices_transposed(words, at);
+  }
+
+ private:
+  uint32_t first;
+};
+
+template <class T, class P>
+VIDRIAL_FN void load_a(uint32_t* words, const Fragment<T, P>& a, int k) {
+  unroll<4>([&](int i) { words[i] = a.words()[k / 4 + i]; });
+}
+
+template <class T, int Rows, int Cols, class Offsets, int Swizzle>
+VIDRIAL_FN void load_a(uint32_t* words, SharedView<T, Rows, Cols, Offsets, Swizzle> a, int k) {
+  BlockLoader<decltype(a), true>(a).load(words, 0, k);
+}
+
+// c(i) += a(i) b^T for each i under Count. Loading b is what limits a product, and they share it.
+template <int Count, class C, class A, class T, int N, int K, class Offsets, int Swizzle>
+VIDRIAL_FN void multiply_by_warps(C&& c, A&& a, SharedView<T, N, K, Offsets, Swizzle> b) {
+  const BlockLoader<decltype(b), false> blocks(b);
+  unroll<K / 16>([&](int step) {
+    uint32_t left[Count][4], right[4];
+    unroll<Count>([&](int i) { load_a(left[i], a(i), 16 * step); });
+    unroll<N / 8>([&](int n) {
+      if (n % 2 == 0) blocks.load(right, 8 * n, 16 * step);
+      unroll<Count>([&](int i) { arch::mma<T>(c(i).values + 4 * n, left[i], right + n % 2 * 2); });
+    });
+  });
+}
+
+}  // namespace vidrial::detail
