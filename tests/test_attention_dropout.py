@@ -95,8 +95,6 @@ def test_each_call_has_a_new_mask_that_the_backward_finds_again(device, way):
 def test_two_equal_calls_in_one_compiled_graph_differ(device):
     mode = "reduce-overhead" if device == "cuda" else None
     twice = compiled(lambda v: torch.stack([show(v), show(v)]), mode=mode)
-    # A capture sets the generator's offset to 0, and the first replay may still see that.
-    torch.rand(1, device=device)
     masks = []
     for _ in range(4):
         out, d_v, upstream = train(twice, identity(device))
