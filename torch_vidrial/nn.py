@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torch_vidrial.ops import live_sizes
 from torch_vidrial.ops.retention import states
 from torch_vidrial.ops.retention.api import (
     power_retention,
@@ -152,7 +153,7 @@ class PowerRetention(nn.Module):
         return q, k, v, self._log_gates(x, document_starts)
 
     def _log_gates(self, x: Tensor, document_starts: Tensor | None) -> Tensor | None:
-        wide, log_g = torch.promote_types(x.dtype, torch.float32), None
+        wide, log_g = states.dtype_for(x.dtype), None
         if self.gate_proj is not None and self.gate_bias is not None:
             log_g = F.logsigmoid(self.gate_proj(x).to(wide) + self.gate_bias.to(wide))
         if document_starts is None:
@@ -178,5 +179,4 @@ def _check_document_starts(starts: Tensor, x: Tensor) -> None:
         raise TypeError(f"document_starts must be a bool tensor, not {found}")
     if starts.shape != x.shape[:2]:
         raise ValueError(f"document_starts must be {tuple(x.shape[:2])}, not {tuple(starts.shape)}")
-    if starts.device != x.device:
-        raise ValueError(f"document_starts is on {starts.device}, but x is on {x.device}")
+    live_sizes.check_device("document_starts", starts, "x", x)

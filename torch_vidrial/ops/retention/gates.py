@@ -77,8 +77,8 @@ class Flows(NamedTuple):
     near: Tensor
     far: Tensor | None
 
-    def running(self, heads: int) -> Tensor:
-        """The sums before each position, by key head: of the near flows and of the far ones."""
+    def by_key_head(self, heads: int) -> Tensor:
+        """The near flows and the far ones, each after a zero for the running sum to start from."""
         (batch, own_heads, length), span = self.near.shape, self.side.span
         both = self.near.new_zeros((2, batch, own_heads, length + 1), dtype=torch.float64)
         both[0, ..., 1:] = self.near
@@ -96,7 +96,7 @@ def gradient(
     so each chunk sums what its queries take, what its keys give, and what passes through it.
     """
     (_, length, heads), side = log_g.shape, keys.side
-    taken, given = queries.running(heads), keys.running(heads)
+    taken, given = queries.by_key_head(heads), keys.by_key_head(heads)
     sums = _running_sum(torch.stack([(given - taken).sum(0), taken[1], given[1]]))
     found = sums[0, ..., :-1]
     if queries.far is not None or keys.far is not None:
