@@ -36,7 +36,7 @@ setup(
         Pybind11Extension(
             "torch_vidrial._launcher",
             ["csrc/launcher/module.cpp"],
-            depends=["csrc/launcher/arguments.h", "csrc/launcher/driver.h", "csrc/vidrial/abi.h"],
+            depends=[*map(str, Path("csrc/launcher").glob("*.h")), "csrc/vidrial/abi.h"],
             include_dirs=["csrc", cuda_include_dir()],
             libraries=["dl"],
             cxx_std=20,

@@ -1,4 +1,5 @@
 import enum
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,3 +46,35 @@ class Kernel:
     def launch(
         self, device: int, stream: int, grid: tuple[int, ...], arguments: tuple[Any, ...]
     ) -> list[int]: ...
+
+class Launch:
+    def __init__(
+        self,
+        kernel: Kernel,
+        device: int,
+        grid: tuple[int, ...],
+        arguments: tuple[Any, ...],
+        sources: list[int],
+    ) -> None: ...
+
+class Replay:
+    def __init__(
+        self,
+        allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]],
+        blanks: list[tuple[int, int]],
+        launches: list[Launch],
+        results: int,
+        collect: Callable[[list[torch.Tensor]], Any],
+    ) -> None: ...
+
+class Replays:
+    def __init__(
+        self,
+        tensor_types: tuple[type, ...],
+        current_device: Callable[[], int],
+        stream_of: Callable[[int], int],
+        allocate: Callable[..., torch.Tensor],
+    ) -> None: ...
+    def run(self, inputs: tuple[Any, ...]) -> Any: ...
+    def add(self, inputs: tuple[Any, ...], replay: Replay | None) -> None: ...
+    def clear(self) -> None: ...

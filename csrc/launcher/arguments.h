@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <string>
@@ -30,12 +31,18 @@ struct Parameter {
   bool has_map() const { return kind == Kind::tma || kind == Kind::ragged_tma; }
   bool is_tiled() const { return kind == Kind::tiled || has_map(); }
   bool is_tensor() const { return kind == Kind::global || kind == Kind::integers || is_tiled(); }
+  int tensor_offset() const { return offset + (is_tiled() ? offsetof(abi::TmaTensor, tensor) : 0); }
 };
 
 struct TensorNames {
   static py::handle intern(const char* name) { return PyUnicode_InternFromString(name); }
   py::handle data_ptr = intern("data_ptr"), dtype = intern("dtype"), shape = intern("shape"),
              stride = intern("stride"), get_device = intern("get_device");
+
+  static const TensorNames& get() {
+    static const TensorNames names;
+    return names;
+  }
 };
 
 inline py::object call_method(py::handle object, py::handle name) {
@@ -44,10 +51,14 @@ inline py::object call_method(py::handle object, py::handle name) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+inline uintptr_t address_of(py::handle tensor) {
+  return call_method(tensor, TensorNames::get().data_ptr).cast<uintptr_t>();
+}
+
 inline std::string text_of(py::handle object) { return py::str(object); }
 
 inline abi::Tensor read_tensor(const Parameter& parameter, py::handle tensor, int device) {
-  static const TensorNames names;
+  const TensorNames& names = TensorNames::get();
   abi::Tensor raw{};
   if (tensor.is_none() && !parameter.is_tiled()) return raw;
 
@@ -68,7 +79,7 @@ inline abi::Tensor read_tensor(const Parameter& parameter, py::handle tensor, in
     throw py::value_error(parameter.label + " must have " + std::to_string(parameter.rank) +
                           " dimensions, but its shape is " + text_of(shape));
   }
-  raw.data = reinterpret_cast<void*>(call_method(tensor, names.data_ptr).cast<uintptr_t>());
+  raw.data = reinterpret_cast<void*>(address_of(tensor));
   for (int dim = 0; dim < parameter.rank; ++dim) {
     const long long size = shape[dim].cast<long long>();
     if (size > INT_MAX) throw py::value_error(parameter.label + " has a size of 2^31 or more");

@@ -24,6 +24,7 @@ namespace vidrial::launcher {
   X(cuLibraryGetKernel)             \
   X(cuLibraryLoadData)              \
   X(cuTensorMapEncodeTiled)         \
+  X(cuTensorMapReplaceAddress)      \
   X(cuThreadExchangeStreamCaptureMode)
 
 struct LaunchError : std::runtime_error {

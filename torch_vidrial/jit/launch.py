@@ -61,8 +61,8 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
 class Launcher:
     def __init__(self, binary: Binary) -> None:
         facts = binary.facts
-        self._writable = [parameter.get("writable") for parameter in facts["parameters"]]
-        self._kernel = _launcher.Kernel(
+        self.writable = [parameter.get("writable") for parameter in facts["parameters"]]
+        self.kernel = _launcher.Kernel(
             binary.name,
             binary.cubin,
             facts["threads"],
@@ -75,15 +75,19 @@ class Launcher:
             ],
         )
 
-    def __call__(self, device: int, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
-        """`grid` has three sizes. A tensor whose layout the kernel cannot use goes by a copy."""
+    def __call__(self, device: int, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> bool:
+        """`grid` has three sizes. A tensor whose layout the kernel cannot use goes by a copy.
+
+        Returns whether none did.
+        """
         stream = torch._C._cuda_getCurrentRawStream(device)
-        misfits = self._kernel.launch(device, stream, grid, arguments)
+        misfits = self.kernel.launch(device, stream, grid, arguments)
         if not misfits:
-            return
+            return True
         copied = tuple(_aligned_copy(a) if i in misfits else a for i, a in enumerate(arguments))
-        if self._kernel.launch(device, stream, grid, copied):
+        if self.kernel.launch(device, stream, grid, copied):
             raise ValueError("a Global's Vector must span a power of two of bytes, at most 16")
         for position in misfits:
-            if self._writable[position]:
+            if self.writable[position]:
                 arguments[position].copy_(copied[position])
+        return False

@@ -34,6 +34,7 @@ class Definition:
     setup_context: Callable[..., None] | None = None
     fallback: Callable[..., Any] | None = None
     instead: Callable[..., Any] | None = None
+    repeatable: Callable[[Any], bool] | None = None
     scaled_by: Sequence[str] | None = None
     checked_results: int | None = None
     example: Callable[..., tuple[Any, ...]] | None = None
@@ -51,6 +52,8 @@ class Definition:
             raise FileNotFoundError(f"the header of {self.name}, {self.header}, does not exist")
         if not (dataclasses.is_dataclass(self.tuning) and issubclass(self.tuning, Hashable)):
             raise TypeError(f"the tuning of {self.name} must be a frozen dataclass")
+        if self.repeatable and self.mutates:
+            raise ValueError(f"{self.name} mutates its inputs, and so cannot be repeatable")
         for each in dataclasses.fields(self.tuning):
             if each.default is dataclasses.MISSING:
                 raise TypeError(f"the Tuning field {each.name} needs values: use tv.choices(...)")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_vidrial import fallback, jit
-from torch_vidrial.tuning import autotune, registration, selection, shortcut
+from torch_vidrial.tuning import autotune, registration, replay, selection, shortcut
 from torch_vidrial.tuning.call import Call, tensors_in
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.runner import Runner
@@ -24,12 +24,15 @@ class Kernel:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         self._differentiate: Callable[..., Any] = self.differentiate_in_pytorch
+        self._run: Callable[..., Any] = self._plan_and_run
+        if definition.repeatable:
+            self._run = replay.replayed(self._run)
         self.op = registration.register(definition, self._run, self._run_with_gradients)
         # Defining a name again, as a notebook does, destroys the op that earlier objects hold.
         for earlier in _defined.setdefault(definition.name, []):
-            earlier.op, earlier._exact_types = self.op, []
+            earlier.op, earlier._shortcut = self.op, shortcut.Shortcut([])
         _defined[definition.name].append(self)
-        self._exact_types: list[set[type]] = shortcut.exact_types(self.op)
+        self._shortcut: shortcut.Shortcut = shortcut.Shortcut(self.op._schema.arguments)
         self.__doc__ = definition.plan.__doc__
         self._chosen: dict[Any, Runner] = {}
         self._runner = functools.cache(self._compile)
@@ -37,7 +40,7 @@ class Kernel:
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         eager = not torch.compiler.is_compiling()
-        if eager and not named and shortcut.applies(inputs, self._exact_types):
+        if eager and not named and self._shortcut.applies(inputs):
             if not shortcut.needs_gradients(inputs):
                 return self._run(*inputs)
             if not self.definition.backward:
@@ -82,7 +85,7 @@ class Kernel:
         run = self.differentiate_in_pytorch if shortcut.in_forward_mode() else self._differentiate
         return run(*self.definition.with_defaults(inputs))
 
-    def _run(self, *inputs: Any) -> Any:
+    def _plan_and_run(self, *inputs: Any) -> Any:
         first = inputs[0] if isinstance(inputs[0], torch.Tensor) else tensors_in(inputs)[0]
         other = self.definition.instead
         if other and first.is_cuda and (result := other(*inputs)) is not None:
@@ -105,13 +108,17 @@ class Kernel:
     def _launch(self, call: Call[Any], inputs: tuple[Any, ...], device: int) -> None:
         if autotune.sessions and autotune.sessions[-1].meet(self.definition, inputs, call, device):
             self._chosen.clear()
+            replay.forget_all()
         key = (device, call.spec, *[(size - 1).bit_length() for size in call.sizes.values()])
         runner = self._chosen.get(key)
         if runner is None:
             gpu = jit.target_of(device)
             tuning = selection.choose(self.definition, call, gpu).tuning
             runner = self._chosen[key] = self._runner(call.spec, tuning, gpu)
-        runner(call, device)
+        recording, repeatable = replay.this_thread.recording, self.definition.repeatable
+        if recording and not (repeatable and repeatable(call.spec)):
+            recording.spoil()
+        runner(call, device, recording)
 
     def _fill(self, call: Call[Any], values: Any) -> None:
         # Copied into the planned result, whose strides the fake implementation has promised.

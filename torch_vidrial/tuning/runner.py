@@ -4,6 +4,7 @@ from typing import Any
 
 from torch_vidrial import jit
 from torch_vidrial.tuning.call import Call
+from torch_vidrial.tuning.recording import Recording
 
 
 class Runner:
@@ -11,9 +12,12 @@ class Runner:
         self._launcher = jit.Launcher(binary)
         self._tuning, self._gpu = tuning, gpu
 
-    def __call__(self, call: Call[Any], device: int) -> Any:
+    def __call__(self, call: Call[Any], device: int, recording: Recording | None = None) -> Any:
         grid = call.grid(self._tuning, self._gpu)
         grid = (grid, 1, 1) if isinstance(grid, int) else (*grid, *(1,) * (3 - len(grid)))
-        if all(grid):
-            self._launcher(device, grid, call.arguments)
+        direct = all(grid) and self._launcher(device, grid, call.arguments)
+        if recording and direct:
+            recording.note(call, self._launcher, device, grid)
+        elif recording:
+            recording.spoil()
         return call.result

@@ -4,6 +4,7 @@ Going from Python to the dispatcher and back takes as long as all the rest of a 
 the dispatcher would hand unchanged to the kernel, with nobody watching, goes there directly.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,35 +37,39 @@ def needs_gradients(inputs: Sequence[Any]) -> bool:
     )
 
 
-def exact_types(op: torch._ops.OpOverload) -> list[set[type]]:
-    """For each parameter, the types that the dispatcher neither converts nor refuses."""
-
-    def of(kind: Any) -> set[type]:
-        if isinstance(kind, torch.OptionalType):
-            return of(kind.getElementType()) | {type(None)}
-        return _TYPES.get(str(kind), set())
-
-    return [of(parameter.type) for parameter in op._schema.arguments]
+def _exact_types(kind: Any) -> set[type]:
+    """Those that the dispatcher neither converts nor refuses."""
+    if isinstance(kind, torch.OptionalType):
+        return _exact_types(kind.getElementType()) | {type(None)}
+    return _TYPES.get(str(kind), set())
 
 
-def applies(inputs: Sequence[Any], types: Sequence[set[type]]) -> bool:
-    """Whether nothing but autograd, which is the caller's to see to, could want this call."""
-    if (
-        len(inputs) > len(types)
-        or in_forward_mode()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch.autograd._profiler_enabled()
-        or torch._C._dispatch_tls_local_include_set().raw_repr() not in _USUAL_KEYS
-    ):
-        return False
-    for x, allowed in zip(inputs, types, strict=False):
-        if type(x) not in allowed:
+class Shortcut:
+    def __init__(self, parameters: Sequence[torch.Argument]) -> None:
+        self._types = [_exact_types(parameter.type) for parameter in parameters]
+        self._tensor_positions = functools.cache(self._find_tensors)
+
+    def applies(self, inputs: Sequence[Any]) -> bool:
+        """Whether nothing but autograd, which is the caller's to see to, could want this call."""
+        positions = self._tensor_positions(*map(type, inputs))
+        if (
+            positions is None
+            or in_forward_mode()
+            or torch._C._is_torch_function_mode_enabled()
+            or torch.autograd._profiler_enabled()
+            or torch._C._dispatch_tls_local_include_set().raw_repr() not in _USUAL_KEYS
+        ):
             return False
-        if Tensor in allowed and x is not None and _needs_dispatch(x):
-            return False
-    return True
+        for position in positions:
+            x = inputs[position]
+            # The memory of a lazy tensor does not hold its values.
+            if x.is_neg() or x._is_zerotensor() or not x.is_cuda:
+                return False
+        return True
 
-
-def _needs_dispatch(x: Any) -> bool:
-    lazy = x.is_neg() or x._is_zerotensor()  # its memory does not hold its values
-    return bool(lazy or not x.is_cuda)
+    def _find_tensors(self, *types: type) -> list[int] | None:
+        """Or None, unless all the types are exact."""
+        exact = all(kind in allowed for kind, allowed in zip(types, self._types, strict=False))
+        if len(types) > len(self._types) or not exact:
+            return None
+        return [position for position, kind in enumerate(types) if issubclass(kind, Tensor)]

@@ -50,7 +50,7 @@ class PagedAttention(derivatives.Function):
         raise NotImplementedError("attention with a page_table is forward only")
 
 
-_BACKWARD_TYPES = shortcut.exact_types(gradients.op)
+_BACKWARD_SHORTCUT = shortcut.Shortcut(gradients.op._schema.arguments)
 
 
 def _first_derivatives(inputs: tuple[Any, ...]) -> list[Tensor]:
@@ -58,9 +58,10 @@ def _first_derivatives(inputs: tuple[Any, ...]) -> list[Tensor]:
         pytorch.announce(inputs[0], "it has no forward-mode derivative")
         return _gradients_in_pytorch(*inputs)
     plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-    if plain and shortcut.applies(inputs, _BACKWARD_TYPES):
-        return gradients.run(*inputs)
-    found: list[Tensor] = gradients.op(*inputs)
+    if plain and _BACKWARD_SHORTCUT.applies(inputs):
+        found: list[Tensor] = gradients.run(*inputs)
+    else:
+        found = gradients.op(*inputs)
     return found
 
 

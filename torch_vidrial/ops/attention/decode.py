@@ -71,6 +71,7 @@ def _formula(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, *options: Any) -
     heuristic=decode_configs.heuristic,
     revision=decode_configs.REVISION,
     reference=_formula,
+    repeatable=lambda spec: True,
     scaled_by=("q", "k", "v"),
     example=cases.decode_example,
     cases=cases.DECODE_CASES,

@@ -38,6 +38,7 @@ def _example(device: str, keys: int = 32768) -> tuple[Tensor]:
     struct="vidrial::attention::PackKeyMask",
     tuning=NoTuning,
     reference=_formula,
+    repeatable=lambda spec: True,
     example=_example,
     cases=[{"keys": 32768}, {"keys": 1001}],
 )

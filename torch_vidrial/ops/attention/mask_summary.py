@@ -54,6 +54,7 @@ def _example(
     struct="vidrial::attention::MaskSummary",
     tuning=NoTuning,
     reference=reference,
+    repeatable=lambda spec: True,
     example=_example,
     cases=[
         {"dtype": dtype, "keys": keys, "by_keys": by_keys}

@@ -47,6 +47,7 @@ def _cublas(a: Tensor, b: Tensor, *sizes: Tensor | None) -> Tensor:
     table=Path(__file__).with_name("table.json"),
     table_spec=configs.table_spec,
     reference=reference.matmul,
+    repeatable=lambda spec: True,
     backward=_gradients,
     setup_context=_keep_inputs,
     example=cases.example,
