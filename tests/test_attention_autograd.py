@@ -66,7 +66,11 @@ def test_opcheck_on_every_op(device, extras):
     statistics = deltas.with_deltas(out, d_out, lse, saved)
     calls[gradients.op] = (q, k, v, out, lse, saved, d_out, lse, wanted, *options)
     calls[deltas.with_deltas.op] = (out, d_out, lse, saved)
-    calls[backward.gradient_pass.op] = (q, k, v, d_out, statistics, "kv", 4, *options)
+    calls[backward.gradient_pass.op] = (
+        (q, k, v, d_out, saved, out, lse, "q", q.shape[1], *options)
+        if extras
+        else (q, k, v, d_out, statistics, out, None, "kv", 4, *options)
+    )
     if extras:
         calls[mask_summary.summarize.op] = (mask > 0,)
     for op, arguments in calls.items():

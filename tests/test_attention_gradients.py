@@ -198,7 +198,7 @@ def test_short_jobs_do_not_race_with_the_producer(size):
 
 
 @gpu
-def test_training_takes_four_launches_and_linear_memory():
+def test_training_takes_three_launches_and_linear_memory():
     def step(length):
         x = torch.randn(1, length, 3, 2, 128, device="cuda", dtype=torch.bfloat16)
         inputs = [part.requires_grad_() for part in x.permute(2, 0, 3, 1, 4)]
@@ -212,4 +212,4 @@ def test_training_takes_four_launches_and_linear_memory():
     (train, short), (_, long) = step(4096), step(131072)
     assert 4 < short < 4.1 and 4 < long < 4.1  # the output and three gradients
     passes = ["vidrial_attention_gradients"] * 2
-    assert kernels_launched(train) == ["vidrial_attention", "vidrial_attention_deltas", *passes]
+    assert kernels_launched(train) == ["vidrial_attention", *passes]

@@ -83,6 +83,15 @@ def test_schedules_deal_each_job_once_and_evenly(problems, tiles, blocks, balanc
     assert dealt["longest"] <= max(dearest, 1.05 * problems * tiles * mean_cost / blocks + 1)
 
 
+@pytest.mark.parametrize(
+    ("problems", "tiles", "blocks"), [(1, 1, 1), (3, 7, 21), (90, 3, 12), (20, 16, 12)]
+)
+def test_tickets_give_each_job_once_and_leave_small_gaps(problems, tiles, blocks):
+    drawn = compiled("Drawing", problems=problems, tiles=tiles, blocks=blocks).facts["derived"]
+    assert (drawn["once"], drawn["late"]) == (problems * tiles, 0)
+    assert drawn["longest"] <= max(tiles, 1.03 * problems * tiles * (tiles + 1) / 2 / blocks + 1)
+
+
 @gpu
 @pytest.mark.parametrize("transposed_b", [False, True])
 @pytest.mark.parametrize("transposed_a", [False, True])

@@ -63,6 +63,31 @@ struct Dealing {
   }
 };
 
+// The block that comes free first takes the next ticket.
+template <class Config>
+struct Drawing {
+  static constexpr int threads = 32, jobs = Config::problems * Config::tiles;
+
+  static VIDRIAL_FN void run(int) {}
+
+  static constexpr void describe(Facts& facts) {
+    int drawn[jobs] = {}, busy[Config::blocks] = {}, once = 0, longest = 0, ticket = 0;
+    while (const Job job =
+               dearest_first(ticket++, Config::problems, Config::tiles, Config::blocks)) {
+      ++drawn[job.problem * Config::tiles + job.tile];
+      int* first = busy;
+      for (int& until : busy) first = until < *first ? &until : first;
+      *first += job.tile + 1;
+      longest = *first > longest ? *first : longest;
+    }
+    for (const int times : drawn) once += times == 1;
+    int late = 0;
+    for (int block = 0; block < Config::blocks; ++block)
+      late += bool(dearest_first(jobs + block, Config::problems, Config::tiles, Config::blocks));
+    facts.number("once", once), facts.number("longest", longest), facts.number("late", late);
+  }
+};
+
 template <class Config>
 struct Printing {
   static constexpr int threads = 32;

@@ -10,12 +10,37 @@ namespace vidrial::arch {
 // The launcher pads every map to the largest rank, so one form of each instruction serves all.
 using TmaCoordinates = int[abi::max_rank];
 
-VIDRIAL_FN void tma_load(uint32_t to, const void* map, const TmaCoordinates& at, Barrier& done) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
-      "l"(map), "r"(done.address()), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
-      : "memory");
+enum class Reuse { likely, never };
+
+// The cache policy for memory that is read once.
+VIDRIAL_FN uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+VIDRIAL_FN void tma_load(uint32_t to, const void* map, const TmaCoordinates& at, Barrier& done,
+                         Reuse reuse) {
+#define VIDRIAL_TMA_LOAD(hint, policy)                                                            \
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" hint \
+               " [%0], [%1, {%3, %4, %5, %6, %7}], [%2]" policy ";" ::"r"(to),                    \
+               "l"(map), "r"(done.address()), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),     \
+               "r"(at[4]), "l"(evict_first())                                                     \
+               : "memory")
+  if (reuse == Reuse::likely) VIDRIAL_TMA_LOAD("", "");
+  else VIDRIAL_TMA_LOAD(".L2::cache_hint", ", %8");
+#undef VIDRIAL_TMA_LOAD
+}
+
+// Both bring memory into the L2 cache.
+VIDRIAL_FN void tma_prefetch(const void* map, const TmaCoordinates& at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map),
+               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+               : "memory");
+}
+
+VIDRIAL_FN void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address) : "memory");
 }
 
 VIDRIAL_FN void tma_store(const void* map, const TmaCoordinates& at, uint32_t from) {

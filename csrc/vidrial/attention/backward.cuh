@@ -23,11 +23,18 @@ class BackwardConsumer : BackwardRows<Config> {
         valued(rows.shared.valued()),
         turns(rows.warpgroup) {}
 
-  // As in the forward, a step works out the weights of one tile and sums over the tile before, and
-  // the steps run on from one piece of work into the next.
   VIDRIAL_FN void run() {
-    Work work = next_work();
-    if (Config::ragged && !work) return;
+    while (const Work work = next_work()) {
+      run_from(work);
+      if (Config::runs_on) break;
+    }
+    Scored::Writer::wait(), Valued::Writer::wait();
+  }
+
+ private:
+  // As in the forward, a step works out the weights of one tile and sums over the tile before. The
+  // steps run on into the next piece of work, or else that loads while this one is written.
+  VIDRIAL_FN void run_from(Work work) {
     start_scores();
     start_weight_gradients();
     differentiate(work);
@@ -35,6 +42,7 @@ class BackwardConsumer : BackwardRows<Config> {
 
     while (true) {
       const bool finished = step.last();
+      if (finished && !Config::runs_on) break;
       const Work next = finished ? next_work() : work;
       if (!next) break;
 
@@ -49,10 +57,8 @@ class BackwardConsumer : BackwardRows<Config> {
     start_sums();
     finish_sums<0>();
     write(work);
-    Scored::Writer::wait(), Valued::Writer::wait();
   }
 
- private:
   // In this order the tensor cores always have a product waiting, and the operands of the sums are
   // dead before the weights' gradients take their registers.
   VIDRIAL_FN void advance(const Work& work) {
@@ -127,6 +133,7 @@ struct Backward : BackwardLayouts<Config> {
   using Scored = typename L::Scored;
   using Valued = typename L::Valued;
   static constexpr int threads = L::Team::threads;
+  static constexpr bool starts_early = true;
 
   // The gradients have `heads` heads. Each sums over the query heads that it spans, which must
   // share a key head.
@@ -150,6 +157,7 @@ struct Backward : BackwardLayouts<Config> {
       shared.jobs().init(1 + L::statistics_apart);
     }
     __syncthreads();
+    arch::wait_for_earlier_kernels();
 
     const typename L::Inputs inputs{held_scored, held_valued, scored, valued, statistics};
     const typename L::Results results{d_scored, d_valued, d_bias, gradient_scale};
@@ -161,10 +169,7 @@ struct Backward : BackwardLayouts<Config> {
     } else {
       L::Team::split([&] { produce(shared, inputs, heads, policies); },
                      [&](int warpgroup) { BackwardConsumer<Config>(rows(warpgroup)).run(); },
-                     [&](int spare) {
-                       if constexpr (Config::ragged)
-                         assist(spare, shared, inputs, results, heads, policies);
-                     });
+                     [&](int spare) { assist(spare, shared, inputs, results, heads, policies); });
     }
   }
 
@@ -198,6 +203,24 @@ struct Backward : BackwardLayouts<Config> {
     }
   }
 
+  // A queries' pass waits for its first loads, to find the deltas. Larger tiles than these would
+  // push the keys out of the L2 cache.
+  static VIDRIAL_FN void prefetch_held(const Assignment& job, const typename L::Inputs& in,
+                                       const typename L::Statistics::Loader& statistics,
+                                       const typename L::Policies& policies) {
+    if constexpr (!L::rows_are_keys && Scored::size + Valued::size <= 256) {
+      const auto rows = policies.sequences.rows(job);
+#pragma unroll 1
+      for (Work own = job; own.row < job.row + L::row_tile; own.row += mma_rows) {
+        if (arch::elect_one()) {
+          rows_of(in.held_scored, rows).prefetch({own.batch, own.head, own.row, 0});
+          rows_of(in.held_valued, rows).prefetch({own.batch, own.head, own.row, 0});
+        }
+        statistics.prefetch(own, rows);
+      }
+    }
+  }
+
   static VIDRIAL_FN void produce(typename L::Shared& shared, const typename L::Inputs& in,
                                  unsigned heads, const typename L::Policies& policies) {
     RingWriter held(shared.held());
@@ -213,14 +236,15 @@ struct Backward : BackwardLayouts<Config> {
       const int corner[] = {work.batch, L::rows_are_keys ? key_head : work.head, work.row, 0};
       const auto rows = policies.sequences.rows(work);
       held.push(sizeof(typename L::HeldTiles), work, [&](auto& tiles, arch::Barrier& done) {
-        rows_of(in.held_scored, rows).load(tiles.scored(), corner, done);
+        rows_of(in.held_scored, rows).load(tiles.scored(), corner, done, Reuse::never);
         if constexpr (L::sums_scored)
-          rows_of(in.held_valued, rows).load(tiles.valued(), corner, done);
+          rows_of(in.held_valued, rows).load(tiles.valued(), corner, done, Reuse::never);
       });
     };
 
     for_each_step(shared, in, heads, policies, [&](const Assignment& job, Step step, bool first) {
       if (first) key_head = job.head / heads_per_key_head;
+      if (first) prefetch_held(job, in, statistics, policies);
       const int corner[] = {job.batch, L::rows_are_keys ? step.head : key_head, step.col(), 0};
       const auto cols = policies.sequences.cols(job);
       scored.push(rows_of(in.scored, cols), corner, step);
@@ -234,20 +258,28 @@ struct Backward : BackwardLayouts<Config> {
     unroll<Config::warpgroups>([&](int) { held.push_note({}); });
   }
 
-  // The spare warps zero the rows that are in no sequence, find the jobs, and copy the statistics.
+  // The rows that are in no sequence.
+  static VIDRIAL_FN void clear_dead_rows(Worker worker, const typename L::Inputs& in,
+                                         typename L::Results results, unsigned heads,
+                                         const typename L::Policies& policies) {
+    policies.sequences.for_each_dead(worker, heads, [&](int batch, int head, Range rows) {
+      const auto zero = [&](const auto& all) { fill(rows_of(all.matrix(batch, head), rows), 0.f); };
+      if constexpr (L::sums_scored) zero(Scored::Writer::global(results.scored));
+      if constexpr (L::sums_valued) zero(Valued::Writer::global(results.valued));
+      if constexpr (!L::rows_are_keys) {
+        fill(rows_of(in.statistics.all.matrix(batch, head).transposed(), rows).transposed(), 0.f);
+      }
+    });
+  }
+
+  // The spare warps clear dead rows, find the jobs, and copy the statistics.
   static VIDRIAL_FN void assist(int spare, typename L::Shared& shared, const typename L::Inputs& in,
                                 typename L::Results results, unsigned heads,
                                 const typename L::Policies& policies) {
     constexpr int clearers = spare_warps - 1 - L::statistics_apart;
     if (spare < clearers) {
-      const auto clear = [&](int batch, int head, Range rows) {
-        const auto zero = [&](const auto& all) {
-          fill(rows_of(all.matrix(batch, head), rows), 0.f);
-        };
-        if constexpr (L::sums_scored) zero(Scored::Writer::global(results.scored));
-        if constexpr (L::sums_valued) zero(Valued::Writer::global(results.valued));
-      };
-      policies.sequences.for_each_dead(Worker::in_grid(spare, clearers), heads, clear);
+      if constexpr (Config::ragged)
+        clear_dead_rows(Worker::in_grid(spare, clearers), in, results, heads, policies);
     } else if (spare == clearers) {
       L::Policies::Schedule::hand_out(shared.jobs(), policies.sequences, heads);
     } else if constexpr (L::statistics_apart) {

@@ -29,11 +29,6 @@ struct BackwardLayouts {
 
   using Policies = Variants<Config, row_tile, col_tile, rows_are_keys, Team::loading_warps>;
   using Mask = typename Policies::Mask;
-  using Statistics =
-      conditional_t<rows_are_keys, ColumnStatistics<col_tile, Config::ragged, Team::loading_warps>,
-                    RowStatistics<col_tile>>;
-  // Copying words would hold the producer up, so another warp does it.
-  static constexpr bool statistics_apart = rows_are_keys && Config::ragged;
 
   // One of the two tensors of a pair. Shared tiles are padded as in the forward.
   template <int Size, int Stages, bool Summed, class Note>
@@ -56,6 +51,12 @@ struct BackwardLayouts {
   };
   using Scored = Side<Config::head_size, Config::stages, sums_scored, Step>;
   using Valued = Side<Config::value_size, Config::value_stages, sums_valued, NoNote>;
+
+  using Statistics =
+      conditional_t<rows_are_keys, ColumnStatistics<col_tile, Config::ragged, Team::loading_warps>,
+                    RowStatistics<col_tile, typename Valued::Held, Config::aligned_output>>;
+  // Copying words would hold the producer up, so another warp does it.
+  static constexpr bool statistics_apart = rows_are_keys && Config::ragged;
 
   // The values' gradient alone has no use for the held values.
   struct HeldTiles : Parts<typename Scored::Held::Tile,

@@ -37,7 +37,11 @@ struct BackwardRows {
   }
 
   VIDRIAL_FN void begin(const Work& work, const typename L::Policies::Assignment& whole) {
-    if (work) statistics.begin(work, rows_in(whole)), scoring.begin(whole);
+    if (work) {
+      if constexpr (!L::rows_are_keys)
+        statistics.begin(work, rows_in(whole), held.tile()->valued());
+      scoring.begin(whole);
+    }
     if constexpr (Config::held_in_registers) {
       load(held_scored, Scored::unpadded(held.tile()->scored()));
       if constexpr (L::sums_scored) load(held_valued, Valued::unpadded(held.tile()->valued()));

@@ -108,6 +108,7 @@ template <class Config>
 struct Forward : ForwardLayouts<Config> {
   using L = ForwardLayouts<Config>;
   static constexpr int threads = L::Team::threads;
+  static constexpr bool starts_early = true;
 
   static VIDRIAL_FN void run(typename L::Shared& shared, const typename L::Queries& q,
                              const typename L::Keys& k, const typename L::Values& v,
@@ -124,6 +125,7 @@ struct Forward : ForwardLayouts<Config> {
       shared.jobs().init(1);
     }
     __syncthreads();
+    arch::wait_for_earlier_kernels();
 
     const typename L::Results results{out, lse, statistics};
     const auto rows = [&](int group) {
@@ -135,8 +137,11 @@ struct Forward : ForwardLayouts<Config> {
       L::Team::split([&] { produce(shared, q, k, v, policies, source); },
                      [&](int warpgroup) { ForwardConsumer<Config>(rows(warpgroup)).run(); },
                      [&](int spare) {
-                       if constexpr (Config::ragged)
-                         assist(spare, shared, results, q.size(1), policies.sequences);
+                       if (spare == 0)
+                         L::Policies::Schedule::hand_out(shared.jobs(), policies.sequences,
+                                                         q.size(1));
+                       else if constexpr (Config::ragged)
+                         clear_dead_rows(spare - 1, results, q.size(1), policies.sequences);
                      });
     }
   }
@@ -166,7 +171,8 @@ struct Forward : ForwardLayouts<Config> {
         source.push(keys, k, tile, key_head, step);
         // The queries follow the first keys, because their stage is the last to come free.
         for (auto own = block; first && own.row < block.row + L::query_tile; own.row += mma_rows) {
-          queries.push(rows_of(q, policies.sequences.rows(block)), {batch, head, own.row, 0}, own);
+          queries.push(rows_of(q, policies.sequences.rows(block)), {batch, head, own.row, 0}, own,
+                       Reuse::never);
         }
         mask.push(block, step);
         source.push(values, v, tile, key_head);
@@ -175,11 +181,10 @@ struct Forward : ForwardLayouts<Config> {
     unroll<Config::warpgroups>([&](int) { queries.push_note({}); });
   }
 
-  // The spare warps find the jobs, and write the rows that are in no sequence.
-  static VIDRIAL_FN void assist(int spare, typename L::Shared& shared, typename L::Results to,
-                                int heads, const typename L::Policies::Sequences& sequences) {
-    if (spare == 0) return L::Policies::Schedule::hand_out(shared.jobs(), sequences, heads);
-    const Worker worker = Worker::in_grid(spare - 1, spare_warps - 1);
+  // The rows that are in no sequence.
+  static VIDRIAL_FN void clear_dead_rows(int warp, typename L::Results to, int heads,
+                                         const typename L::Policies::Sequences& sequences) {
+    const Worker worker = Worker::in_grid(warp, spare_warps - 1);
     sequences.for_each_dead(worker, heads, [&](int batch, int head, Range rows) {
       // A column view repeats for ever, so only its first is set.
       const auto set = [&](auto column, float value) {

@@ -8,45 +8,50 @@
 
 namespace vidrial::attention {
 
-template <class Sequences, int Rows, bool Balanced, bool RowsAreKeys>
-class Jobs;
-
-// Sequences of one length are dealt out in advance.
+// Sequences of one length may be dealt out in advance.
 template <int Rows, bool Balanced, bool RowsAreKeys>
-class Jobs<DenseSequences, Rows, Balanced, RowsAreKeys> {
+class DealtJobs {
  public:
   using Shared = NoRing;
 
-  VIDRIAL_FN Jobs(Shared&, const DenseSequences& sequences, unsigned heads)
+  VIDRIAL_FN DealtJobs(const Shared&, const DenseSequences& sequences, unsigned heads)
       : heads(heads),
+        problems(sequences.batches * heads),
         tiles(ceil_div(sequences.row_count, Rows)),
-        schedule(sequences.batches * heads, tiles, blockIdx.x, gridDim.x) {}
+        schedule(problems, tiles, blockIdx.x, gridDim.x) {}
 
-  VIDRIAL_FN Work next() {
-    const Job job = schedule.next();
-    if (!job) return {};
-    const auto [head, batch] = unravel(job.problem, heads);
-    return {batch, head, (RowsAreKeys ? tiles - 1 - job.tile : job.tile) * Rows};
+  VIDRIAL_FN Work next() { return work_of(schedule.next()); }
+  VIDRIAL_FN Work for_ticket(unsigned number) const {
+    return work_of(dearest_first(number, problems, tiles, gridDim.x));
   }
 
   VIDRIAL_FN void ask_for_next() {}
+  static VIDRIAL_FN void hand_out(Shared&, const DenseSequences&, unsigned /*heads*/) {}
 
  private:
-  const unsigned heads;
+  // The keys' pass starts where the queries' has ended, and so finds its tiles in the L2 cache.
+  VIDRIAL_FN Work work_of(Job job) const {
+    if (!job) return {};
+    const auto [head, batch] =
+        unravel(RowsAreKeys ? problems - 1 - job.problem : job.problem, heads);
+    return {batch, head, (RowsAreKeys ? tiles - 1 - job.tile : job.tile) * Rows};
+  }
+
+  const unsigned heads, problems;
   const int tiles;
   conditional_t<Balanced, BalancedSchedule, InOrderSchedule> schedule;
 };
 
-// No rule deals ragged ones evenly, so each block draws a ticket when it is nearly done. A spare
-// warp does that and the arithmetic, for which the producer has neither the time nor the registers.
-template <int Rows, bool Balanced, bool RowsAreKeys>
-class Jobs<RaggedSequences, Rows, Balanced, RowsAreKeys> {
-  using Assignment = RaggedSequences::Assignment;
+// Or else each block draws a ticket when it is nearly done. A spare warp does that and the
+// arithmetic, for which the producer has neither the time nor the registers.
+template <class Sequences, int Rows, bool Balanced, bool RowsAreKeys>
+class DrawnJobs {
+  using Assignment = typename Sequences::Assignment;
 
  public:
   using Shared = Ring<Absent, 1, Assignment>;
 
-  VIDRIAL_FN Jobs(Shared& shared, const RaggedSequences&, unsigned /*heads*/) : jobs(shared) {}
+  VIDRIAL_FN DrawnJobs(Shared& shared, const Sequences&, unsigned /*heads*/) : jobs(shared) {}
 
   VIDRIAL_FN Assignment next() {
     jobs.wait();
@@ -56,19 +61,37 @@ class Jobs<RaggedSequences, Rows, Balanced, RowsAreKeys> {
   // Call it once for each job, before its last step. Any earlier, a busy block would draw the job.
   VIDRIAL_FN void ask_for_next() { jobs.pop_unfenced(); }
 
+  // A call with few jobs comes with no counter, whose delays it would feel.
+  static VIDRIAL_FN void hand_out(Shared& shared, const DenseSequences& sequences, unsigned heads) {
+    DealtJobs<Rows, Balanced, RowsAreKeys> dealt({}, sequences, heads);
+    if (sequences.counters) {
+      return draw(shared, sequences, [&](unsigned number) { return dealt.for_ticket(number); });
+    }
+    RingWriter jobs(shared);
+    for (Work work{.row = 0}; work;) jobs.push_note(work = dealt.next());
+  }
+
   static VIDRIAL_FN void hand_out(Shared& shared, const RaggedSequences& sequences,
                                   unsigned heads) {
     Described described([&](int batch) {
       return Extent{sequences.rows(Work{batch}), sequences.cols(Work{batch})};
     });
     const auto count = [&](int batch) { return heads * described.own(batch).tiles(); };
+    Numbering numbering;
+    draw(shared, sequences, [&](unsigned number) {
+      const Job job = numbering.find(number, sequences.batches, count);
+      return job ? assignment(job, described.found(job.problem), heads) : Assignment{};
+    });
+  }
+
+ private:
+  template <class F>
+  static VIDRIAL_FN void draw(Shared& shared, const Sequences& sequences, F&& for_ticket) {
     const Counter counter(sequences.counters, 0);
     RingWriter jobs(shared);
-    Numbering numbering;
-
     for (unsigned number = blockIdx.x;;) {
-      const Job job = numbering.find(number, sequences.batches, count);
-      jobs.push_note(job ? assignment(job, described.found(job.problem), heads) : Assignment{});
+      const Assignment job = for_ticket(number);
+      jobs.push_note(job);
       if (number == blockIdx.x && lane_index() == 0) counter.open();
       if (!job) break;
       jobs.free_stage();
@@ -77,7 +100,6 @@ class Jobs<RaggedSequences, Rows, Balanced, RowsAreKeys> {
     if (lane_index() == 0) counter.leave(gridDim.x);
   }
 
- private:
   struct Extent {
     Range rows, cols;
 

@@ -15,6 +15,7 @@ struct MaskSummary {
   static constexpr int words_a_row = mask_block / word_bits;
   using P = RowMajorPartition<mask_block, mask_block, mask_block, words_a_row, word_bits>;
   static constexpr int threads = P::threads;
+  static constexpr bool starts_early = true;
   static constexpr bool boolean = is_same_v<T, unsigned char>;
 
   struct Shared {
@@ -23,6 +24,7 @@ struct MaskSummary {
 
   static VIDRIAL_FN void run(Shared& shared, Global<const T, 4, Config::vector> mask,
                              Global<unsigned char, 4> kinds, Global<int, 5> bits) {
+    arch::wait_for_earlier_kernels();
     const auto [col, row, head, batch] =
         unravel(blockIdx.x, kinds.size(3), kinds.size(2), kinds.size(1));
     const auto block = mask.matrix(batch, head).from(row * mask_block, col * mask_block);

@@ -11,9 +11,11 @@ namespace vidrial::attention {
 struct DenseSequences {
   using Assignment = Work;
   int batches, row_count, col_count;
+  const Counters& counters;  // or None
 
-  static VIDRIAL_FN DenseSequences assemble(int batches, int rows, int cols) {
-    return {batches, rows, cols};
+  static VIDRIAL_FN DenseSequences assemble(int batches, int rows, int cols,
+                                            const Counters& counters) {
+    return {batches, rows, cols, counters};
   }
 
   VIDRIAL_FN AllRows rows(const Work&) const { return {row_count}; }

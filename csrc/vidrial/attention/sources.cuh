@@ -66,7 +66,7 @@ struct Paged {
     ring.push_together(Tensor::bytes, note, [&](auto& tile, arch::Barrier& done) {
       const auto load = [&](Box at, int box) {
         rows_of(tensor, Range{0, at.live_rows})
-            .load(tile.view(), {at.page, head, at.row, 0}, done, box);
+            .load(tile.view(), {at.page, head, at.row, 0}, done, Reuse::likely, box);
       };
       unroll<ceil_div(Tensor::boxes, warp_threads)>([&](int i) {
         const int first = i * warp_threads;

@@ -6,33 +6,108 @@
 
 namespace vidrial::attention {
 
-// The planes of a (batch, head, plane, query) tensor. The forward writes the first two, as
-// OnlineSoftmax::Totals defines them, and Deltas adds the third.
+// The planes of a (batch, head, plane, query) tensor. The forward saves the first two, as
+// OnlineSoftmax::Totals defines them. A query's delta is what the gradient of each of its weights
+// is measured from: out . d_out, less the gradient of the log-sum-exp.
 enum Plane { shifts, offsets, deltas, planes };
 
-// When rows are queries, a thread keeps those of its rows in registers.
-template <int Cols>
+template <class T, class P>
+VIDRIAL_FN void add_row_products(PerRow<float, P>& sum, const Fragment<T, P>& a,
+                                 const Fragment<T, P>& b) {
+  const auto x = convert<float>(a), y = convert<float>(b);
+  for_each_element<P>([&](Element e) { sum[e] = fmaf(x[e], y[e], sum[e]); });
+}
+
+struct StatisticsTensors {
+  const Global<const float, 3>& d_lse;  // or None
+  const Global<const float, 4>& saved;
+  const Global<float, 4>& all;
+
+  static VIDRIAL_FN StatisticsTensors assemble(const Global<const float, 3>& d_lse,
+                                               const Global<const float, 4>& saved,
+                                               const Global<float, 4>& all) {
+    return {d_lse, saved, all};
+  }
+
+  // Writes all the planes of these rows, and returns them too. dot() gives this thread's share of
+  // out . d_out, and is called once the other loads are under way.
+  template <class P, class Queries, class F>
+  VIDRIAL_FN auto complete(const Work& work, Queries queries, F&& dot) const {
+    const auto own = [&](const auto& tensor, auto... plane) {
+      return rows_of(tensor.column(work.batch, work.head, int(plane)...), queries).from(work.row);
+    };
+    const auto shift = load_rows<P>(own(saved, shifts));
+    auto offset = load_rows<P>(own(saved, offsets));
+    const auto lse_gradient = d_lse ? load_rows<P>(own(d_lse)) : PerRow<float, P>(0);
+
+    auto delta = combine_threads<P>(dot(), Sum{});
+    for_each_row<P>([&](Element e) {
+      // A row with no key must give zeros, whatever gradient its log-sum-exp of -inf was handed.
+      const bool empty = offset[e] == -infinity;
+      delta[e] = empty ? 0 : delta[e] - lse_gradient[e];
+      offset[e] = empty ? 0 : offset[e];
+    });
+    const cuda::std::array found{shift, offset, delta};
+    unroll<planes>([&](int plane) { store_rows<P>(own(all, plane), found[plane]); });
+    return found;
+  }
+};
+
+// When rows are queries, the pass finds their statistics as it meets them. `Out` is a Tma.
+template <int Cols, class Out, bool Aligned>
 class RowStatistics {
   using P = MmaPartition<mma_rows, Cols>;
 
  public:
-  using Tensor = Global<const float, 4>;
+  struct Tensor : StatisticsTensors {
+    const Out& out;
+
+    static VIDRIAL_FN Tensor assemble(const Out& out, const StatisticsTensors& others) {
+      return {others, out};
+    }
+  };
   using Shared = NoRing;
 
   struct Loader {
-    VIDRIAL_FN Loader(Shared&, const Tensor&) {}
+    const Tensor& tensor;
+
+    VIDRIAL_FN Loader(Shared&, const Tensor& tensor) : tensor(tensor) {}
     template <class Queries>
     VIDRIAL_FN void push(const Work&, Step, Queries) {}
+
+    // Brings what `begin` reads into the L2 cache.
+    template <class Queries>
+    VIDRIAL_FN void prefetch(const Work& work, Queries queries) const {
+      if (arch::elect_one())
+        rows_of(tensor.out, queries).prefetch({work.batch, work.head, work.row, 0});
+      const auto saved = rows_of(tensor.saved.matrix(work.batch, work.head).transposed(), queries);
+      const auto [plane, group] = unravel(lane_index(), 2);
+      const Place p{work.row + group * (mma_rows * 2 / warp_threads), plane};
+      if (saved.contains(p)) arch::prefetch(&saved[p]);
+    }
   };
 
   VIDRIAL_FN RowStatistics(Shared&, const Tensor& tensor) : tensor(tensor) {}
 
-  template <class Queries>
-  VIDRIAL_FN void begin(const Work& work, Queries queries) {
-    unroll<planes>([&](int plane) {
-      const auto column = tensor.column(work.batch, work.head, plane);
-      values[plane] = load_rows<P>(rows_of(column, queries).from(work.row));
+  template <class Queries, class T, int Size, class Offsets, int Swizzle>
+  VIDRIAL_FN void begin(const Work& work, Queries queries,
+                        SharedView<T, mma_rows, Size, Offsets, Swizzle> d_out_tile) {
+    const Global<const T, 4, Aligned ? 8 : 1> outputs{tensor.out.global().raw};
+    using Piece = WidePartition<mma_rows, 32>;
+    Fragment<T, Piece> out[Size / 32], d_out;
+    const auto own = rows_of(outputs.matrix(work.batch, work.head), queries).from(work.row);
+    unroll<Size / 32>([&](int i) { load(out[i], own.from(0, 32 * i)); });
+    values = tensor.template complete<Piece>(work, queries, [&] {
+      PerRow<float, P> sum(0);
+      unroll<Size / 32>([&](int i) {
+        load(d_out, d_out_tile.template col_group<32>(i));
+        add_row_products(sum, out[i], d_out);
+        // Or the compiler loads all the pieces first, and runs out of registers.
+        for_each_row<P>([&](Element row) { arch::pin(sum[row]); });
+      });
+      return sum;
     });
+    __syncwarp();
   }
 
   VIDRIAL_FN void wait() const {}
@@ -48,7 +123,7 @@ class RowStatistics {
 
  private:
   const Tensor& tensor;
-  PerRow<float, P> values[planes];
+  cuda::std::array<PerRow<float, P>, planes> values;
 };
 
 // When columns are queries, they stream through a ring beside those queries. TMA can neither
@@ -80,8 +155,6 @@ class ColumnStatistics {
 
   VIDRIAL_FN ColumnStatistics(Shared& shared, const Tensor&) : tiles(shared) {}
 
-  template <class Keys>
-  VIDRIAL_FN void begin(const Work&, Keys) {}
   VIDRIAL_FN void wait() const { tiles.wait(); }
   VIDRIAL_FN void advance() { tiles.advance(); }
   VIDRIAL_FN void release_previous() { tiles.release_previous(); }

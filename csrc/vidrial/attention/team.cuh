@@ -12,7 +12,8 @@ namespace vidrial::attention {
 template <class Config, int ProducerRegisters>
 struct TeamOf : Roles<Config::warpgroups, ProducerRegisters> {
   static constexpr int stack = Config::stack;
-  static_assert(!stack || (!hopper && !Config::ragged && Config::warpgroups % stack == 0));
+  static_assert(!stack ||
+                (!hopper && !Config::ragged && Config::warpgroups % cute::max(stack, 1) == 0));
   static constexpr int threads =
       (stack ? Config::warpgroups / stack : Config::warpgroups + 1) * warpgroup_threads;
   static constexpr int loading_warps = stack ? threads / warp_threads : 1;

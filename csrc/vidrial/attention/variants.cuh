@@ -17,7 +17,9 @@ struct Variants {
   using MaskType = typename Config::mask_type;
   using Sequences = conditional_t<Config::ragged, RaggedSequences, DenseSequences>;
   using Assignment = typename Sequences::Assignment;
-  using Schedule = Jobs<Sequences, Rows, Config::balanced, RowsAreKeys>;
+  using Schedule = conditional_t<Config::ragged || (Config::balanced && !Config::stack),
+                                 DrawnJobs<Sequences, Rows, Config::balanced, RowsAreKeys>,
+                                 DealtJobs<Rows, Config::balanced, RowsAreKeys>>;
   using Limits = conditional_t<RowsAreKeys, Band<Config::causal, Config::windowed>,
                                Band<Config::windowed, Config::causal>>;
   using Cap = conditional_t<Config::softcap, Softcap, NoCap>;

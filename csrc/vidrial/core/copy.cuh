@@ -188,11 +188,9 @@ VIDRIAL_FN void fill(GlobalView<T, Vector> to, cuda::std::type_identity_t<T> val
 template <class T, class P>
 VIDRIAL_FN auto widen(const Fragment<T, P>& x) {
   static_assert(sizeof(T) == 2 && is_same_v<P, MmaPartition<P::rows, P::cols>>);
-  constexpr int rows = P::rows, blocks = ceil_div(P::cols, 32);
-  using Wide = Partition<rows, 32 * blocks, Layout<Ints<4, 8, rows / 16>, Ints<8 * rows, 1, 16>>,
-                         Layout<Ints<8, 2, blocks>, Ints<rows, 8, 32 * rows>>>;
+  constexpr int blocks = ceil_div(P::cols, 32);
   using PairOfRowOfBlock = Layout<Shape<Int<4>, Ints<2, blocks>>, Stride<Int<2>, Ints<1, 8>>>;
-  Fragment<T, Wide> wide;
+  Fragment<T, WidePartition<P::rows, 32 * blocks>> wide;
   unroll<2 * blocks>([&](int run) {
     uint32_t* words = wide.words() + 4 * run;
     unroll<4>([&](int pair) {

@@ -59,6 +59,11 @@ template <int Rows, int Cols>
 using MmaPartition = Partition<Rows, Cols, Layout<Ints<4, 8, Rows / 16>, Ints<2 * Rows, 1, 16>>,
                                Layout<Ints<2, 2, Cols / 8>, Ints<Rows, 8, 8 * Rows>>>;
 
+// Each thread has the rows that it has in MmaPartition, but runs of eight columns.
+template <int Rows, int Cols>
+using WidePartition = Partition<Rows, Cols, Layout<Ints<4, 8, Rows / 16>, Ints<8 * Rows, 1, 16>>,
+                                Layout<Ints<8, 2, Cols / 32>, Ints<Rows, 8, 32 * Rows>>>;
+
 // A grid of ThreadRows x ThreadCols threads, each with Run neighbours in a row, repeated over the
 // tile. Consecutive threads are neighbours, so accesses to a row-major tensor coalesce.
 template <int Rows, int Cols, int ThreadRows, int ThreadCols, int Run>

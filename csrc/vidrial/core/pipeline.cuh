@@ -58,9 +58,10 @@ class RingWriter<Ring<Tile, Stages, Note>> {
 
   // Waits for a free stage, and starts loading the tile at `corner` into it.
   template <class From, int Rank>
-  VIDRIAL_FN void push(const From& from, const int (&corner)[Rank], const Note& note = {}) {
+  VIDRIAL_FN void push(const From& from, const int (&corner)[Rank], const Note& note = {},
+                       Reuse reuse = Reuse::likely) {
     push(from.bytes, note,
-         [&](Tile& tile, arch::Barrier& done) { from.load(tile.view(), corner, done); });
+         [&](Tile& tile, arch::Barrier& done) { from.load(tile.view(), corner, done, reuse); });
   }
 
   // For a stage of several parts. load(tile, barrier) must load `bytes`, and do nothing else.

@@ -26,15 +26,25 @@ struct RaggedTma : private Tma<T, Rank, Rows, Cols> {
 
     template <class View>
     VIDRIAL_FN void load(View to, const int (&corner)[Rank], arch::Barrier& done,
-                         int box = 0) const {
+                         Reuse reuse = Reuse::likely, int box = 0) const {
       to.origin += View::bytes_to(box * BoxRows, 0);
       if constexpr (hopper) {
         for_each_panel(to, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
-          arch::tma_load(address, tensor.raw.map, at, done);
+          arch::tma_load(address, tensor.raw.map, at, done, reuse);
         });
       } else {
         TileCopier<Tile, BoxRows, 1, T>(rows_of(tensor.global(), rows).matrix_at(corner))
             .load({to.origin}, 0);
+      }
+    }
+
+    VIDRIAL_FN void prefetch(const int (&corner)[Rank]) const {
+      static_assert(boxes == 1);
+      if constexpr (hopper) {
+        for_each_panel(typename Tile::View{}, corner,
+                       [&](uint32_t, const arch::TmaCoordinates& at) {
+                         arch::tma_prefetch(tensor.raw.map, at);
+                       });
       }
     }
 

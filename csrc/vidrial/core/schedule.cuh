@@ -38,6 +38,18 @@ class InOrderSchedule {
   unsigned problems, tiles, blocks, index;
 };
 
+// Tiles whose cost grows with their number, in the order for blocks that each take the next when
+// they come free. A problem's tiles go together, dearest first, and so share the L2 cache. The last
+// few problems go as one, so that the cheapest tiles fill the gaps.
+constexpr VIDRIAL_FN Job dearest_first(unsigned index, unsigned problems, unsigned tiles,
+                                       unsigned blocks) {
+  const unsigned wanted = (3 * blocks / 2 + tiles - 1) / tiles;
+  const unsigned last = wanted < problems ? wanted : problems, early = (problems - last) * tiles;
+  if (index < early) return {int(index / tiles), int(tiles - 1 - index % tiles)};
+  const unsigned rank = (index - early) / last, problem = problems - last + (index - early) % last;
+  return rank < tiles ? Job{int(problem), int(tiles - 1 - rank)} : Job{};
+}
+
 // For tiles whose cost grows evenly with their number, as under a causal mask. Most problems go in
 // order, a dear tile paired with a cheap one. The last few are dealt singly, dearest first, to fill
 // the gaps. Blocks take turns left to right, then right to left, so that this slope cancels.

@@ -6,6 +6,9 @@
 #include <vidrial/core/tile_copy.cuh>
 
 namespace vidrial {
+
+using arch::Reuse;
+
 namespace detail {
 
 // Calls f(shared address, coordinates) for each panel of a view, starting from `at`.
@@ -43,14 +46,24 @@ struct Tma {
   // `corner` indexes every dimension, in PyTorch's order. Call it from a RingWriter's push, which
   // sees to `done`.
   template <class View>
-  VIDRIAL_FN void load(View to, const int (&corner)[Rank], arch::Barrier& done) const {
+  VIDRIAL_FN void load(View to, const int (&corner)[Rank], arch::Barrier& done,
+                       Reuse reuse = Reuse::likely) const {
     if constexpr (hopper) {
       for_each_panel(to, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
-        arch::tma_load(address, raw.map, at, done);
+        arch::tma_load(address, raw.map, at, done, reuse);
       });
     } else {
       static_assert(matches<View>, "the view does not match the tensor's box");
       Copier(global().matrix_at(corner)).load({to.origin}, 0);
+    }
+  }
+
+  // One thread calls it, to bring a tile into the L2 cache ahead of its load. Only Hopper does so.
+  VIDRIAL_FN void prefetch(const int (&corner)[Rank]) const {
+    if constexpr (hopper) {
+      for_each_panel(typename Tile::View{}, corner, [&](uint32_t, const arch::TmaCoordinates& at) {
+        arch::tma_prefetch(raw.map, at);
+      });
     }
   }
 

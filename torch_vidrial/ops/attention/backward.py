@@ -13,11 +13,11 @@ from torch_vidrial.ops.attention import (
     backward_configs,
     cases,
     checks,
+    deltas,
     reference,
     sequences,
     variants,
 )
-from torch_vidrial.ops.attention.deltas import DELTAS, with_deltas
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.ops.attention.options import Options, scale_for
 from torch_vidrial.tuning.call import Call
@@ -32,21 +32,26 @@ def _pass_formula(
     v: Tensor,
     d_out: Tensor,
     statistics: Tensor,
+    out: Tensor,
+    d_lse: Tensor | None,
     of: str,
     heads: int,
     *options: Any,
 ) -> list[Tensor]:
-    found = reference.gradients(q, k, v, d_out, statistics[:, :, DELTAS], Options(*options), heads)
-    return [found[name] for name in of]
+    if "q" in of:
+        statistics = deltas.formula(out, d_out, d_lse, statistics)
+    delta = statistics[:, :, deltas.DELTAS]
+    found = reference.gradients(q, k, v, d_out, delta, Options(*options), heads)
+    return [found[name] for name in of] + [statistics] * ("q" in of)
 
 
 def _example(device: str, of: str = "q", **case: Any) -> tuple[Any, ...]:
     q, k, v, causal, top_left, scale, _, *rest = cases.example(device, **case)
     out, _, saved = forward(q, k, v, causal, top_left, scale, True, *rest, True)
     d_out = torch.randn_like(out)
-    statistics = with_deltas(out, d_out, None, saved)
+    statistics = saved if "q" in of else deltas.with_deltas(out, d_out, None, saved)
     heads = (q if "q" in of else k).shape[1]
-    return q, k, v, d_out, statistics, of, heads, causal, top_left, scale, *rest
+    return q, k, v, d_out, statistics, out, None, of, heads, causal, top_left, scale, *rest
 
 
 # The command line reads the names of a case from this.
@@ -68,6 +73,7 @@ _example.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     table=Path(__file__).with_name("backward_table.json"),
     table_spec=variants.table_sized,
     reference=_pass_formula,
+    repeatable=lambda spec: not spec.of_bias,  # whose gradient the plan has to zero
     scaled_by=("q", "k", "v", "d_out"),
     example=_example,
     peers={},  # nothing else computes one pass alone
@@ -79,6 +85,8 @@ def gradient_pass(
     v: Tensor,
     d_out: Tensor,
     statistics: Tensor,
+    out: Tensor,
+    d_lse: Tensor | None,
     of: str,
     heads: int,
     causal: bool = False,
@@ -100,6 +108,7 @@ def gradient_pass(
     """The gradients that `of` names: "q", "qb" (with the bias's), "kv", "k" or "v".
 
     They have `heads` heads. With more than k has, those of keys and values are partial sums.
+    A queries' pass takes the forward's statistics, and also returns those that the others take.
     """
     batch, query_heads, queries, keys, *_ = sizes = checks.check_tensors(q, k, v)
     inputs, by_keys, d_bias = {"q": q, "k": k, "v": v}, "q" not in of, None
@@ -107,7 +116,7 @@ def gradient_pass(
     if mask is not None and "b" in of:
         pairs = statistics.new_zeros((*mask.shape[:3], keys + keys % 2))
         found["b"], d_bias = pairs[..., :keys], pairs.expand(batch, query_heads, queries, -1)
-    result = list(found.values())
+    result = [*found.values(), *([] if by_keys else [deltas.new_statistics(statistics)])]
     options = Options(
         causal, top_left, scale, mask, left, right, softcap, sinks, dropout_p, seeds,
         q_lengths, kv_lengths, page_table, q_offsets, kv_offsets,
@@ -127,7 +136,7 @@ def gradient_pass(
     gradient_scale, *numbers = call.arguments
     arguments = (
         *operands,
-        statistics,
+        *((statistics,) if by_keys else (out, d_lse, statistics, result[-1])),
         *gradients,
         heads,
         gradient_scale,
@@ -138,6 +147,9 @@ def gradient_pass(
     )
     if call.spec.ragged:
         arguments += sequences.ragged_arguments(options, q, by_keys)
+    else:
+        rows = keys if by_keys else queries
+        arguments += sequences.dense_arguments(q, call.spec, batch * heads, rows)
     return Call(result, call.spec, arguments, call.grid, call.sizes, call.unsupported)
 
 
@@ -148,7 +160,8 @@ def _without_tensors(
     sizes, by_keys = variants.Sizes(*dims), "q" not in of
     typical = variants.typical(sizes, traits)
     rows, cols = (typical.keys, typical.rows) if by_keys else (typical.rows, typical.keys)
-    aligned = all((sizes.value_size if n == "v" else sizes.head_size) % 8 == 0 for n in of)
+    widths = {"k": [sizes.head_size], "v": [sizes.value_size]}.get(of, sizes[4:])
+    aligned = all(width % 8 == 0 for width in widths)
     fields = {field: letter in of for letter, field in _SPEC_FIELDS.items()}
     spec = variants.spec_of(
         backward_configs.Spec, dtype, sizes, traits, aligned_output=aligned, **fields

@@ -10,7 +10,7 @@ from torch_vidrial.ops.attention import mma_sync, variants
 from torch_vidrial.tuning.space import choices
 
 # Raise it when a change to the kernel or to Tuning outdates measured records.
-REVISION = 1
+REVISION = 2
 
 _TILES = (128, 96, 80, 64, 48, 32, 16)
 # A consumer thread's registers, less the 32 that addresses and statistics take.
@@ -39,8 +39,9 @@ class Tuning:
     held_in_registers: bool = choices(False, True)
     staged_output: bool = choices(True, False)  # through shared memory and TMA
     take_turns: bool = choices(True, False)  # warpgroups use the tensor cores in rotation
-    balanced: bool = choices(False, True)  # the schedule pairs long rows with short ones
+    balanced: bool = choices(False, True)  # the schedule evens out long rows and short ones
     stack: int = choices(0, 1, 2)  # of those groups for each real one; with 0, a warp only loads
+    runs_on: bool = choices(False, True)  # a job's first step overlaps the last of the job before
 
 
 def key_passes(head_size: int, value_size: int) -> tuple[str, ...]:
@@ -78,7 +79,7 @@ def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     if not gpu.hopper:
         stacks = (tuning.stages, tuning.value_stages, tuning.held_stages) == (2, 2, 1)
         fits = mma_sync.fits(tuning, _tile_registers(spec, tuning), spec.ragged, gpu)
-        return fits and (stacks or not tuning.stack)
+        return fits and not tuning.runs_on and (stacks or not tuning.stack)
     if spec.of_queries:  # its producer gets 8 more, as it does with a mask
         extra = 8 * (tuning.warpgroups == 2 and not spec.masked)
     else:  # the longest tiles bring more statistics than were allowed for
@@ -117,6 +118,7 @@ def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
         tuning.warpgroups == 1 and (tuning.held_in_registers or tuning.held_stages > 1),
         not tuning.take_turns and (tuning.warpgroups == 1 or not spec.dropout),
         tuning.balanced != spec.uneven,
+        tuning.runs_on and (not spec.of_queries or spec.head_size > 128),
     ]
     return sum(unusual) <= 1 and not any(pointless)
 

@@ -123,7 +123,7 @@ FORWARD_CASES = [
     for causal in (False, True)
     # Too little to fill the GPU, two ways to fill it about once, and three with 16,384 tokens.
     for batch, length in ((1, 256), (4, 256), (1, 1024), (32, 512), (8, 2048), (2, 8192))
-]
+] + [_case(64, False, 128, 128)]  # no other case at this size wins with 128 queries a block
 
 DECODE_CASES = [{"head_size": size} for size in TABLE_HEAD_SIZES]
 

@@ -1,4 +1,4 @@
-"""The first kernel of the backward, csrc/vidrial/attention/deltas.cuh."""
+"""The backward's statistics, and csrc/vidrial/attention/deltas.cuh, which finds them alone."""
 
 import math
 from dataclasses import dataclass
@@ -24,10 +24,18 @@ class Spec:
     aligned: bool
 
 
-def _formula(out: Tensor, d_out: Tensor, d_lse: Tensor | None, saved: Tensor) -> Tensor:
+def formula(out: Tensor, d_out: Tensor, d_lse: Tensor | None, saved: Tensor) -> Tensor:
     deltas = (out.to(saved.dtype) * d_out).sum(-1) - (0 if d_lse is None else d_lse)
     empty = saved[:, :, _OFFSETS, None] == -math.inf
     return torch.cat([saved, deltas[:, :, None]], 2).masked_fill(empty, 0)
+
+
+def new_statistics(saved: Tensor) -> Tensor:
+    """With a plane more than the forward has saved, in rows that TMA can read."""
+    batch, heads, _, rows = saved.shape
+    padded = -(-rows // 4) * 4
+    strides = (heads * 3 * padded, 3 * padded, padded, 1)
+    return saved.new_empty_strided((batch, heads, 3, rows), strides)
 
 
 def _example(
@@ -42,15 +50,16 @@ def _example(
     header=headers.own_dir() / "vidrial/attention/deltas.cuh",
     struct="vidrial::attention::Deltas",
     tuning=NoTuning,
-    reference=_formula,
+    reference=formula,
+    repeatable=lambda spec: True,
     scaled_by=("out", "d_out"),
     example=_example,
     cases=[{"value_size": size} for size in (64, 128, 192, 256)],
 )
 def with_deltas(out: Tensor, d_out: Tensor, d_lse: Tensor | None, saved: Tensor) -> Call[Tensor]:
-    """The forward's statistics with a third plane, in rows that TMA can read."""
+    """The forward's statistics with a third plane."""
     batch, heads, rows, size = out.shape
-    statistics = saved.new_empty((batch, heads, 3, -(-rows // 4) * 4))[..., :rows]
+    statistics = new_statistics(saved)
     if not isinstance(size, int):  # symbolic
         return Call(statistics)
     padded = -(-size // 64) * 64

@@ -37,6 +37,7 @@ from torch_vidrial.tuning.kernel import kernel
     reference=pytorch.formula,
     fallback=pytorch.fused,
     instead=decode.if_it_serves,
+    repeatable=lambda spec: True,
     scaled_by=("q", "k", "v"),
     checked_results=2,  # how the statistics split a huge log-sum-exp depends on the tiling
     example=cases.example,
@@ -98,6 +99,8 @@ def forward(
     arguments = q, k, v, *(*result, None, None)[:3], sinks, kinds, mask, seeds, *call.arguments
     if call.spec.ragged:
         arguments += (*sequences.ragged_arguments(options, q), *source)
+    else:
+        arguments += sequences.dense_arguments(q, call.spec, batch * heads, rows)
     return Call(result, call.spec, arguments, call.grid, call.sizes)
 
 

@@ -31,7 +31,7 @@ class Tuning:
     staged_output: bool = choices(True, False)  # through shared memory and TMA
     overlap: bool = choices(True, False)  # a warpgroup starts both its products together
     take_turns: bool = choices(True, False)  # warpgroups use the tensor cores in rotation
-    balanced: bool = choices(False, True)  # the schedule pairs long rows with short ones
+    balanced: bool = choices(False, True)  # the schedule evens out long rows and short ones
     stack: int = choices(0, 1, 2)  # of those groups for each real one; with 0, a warp only loads
 
 

@@ -11,6 +11,7 @@ from torch_vidrial.ops.attention import backward_configs, sequences, variants
 from torch_vidrial.ops.attention.backward import gradient_pass
 from torch_vidrial.ops.attention.deltas import DELTAS, with_deltas
 from torch_vidrial.ops.attention.options import Options
+from torch_vidrial.tuning.replay import replayed
 
 library = torch.library.Library("vidrial", "FRAGMENT")
 # `wanted` names the results, in the order "qkvbs": b is the bias, and s the sinks.
@@ -40,16 +41,20 @@ def _empty_gradients(*inputs: Any) -> list[Tensor]:
     ]
 
 
-def _query_pass(operands: tuple[Tensor, ...], wanted: str, options: Options) -> dict[str, Tensor]:
+def _query_pass(
+    operands: tuple[Any, ...], wanted: str, options: Options
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Its gradients, and the statistics."""
     q, k, bias = *operands[:2], options.mask
     if bias is None or "b" not in wanted:
-        return {"q": gradient_pass(*operands, "q", q.shape[1], *options)[0]}
+        d_q, statistics = gradient_pass(*operands, "q", q.shape[1], *options)
+        return {"q": d_q}, statistics
     # Where the bias is broadcast, blocks add to its gradient in any order.
     leading = q.shape[:3] if torch.are_deterministic_algorithms_enabled() else bias.shape[:3]
     options = options._replace(mask=bias.expand(*leading, k.shape[2]))
-    d_q, d_bias = gradient_pass(*operands, "qb", q.shape[1], *options)
+    d_q, d_bias, statistics = gradient_pass(*operands, "qb", q.shape[1], *options)
     d_bias = d_bias.sum_to_size(bias.shape)
-    return {"q": d_q, "b": bias.new_empty(bias.shape).copy_(d_bias)}
+    return {"q": d_q, "b": bias.new_empty(bias.shape).copy_(d_bias)}, statistics
 
 
 def _shares(q: Tensor, k: Tensor, options: Options) -> int:
@@ -63,7 +68,7 @@ def _shares(q: Tensor, k: Tensor, options: Options) -> int:
     return next((n for n in range(1, group) if group % n == 0 and n * tiles >= enough), group)
 
 
-def _key_passes(operands: tuple[Tensor, ...], wanted: str, options: Options) -> dict[str, Tensor]:
+def _key_passes(operands: tuple[Any, ...], wanted: str, options: Options) -> dict[str, Tensor]:
     q, k, v = operands[:3]
     key_heads, shares = k.shape[1], _shares(q, k, options)
     found: dict[str, Tensor] = {}
@@ -84,6 +89,7 @@ def _sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
     return -(weights * deltas.masked_fill(lse == -math.inf, 0)).sum((0, 2)).to(sinks.dtype)
 
 
+@replayed
 def run(*inputs: Any) -> list[Tensor]:
     q, k, v, out, lse, saved, d_out, d_lse, wanted = inputs[:9]
     options = Options(*inputs[9:])
@@ -94,12 +100,11 @@ def run(*inputs: Any) -> list[Tensor]:
         return zeros
 
     d_out = jit.aligned(d_out)  # once, and not by the launcher for each kernel
-    statistics = with_deltas(out, d_out, d_lse, saved)
-    operands = q, k, v, d_out, statistics
-    found: dict[str, Tensor] = {}
     if "q" in wanted or "b" in wanted:
-        found |= _query_pass(operands, wanted, options)
-    found |= _key_passes(operands, wanted, options)
+        found, statistics = _query_pass((q, k, v, d_out, saved, out, d_lse), wanted, options)
+    else:
+        found, statistics = {}, with_deltas(out, d_out, d_lse, saved)
+    found |= _key_passes((q, k, v, d_out, statistics, out, d_lse), wanted, options)
     if options.sinks is not None and "s" in wanted:
         found["s"] = _sink_gradient(options.sinks, lse, statistics[:, :, DELTAS])
     return [found[name] for name in wanted]

@@ -9,6 +9,8 @@ from torch_vidrial.ops import live_sizes
 from torch_vidrial.ops.attention.options import Options
 
 _LARGEST_KEY_TILE = 128
+_LEAST_ROWS_FOR_TICKETS = 50_000  # about three jobs for each block
+_MOST_CAUSAL_ROWS_FOR_TICKETS = 4096  # longer ones are 1 to 2% faster when dealt in pairs
 
 
 def count(options: Options, batch: int) -> int:
@@ -31,6 +33,13 @@ def ragged_arguments(
         sizes = options.q_lengths, options.kv_lengths
     rows, cols = reversed(sizes) if by_keys else sizes
     return packed, options.top_left, rows, cols, live_sizes.new_counters(q, counters)
+
+
+def dense_arguments(q: Tensor, spec: Any, problems: int, rows: int) -> tuple[Tensor | None]:
+    """The last parameter of DenseSequences: a counter, if blocks are to draw tickets."""
+    hard_to_deal = spec.masked or (spec.causal and rows <= _MOST_CAUSAL_ROWS_FOR_TICKETS)
+    draws = hard_to_deal and problems * rows >= _LEAST_ROWS_FOR_TICKETS
+    return (live_sizes.new_counters(q, 1) if draws else None,)
 
 
 def source_arguments(
