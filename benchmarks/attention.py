@@ -10,7 +10,7 @@ import overheads
 import report
 from machine import prepare
 from peers import CONTENDERS, DETERMINISTIC, OURS, mode_of
-from shapes import SUITES, Shape, flops
+from shapes import IN_BETWEEN, SUITES, Shape, flops
 from workloads import Forward, Training, peak_bytes
 
 from torch_vidrial.tuning.timing import Race
@@ -80,7 +80,8 @@ def main() -> None:
     path.with_suffix(".json").write_text(json.dumps(results, indent=1))
     path.with_suffix(".md").write_text(report.text(results))
     print(f"\n{report.text(results)}")
-    report.plot(results, path.with_suffix(".png"))
+    report.plot(results, [name for name in SUITES if name != IN_BETWEEN], path.with_suffix(".png"))
+    report.plot(results, [IN_BETWEEN], path.with_name(f"{path.name}_in_between.png"))
 
 
 if __name__ == "__main__":

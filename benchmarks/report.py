@@ -70,8 +70,8 @@ def text(results: Results) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def plot(results: Results, path: Path) -> None:
-    rows = [row for suite in results["suites"].values() for row in suite if row["flops"]]
+def plot(results: Results, suites: list[str], path: Path) -> None:
+    rows = [row for suite in suites for row in results["suites"].get(suite, []) if row["flops"]]
     if not rows:
         return
     names = [OURS, *(peer for peer in _present_peers(rows) if peer != DETERMINISTIC)]

@@ -3,6 +3,7 @@
 from typing import Any
 
 Shape = dict[str, Any]
+IN_BETWEEN = "in between"
 
 
 def _shape(batch: int, heads: int, length: int, head_size: int, **more: Any) -> Shape:
@@ -28,6 +29,15 @@ SUITES: dict[str, dict[str, Shape]] = {
         "siglip 729": _shape(16, 16, 729, 72),
         "sd1.5 4096": _shape(4, 8, 4096, 40),
         "flux 4608": _shape(1, 24, 4608, 128),
+    },
+    # Lengths and batches that fill neither the tiles nor the GPU evenly.
+    IN_BETWEEN: {
+        f"d{size} b{batch} n{length} {'causal' if causal else 'full'}": _shape(
+            batch, 2048 // size, length, size, causal=causal
+        )
+        for size in (64, 128, 256)
+        for causal in (False, True)
+        for batch, length in ((3, 300), (48, 300), (3, 640), (1, 1500), (5, 1500), (1, 5000))
     },
     "masks and dropout": {
         "gpt2 dropout": _shape(16, 12, 1024, 64, causal=True, dropout_p=0.1),
