@@ -173,7 +173,7 @@ def test_queries_are_in_registers_before_their_stage_is_refilled():
     if not jit.target_of(0).hopper:
         pytest.skip("the race is with TMA")
     inputs = (*qkv("cuda", 37, 7, 300, 128), True)
-    tuning = Tuning(stages=3, queries_in_registers=True, staged_output=False, balanced=True)
+    tuning = Tuning(stages=3, queries_in_registers=True, staged_output=False)
     first = forward.run_with(tuning, *inputs)[0]
     differ = [(forward.run_with(tuning, *inputs)[0] != first).any() for _ in range(2000)]
     assert not torch.stack(differ).any()

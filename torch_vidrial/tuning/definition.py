@@ -42,6 +42,7 @@ class Definition:
     peers: Mapping[str, Callable[..., Any]] | None = None
     table: Path | None = None
     table_spec: Callable[[Any], Any] = lambda spec: spec
+    cost: Callable[[Any, Any, Mapping[str, int], jit.Target], float] | None = None
     revision: int | None = None
 
     def __post_init__(self) -> None:

@@ -15,6 +15,7 @@ from torch_vidrial.tuning.call import Call, tensors_in
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.runner import Runner
 
+_MOST_SIZES_KEPT = 4096
 _defined: dict[str, list["Kernel"]] = {}
 
 
@@ -34,7 +35,8 @@ class Kernel:
         _defined[definition.name].append(self)
         self._shortcut: shortcut.Shortcut = shortcut.Shortcut(self.op._schema.arguments)
         self.__doc__ = definition.plan.__doc__
-        self._chosen: dict[Any, Runner] = {}
+        self._candidates: dict[Any, list[selection.Choice]] = {}  # by bucket
+        self._chosen: dict[Any, Runner] = {}  # by sizes
         self._runner = functools.cache(self._compile)
         self.device_gap = functools.cache(self._find_device_gap)
 
@@ -107,18 +109,26 @@ class Kernel:
 
     def _launch(self, call: Call[Any], inputs: tuple[Any, ...], device: int) -> None:
         if autotune.sessions and autotune.sessions[-1].meet(self.definition, inputs, call, device):
+            self._candidates.clear()
             self._chosen.clear()
             replay.forget_all()
-        key = (device, call.spec, *[(size - 1).bit_length() for size in call.sizes.values()])
-        runner = self._chosen.get(key)
-        if runner is None:
-            gpu = jit.target_of(device)
-            tuning = selection.choose(self.definition, call, gpu).tuning
-            runner = self._chosen[key] = self._runner(call.spec, tuning, gpu)
+        runner = self._chosen.get((device, call.spec, *call.sizes.values()))
+        runner = runner or self._choose(call, device)
         recording, repeatable = replay.this_thread.recording, self.definition.repeatable
         if recording and not (repeatable and repeatable(call.spec)):
             recording.spoil()
         runner(call, device, recording)
+
+    def _choose(self, call: Call[Any], device: int) -> Runner:
+        gpu, bucket = jit.target_of(device), (device, call.spec, *call.bucket().values())
+        choices = self._candidates.get(bucket) or selection.candidates(self.definition, call, gpu)
+        self._candidates[bucket] = choices
+        tuning = selection.first_that_suits(self.definition, call, gpu, choices).tuning
+        if len(self._chosen) >= _MOST_SIZES_KEPT:
+            self._chosen.clear()
+        runner = self._runner(call.spec, tuning, gpu)
+        self._chosen[(device, call.spec, *call.sizes.values())] = runner
+        return runner
 
     def _fill(self, call: Call[Any], values: Any) -> None:
         # Copied into the planned result, whose strides the fake implementation has promised.

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch_vidrial.jit import Target
@@ -19,6 +19,7 @@ class Choice(NamedTuple):
     record: Record | None = None
 
 
+_BEARABLE_COST = 1.1  # as a multiple of the least
 _read_table = functools.cache(records.read)
 
 
@@ -50,11 +51,12 @@ def _shipped(kernel: Definition, spec: Any, gpu: Target) -> list[Choice]:
     return [Choice(tuning, "the shipped table", record) for tuning, record in usable]
 
 
-def choose(kernel: Definition, call: Call[Any], gpu: Target) -> Choice:
+def candidates(kernel: Definition, call: Call[Any], gpu: Target) -> list[Choice]:
+    """For the call's bucket, the nearest first."""
     bucket = call.bucket()
     for choice in _users(kernel, call.spec, gpu):
         if choice.record and (choice.record.gpu, choice.record.bucket) == (gpu.model, bucket):
-            return choice
+            return [choice]
 
     def distance(choice: Choice) -> tuple[float, bool]:
         assert choice.record
@@ -62,9 +64,23 @@ def choose(kernel: Definition, call: Call[Any], gpu: Target) -> Choice:
         doublings = sum(abs(math.log2(n / listed.get(name, n))) for name, n in bucket.items())
         return doublings, choice.record.gpu != gpu.model
 
-    if shipped := _shipped(kernel, call.spec, gpu):
-        return min(shipped, key=distance)
-    return Choice(kernel.untuned(call.spec, gpu), "the heuristic")
+    shipped = sorted(_shipped(kernel, call.spec, gpu), key=distance)
+    return shipped or [Choice(kernel.untuned(call.spec, gpu), "the heuristic")]
+
+
+def first_that_suits(
+    kernel: Definition, call: Call[Any], gpu: Target, choices: Sequence[Choice]
+) -> Choice:
+    """A bucket spans a factor of two, in which a config may fill its tiles or the GPU badly."""
+    if kernel.cost is None or (choices[0].record and choices[0].record.bucket == call.sizes):
+        return choices[0]
+    costs = [kernel.cost(call.spec, choice.tuning, call.sizes, gpu) for choice in choices]
+    bearable = _BEARABLE_COST * min(costs)
+    return next(choice for choice, cost in zip(choices, costs, strict=True) if cost <= bearable)
+
+
+def choose(kernel: Definition, call: Call[Any], gpu: Target) -> Choice:
+    return first_that_suits(kernel, call, gpu, candidates(kernel, call, gpu))
 
 
 def reachable(kernel: Definition, spec: Any, gpu: Target) -> list[Any]:

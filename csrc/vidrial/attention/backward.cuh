@@ -122,7 +122,7 @@ class BackwardConsumer : BackwardRows<Config> {
 
   RingReader<typename Scored::Stream> scored;
   RingReader<typename Valued::Stream> valued;
-  const Turns<Config::take_turns ? Config::warpgroups : 1> turns;
+  const Turns<hopper ? Config::warpgroups : 1> turns;
   Step step;
   bool shifted;
 };

@@ -17,9 +17,11 @@ struct Variants {
   using MaskType = typename Config::mask_type;
   using Sequences = conditional_t<Config::ragged, RaggedSequences, DenseSequences>;
   using Assignment = typename Sequences::Assignment;
-  using Schedule = conditional_t<Config::ragged || (Config::balanced && !Config::stack),
-                                 DrawnJobs<Sequences, Rows, Config::balanced, RowsAreKeys>,
-                                 DealtJobs<Rows, Config::balanced, RowsAreKeys>>;
+  // Whether tiles differ in cost. Most masks are causal or hide padding, so theirs do.
+  static constexpr bool uneven = Config::causal || Config::masked;
+  using Schedule = conditional_t<Config::ragged || (uneven && !Config::stack),
+                                 DrawnJobs<Sequences, Rows, uneven, RowsAreKeys>,
+                                 DealtJobs<Rows, uneven, RowsAreKeys>>;
   using Limits = conditional_t<RowsAreKeys, Band<Config::causal, Config::windowed>,
                                Band<Config::windowed, Config::causal>>;
   using Cap = conditional_t<Config::softcap, Softcap, NoCap>;

@@ -38,8 +38,6 @@ class Tuning:
     held_stages: int = choices(1, 2)
     held_in_registers: bool = choices(False, True)
     staged_output: bool = choices(True, False)  # through shared memory and TMA
-    take_turns: bool = choices(True, False)  # warpgroups use the tensor cores in rotation
-    balanced: bool = choices(False, True)  # the schedule evens out long rows and short ones
     stack: int = choices(0, 1, 2)  # of those groups for each real one; with 0, a warp only loads
     runs_on: bool = choices(False, True)  # a job's first step overlaps the last of the job before
 
@@ -100,7 +98,7 @@ def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     larger_tiles = sum(could(tile=tile) for tile in _TILES if tile > tuning.tile)
     if not gpu.hopper:
         usual = tuning.held_stages == 1 and (spec.ragged or tuning.stack > 0)
-        return usual and larger_tiles <= 1 and tuning.balanced == spec.uneven
+        return usual and larger_tiles <= 1
     value_stages = min(tuning.stages, 2 + spec.of_values)
     unusual = [
         larger_tiles > 0,
@@ -116,8 +114,6 @@ def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
         tuning.value_stages > value_stages,
         tuning.value_stages < value_stages and could(value_stages=tuning.value_stages + 1),
         tuning.warpgroups == 1 and (tuning.held_in_registers or tuning.held_stages > 1),
-        not tuning.take_turns and (tuning.warpgroups == 1 or not spec.dropout),
-        tuning.balanced != spec.uneven,
         tuning.runs_on and (not spec.of_queries or spec.head_size > 128),
     ]
     return sum(unusual) <= 1 and not any(pointless)
@@ -130,7 +126,7 @@ def _for_mma_sync(spec: Spec) -> list[Tuning]:
     ]
     specialised = [(2, 0, 64), (2, 0, 32), (1, 0, 64), (1, 0, 32), (1, 0, 16)]
     return [
-        Tuning(warpgroups, tile, 2, stages, 1, held, False, False, spec.uneven, stack)
+        Tuning(warpgroups, tile, 2, stages, 1, held, False, stack)
         for warpgroups, stack, tile in (
             specialised if spec.ragged else [*stacked, (1, 1, 16), (1, 0, 16)]
         )
@@ -143,10 +139,10 @@ def heuristic(spec: Spec, gpu: Target) -> Tuning:
     if not gpu.hopper:
         fitting = (tuning for tuning in _for_mma_sync(spec) if valid(spec, tuning, gpu))
         return mma_sync.best(fitting, functools.partial(shared_bytes_at_most, spec), gpu)
-    usual = Tuning(tile=64, value_stages=2 + spec.of_values, balanced=spec.uneven)
+    usual = Tuning(tile=64, value_stages=2 + spec.of_values)
     held = [replace(usual, held_in_registers=True)] * (spec.of_queries and spec.head_size > 64)
     others = (
-        Tuning(warpgroups, tile, *stages, held_stages, False, staged, balanced=spec.uneven)
+        Tuning(warpgroups, tile, *stages, held_stages, False, staged)
         for warpgroups in (2, 1)
         for tile in (128, 64, 48, 32)
         for stages in [(3, usual.value_stages), (2, 2), *[(2, 1)] * (tile <= 64)]

@@ -31,7 +31,6 @@ class Tuning:
     staged_output: bool = choices(True, False)  # through shared memory and TMA
     overlap: bool = choices(True, False)  # a warpgroup starts both its products together
     take_turns: bool = choices(True, False)  # warpgroups use the tensor cores in rotation
-    balanced: bool = choices(False, True)  # the schedule evens out long rows and short ones
     stack: int = choices(0, 1, 2)  # of those groups for each real one; with 0, a warp only loads
 
 
@@ -58,7 +57,7 @@ def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     if not gpu.hopper:
         stacks = tuning.stages == 2 and tuning.query_stages == 1
         fits = mma_sync.fits(tuning, registers, spec.ragged, gpu)
-        return fits and not tuning.overlap and (stacks or not tuning.stack)
+        return fits and not (tuning.overlap or tuning.take_turns) and (stacks or not tuning.stack)
     return (
         (spec.aligned_output or not tuning.staged_output)
         and (tuning.stack == 0 and tuning.stages > 1 and tuning.key_tile > 16)
@@ -75,19 +74,17 @@ def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     )
     if not gpu.hopper:
         usual = tuning.query_stages == 1 and (spec.ragged or tuning.stack > 0)
-        return usual and larger_tiles <= 1 and tuning.balanced == spec.uneven
+        return usual and larger_tiles <= 1
     unusual = [
         larger_tiles > 0,
         not tuning.staged_output and valid(spec, replace(tuning, staged_output=True), gpu),
         not tuning.overlap,
         not tuning.take_turns,
-        tuning.balanced != spec.uneven,
         tuning.warpgroups == 1,
     ]
     pointless = [
         tuning.key_tile < 64 and larger_tiles > 0,
         tuning.queries_in_registers and tuning.query_stages > 1,
-        tuning.balanced and not spec.uneven,
     ]
     return sum(unusual) <= 1 and not any(pointless)
 
@@ -98,7 +95,7 @@ def _for_mma_sync(spec: Spec) -> list[Tuning]:
     specialised = [(2, 0, 64), (2, 0, 32), (1, 0, 64), (1, 0, 32), (1, 0, 16)]
     held = spec.head_size <= 64
     return [
-        Tuning(warpgroups, tile, stages, 1, held, False, False, False, spec.uneven, stack)
+        Tuning(warpgroups, tile, stages, 1, held, False, False, False, stack)
         for warpgroups, stack, tile in (specialised if spec.ragged else stacked + specialised[-1:])
         for stages in ((2, 1) if tile == 16 else (2,))
     ]
@@ -109,7 +106,7 @@ def heuristic(spec: Spec, gpu: Target) -> Tuning:
         fitting = (tuning for tuning in _for_mma_sync(spec) if valid(spec, tuning, gpu))
         return mma_sync.best(fitting, functools.partial(shared_bytes_at_most, spec), gpu)
     tunings = (
-        Tuning(key_tile=tile, staged_output=staged, balanced=spec.uneven)
+        Tuning(key_tile=tile, staged_output=staged)
         for tile in _KEY_TILES
         for staged in (True, False)
     )

@@ -13,7 +13,7 @@ _BESIDE_TILES, _BESIDE_STACKS = 48, 60
 
 
 def fits(tuning: Any, tile_registers: int, ragged: bool, gpu: Target) -> bool:
-    if tuning.staged_output or tuning.take_turns:
+    if tuning.staged_output:
         return False
     if not tuning.stack:
         return tile_registers + _BESIDE_TILES <= registers.of_consumers(tuning.warpgroups, gpu)

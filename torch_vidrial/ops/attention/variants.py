@@ -39,11 +39,6 @@ class Spec:
     ragged: bool = False  # whether the device says where the sequences lie
 
     @property
-    def uneven(self) -> bool:
-        """Whether tiles differ in cost. Most masks are causal or hide padding, so theirs do."""
-        return self.causal or self.masked
-
-    @property
     def has_bias(self) -> bool:
         return self.mask_type != torch.bool
 
