@@ -30,8 +30,10 @@ def record(flaw, **changes):
     return dataclasses.replace(RECORD, tuning={"flaw": flaw}, **changes)
 
 
-def chosen(size=1000, table=None):
-    kernel = flawed.define_add_one("recorded", *range(5), revision=1, table=table).definition
+def chosen(size=1000, table=None, **more):
+    kernel = flawed.define_add_one(
+        "recorded", *range(5), revision=1, table=table, **more
+    ).definition
     choice = selection.choose(kernel, kernel.plan(torch.empty(size)), HOPPER)
     return choice.tuning.flaw, choice.origin
 
@@ -81,6 +83,19 @@ def test_a_record_beats_the_table_which_beats_the_heuristic(tmp_path):
     records.save(record(2))
     assert chosen(table=table) == chosen(513, table) == (2, "your record")
     assert chosen(512, table) == (3, "the shipped table")
+
+
+def test_a_dear_row_of_the_table_is_passed_over(tmp_path):
+    table = tmp_path / "table.json"
+    records.write(table, [record(3), record(4, bucket={"size": 1 << 20})])
+
+    def flaw(size, nearest_costs):
+        return chosen(size, table, cost=lambda _, t, *rest: nearest_costs if t.flaw == 3 else 1)[0]
+
+    assert (flaw(1000, 1.05), flaw(1000, 1.2)) == (3, 4)
+    assert flaw(1024, 9) == 3  # a measurement at these very sizes outranks an estimate
+    records.save(record(3))
+    assert flaw(1000, 9) == 3
 
 
 def test_the_newest_record_counts():

@@ -72,7 +72,8 @@ def first_that_suits(
     kernel: Definition, call: Call[Any], gpu: Target, choices: Sequence[Choice]
 ) -> Choice:
     """A bucket spans a factor of two, in which a config may fill its tiles or the GPU badly."""
-    if kernel.cost is None or (choices[0].record and choices[0].record.bucket == call.sizes):
+    measured_here = choices[0].record and choices[0].record.bucket == call.sizes
+    if kernel.cost is None or len(choices) == 1 or measured_here:
         return choices[0]
     costs = [kernel.cost(call.spec, choice.tuning, call.sizes, gpu) for choice in choices]
     bearable = _BEARABLE_COST * min(costs)

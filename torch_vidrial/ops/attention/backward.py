@@ -72,6 +72,7 @@ _example.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     revision=backward_configs.REVISION,
     table=Path(__file__).with_name("backward_table.json"),
     table_spec=variants.table_sized,
+    cost=backward_configs.cost,
     reference=_pass_formula,
     repeatable=lambda spec: not spec.of_bias,  # whose gradient the plan has to zero
     scaled_by=("q", "k", "v", "d_out"),

@@ -2,11 +2,12 @@
 
 import functools
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch_vidrial.jit import Target
-from torch_vidrial.ops.attention import mma_sync, variants
+from torch_vidrial.ops.attention import mma_sync, tiling, variants
 from torch_vidrial.tuning.space import choices
 
 # Raise it when a change to the kernel or to Tuning outdates measured records.
@@ -150,3 +151,8 @@ def heuristic(spec: Spec, gpu: Target) -> Tuning:
         for held_stages in (2, 1)
     )
     return next(tuning for tuning in itertools.chain(held, others) if valid(spec, tuning, gpu))
+
+
+def cost(spec: Spec, tuning: Tuning, sizes: Mapping[str, int], gpu: Target) -> float:
+    shape = sizes["heads"], sizes["rows"], sizes["columns"]
+    return tiling.cost(spec, tuning.warpgroups, tuning.tile, *shape, gpu)

@@ -34,6 +34,7 @@ from torch_vidrial.tuning.kernel import kernel
     revision=forward_configs.REVISION,
     table=Path(__file__).with_name("forward_table.json"),
     table_spec=forward_configs.table_spec,
+    cost=forward_configs.cost,
     reference=pytorch.formula,
     fallback=pytorch.fused,
     instead=decode.if_it_serves,

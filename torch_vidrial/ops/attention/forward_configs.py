@@ -1,10 +1,11 @@
 """The configs of the forward kernel, csrc/vidrial/attention/forward.cuh."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from torch_vidrial.jit import Target
-from torch_vidrial.ops.attention import mma_sync, variants
+from torch_vidrial.ops.attention import mma_sync, tiling, variants
 from torch_vidrial.tuning.space import choices
 
 # Raise it when a change to the kernel or to Tuning outdates measured records.
@@ -111,6 +112,11 @@ def heuristic(spec: Spec, gpu: Target) -> Tuning:
         for staged in (True, False)
     )
     return next(tuning for tuning in tunings if valid(spec, tuning, gpu))
+
+
+def cost(spec: Spec, tuning: Tuning, sizes: Mapping[str, int], gpu: Target) -> float:
+    shape = sizes["heads"], sizes["queries"], sizes["keys"]
+    return tiling.cost(spec, tuning.warpgroups, tuning.key_tile, *shape, gpu)
 
 
 def table_spec(spec: Spec) -> Spec:
