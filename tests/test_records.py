@@ -10,10 +10,10 @@ import torch
 from support import HOPPER, output_of, start_python
 
 import torch_vidrial as tv
-from torch_vidrial.cli import main
+from torch_vidrial.cli import main, tune
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.ops.attention.forward_configs import Tuning
-from torch_vidrial.tuning import records, selection
+from torch_vidrial.tuning import records, selection, space
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -72,6 +72,16 @@ def test_an_attention_record_that_lacks_newer_fields_still_counts():
         "your record",
         "the heuristic",
     ]
+
+
+def test_a_new_row_of_a_table_replaces_one_that_lacks_newer_fields(tmp_path):
+    kernel = dataclasses.replace(forward.definition, table=tmp_path / "table.json")
+    spec = kernel.plan(*kernel.example_inputs("meta", {})).spec
+    new = dataclasses.replace(RECORD, spec=space.fields_of(spec))
+    old = record(3, spec={name: x for name, x in new.spec.items() if name != "ragged"})
+    records.write(kernel.table, [old])
+    tune.add_to_table(kernel, spec, new)
+    assert records.read(kernel.table) == [new]
 
 
 def test_a_record_beats_the_table_which_beats_the_heuristic(tmp_path):

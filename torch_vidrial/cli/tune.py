@@ -2,10 +2,12 @@
 
 import argparse
 import contextlib
+import dataclasses
 import math
 import re
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -31,14 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_to_table(kernel: Definition, winner: records.Record) -> None:
+def add_to_table(kernel: Definition, spec: Any, winner: records.Record) -> None:
     """Other GPU models keep their rows. Rows for an earlier revision go."""
     assert kernel.table
     rows = records.read(kernel.table) if kernel.table.exists() else []
+    defaults = space.defaults_of(spec)  # an older row lacks the fields that the Spec has gained
     kept = [
         row
         for row in rows
-        if row.key() != winner.key()
+        if dataclasses.replace(row, spec=defaults | row.spec).key() != winner.key()
         and (row.kernel != winner.kernel or row.revision == winner.revision)
     ]
     records.write(kernel.table, sorted([*kept, winner], key=records.Record.key))
@@ -80,7 +83,7 @@ def run(options: argparse.Namespace) -> int:
             if result.record is None:
                 failed = True
             elif options.table:
-                _add_to_table(kernel, result.record)
+                add_to_table(kernel, naming.planned_call(kernel, case).spec, result.record)
             else:
                 records.save(result.record)
             print(f"{title}: {report.summary(result, time.monotonic() - start)}", flush=True)
