@@ -27,7 +27,7 @@ def assert_choice_compiles_cleanly(kernel, **case):
 def assert_table_covers_its_cases(kernel):
     for case in kernel.cases:
         call = planned(kernel, **case)
-        choice = selection.choose(kernel, call, HOPPER)
+        choice = selection.candidates(kernel, call, HOPPER)[0]
         assert choice.origin == "the shipped table", case
         assert choice.record.bucket == call.bucket() and choice.record.complete
 

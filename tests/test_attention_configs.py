@@ -56,6 +56,14 @@ def test_every_spec_gets_a_valid_config():
             )
 
 
+@pytest.mark.parametrize(
+    ("batch", "length", "queries_a_block"), [(160, 100, 128), (24, 140, 192), (64, 197, 256)]
+)
+def test_a_short_sequence_gets_the_block_that_it_fills(batch, length, queries_a_block, no_records):
+    call = planned(KERNEL, batch=batch, heads=32, length=length, head_size=64)
+    assert 64 * selection.choose(KERNEL, call, HOPPER).tuning.warpgroups == queries_a_block
+
+
 def test_a_hundred_lengths_need_a_handful_of_kernels():
     lengths = random.Random(0).sample(range(1, 100_000), 100)
     calls = [planned(KERNEL, batch=1, length=length) for length in lengths]

@@ -102,7 +102,7 @@ def test_a_dear_row_of_the_table_is_passed_over(tmp_path):
     def flaw(size, nearest_costs):
         return chosen(size, table, cost=lambda _, t, *rest: nearest_costs if t.flaw == 3 else 1)[0]
 
-    assert (flaw(1000, 1.05), flaw(1000, 1.2)) == (3, 4)
+    assert (flaw(1000, 1.04), flaw(1000, 1.06)) == (3, 4)
     assert flaw(1024, 9) == 3  # a measurement at these very sizes outranks an estimate
     records.save(record(3))
     assert flaw(1000, 9) == 3

@@ -19,7 +19,7 @@ class Choice(NamedTuple):
     record: Record | None = None
 
 
-_BEARABLE_COST = 1.1  # as a multiple of the least
+_BEARABLE_COST = 1.05  # as a multiple of the least
 _read_table = functools.cache(records.read)
 
 

@@ -1,21 +1,27 @@
-"""A rough time for a config at exact sizes, from how well its tiles fill them and the GPU."""
+"""A rough time for a config at exact sizes, from how well its tiles fill them and the GPU.
+
+The constants are fitted to the shipped configs' times on an H100, at lengths from 100 to 5,000.
+"""
+
+import math
 
 from torch_vidrial.jit import Target
 from torch_vidrial.ops.attention.variants import ROWS_PER_WARPGROUP, Spec
 
-# The time of a column, by the number of warpgroups that share it.
-_COLUMN_TIME = {1: 1.4, 2: 2.0, 3: 2.8, 4: 3.7}
-_COLUMNS_A_JOB = 64  # what starting and finishing a job take
+_COLUMN_TIME = {1: 1.5, 2: 2.0, 3: 2.6, 4: 3.6}  # by the number of warpgroups that share it
+_COLUMNS_TO_START_A_JOB = 256
 
 
 def cost(
     spec: Spec, warpgroups: int, tile: int, problems: int, rows: int, columns: int, gpu: Target
 ) -> float:
-    def job(seen: float) -> float:
-        return _COLUMN_TIME[warpgroups] * (-(-seen // tile) * tile + _COLUMNS_A_JOB)
-
     height = warpgroups * ROWS_PER_WARPGROUP
-    jobs = problems * -(-rows // height)
+    tiles = -(-rows // height)
+    jobs_a_block = problems * tiles / gpu.multiprocessors
+    longest = -(-columns // tile) * tile + _COLUMNS_TO_START_A_JOB
     if not spec.causal:
-        return -(-jobs // gpu.multiprocessors) * job(columns)
-    return max(job(columns), jobs / gpu.multiprocessors * job((columns + height) / 2))
+        return _COLUMN_TIME[warpgroups] * longest * math.ceil(jobs_a_block)
+    # Jobs of many lengths fill the blocks evenly, and each overshoots the diagonal.
+    hidden, overshoot = min(rows, columns) ** 2 / (2 * rows), ((tiles + 1) * height - rows) / 2
+    mean = columns - hidden + overshoot + _COLUMNS_TO_START_A_JOB
+    return _COLUMN_TIME[warpgroups] * max(longest, mean * jobs_a_block)
