@@ -95,6 +95,10 @@ def test_each_call_has_a_new_mask_that_the_backward_finds_again(device, way):
 def test_two_equal_calls_in_one_compiled_graph_differ(device):
     mode = "reduce-overhead" if device == "cuda" else None
     twice = compiled(lambda v: torch.stack([show(v), show(v)]), mode=mode)
+    if device == "cuda":
+        # A capture zeroes PyTorch's offset on a stream of its own, which on a busy GPU can happen
+        # as late as the first replay. That replay must not then repeat the first call.
+        torch.cuda.default_generators[0].set_offset(1 << 20)
     masks = []
     for _ in range(4):
         out, d_v, upstream = train(twice, identity(device))
