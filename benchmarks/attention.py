@@ -50,6 +50,7 @@ def main() -> None:
     parser.add_argument(
         "--only", default="", help='the shapes whose names hold this, such as "d64"'
     )
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--train", action="store_true", help="time the forward and the backward")
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--rounds", type=int, default=15)
@@ -58,7 +59,8 @@ def main() -> None:
     suites = {
         suite: chosen
         for suite, shapes in SUITES.items()
-        if (chosen := {name: shape for name, shape in shapes.items() if options.only in name})
+        if suite in options.suites
+        and (chosen := {name: shape for name, shape in shapes.items() if options.only in name})
     }
     if not suites or options.rounds < 1:
         parser.error("--only must match a shape, and --rounds must be positive")
