@@ -9,6 +9,7 @@ from support import assert_attention, check_sdpa, qkv
 
 import torch_vidrial as tv
 from torch_vidrial import jit
+from torch_vidrial.ops.attention.deltas import with_deltas
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.tuning import replay
 
@@ -110,6 +111,13 @@ def test_a_zeroed_gradient_is_not_replayed():
         tv.testing.poison_free_memory()
         found += torch.autograd.grad(tv.attention(q, k, v, mask=bias), bias, q)
     assert found[0].any() and torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
+
+
+@gpu
+def test_a_repeated_result_keeps_its_padding():
+    out, saved = qkv("cuda")[0], torch.zeros(2, 4, 2, 150, device="cuda")
+    for _ in range(2):
+        assert with_deltas(out, out, None, saved).untyped_storage().nbytes() == 2 * 4 * 3 * 152 * 4
 
 
 @gpu

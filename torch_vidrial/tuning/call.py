@@ -35,3 +35,10 @@ class Call(Generic[Result]):
 def tensors_in(result: Any) -> list[torch.Tensor]:
     items = result if isinstance(result, tuple | list) else (result,)
     return [item for item in items if isinstance(item, torch.Tensor)]
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    """The elements from its first to its last, with the gaps between them."""
+    if tensor.numel() == 0:
+        return 0
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))

@@ -5,14 +5,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_vidrial.tuning.call import span_of
+
 _BAND_BYTES = 1 << 16
 _POISON = 0xFF  # a NaN in every floating-point type
-
-
-def _span(tensor: torch.Tensor) -> int:
-    if tensor.numel() == 0:
-        return 0
-    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 class GuardedMemory(TorchDispatchMode):
@@ -25,14 +21,14 @@ class GuardedMemory(TorchDispatchMode):
     def _poisoned_like(self, tensor: torch.Tensor) -> torch.Tensor:
         # Misalignment is part of what a kernel must cope with, so it is kept.
         start = _BAND_BYTES + tensor.storage_offset() * tensor.element_size() % 256
-        end = start + _span(tensor) * tensor.element_size()
+        end = start + span_of(tensor) * tensor.element_size()
         memory = torch.full((end + _BAND_BYTES,), _POISON, dtype=torch.uint8, device=tensor.device)
         self._bands += [memory[:start], memory[end:]]
         return memory[start:end].view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """A guarded copy with the same strides."""
-        copy, flat = self._poisoned_like(tensor), ((_span(tensor),), (1,))
+        copy, flat = self._poisoned_like(tensor), ((span_of(tensor),), (1,))
         copy.as_strided(*flat).copy_(tensor.detach().as_strided(*flat))
         return copy
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_vidrial import _launcher, jit
-from torch_vidrial.tuning.call import Call, tensors_in
+from torch_vidrial.tuning.call import Call, span_of, tensors_in
 
 _ALIGNMENT = 512  # as that of PyTorch's allocator
 
@@ -51,6 +51,8 @@ class Recording:
         filled = sum(id(blank) in numbers for blank in self._blanks)
         if self._spoiled or not self._launches or filled != len(results):
             return None
+        if any(x.untyped_storage().nbytes() != span_of(x) * x.element_size() for x in results):
+            return None  # a replay would not allocate the padding after its last element
         allocations = [(tuple(x.shape), x.stride(), x.dtype) for x in results]
         # The other blanks share one allocation, for each takes the host a microsecond or two.
         places, scratch_bytes = [], 0

@@ -7,10 +7,11 @@ namespace vidrial::attention {
 
 template <class Config>
 struct Deltas {
-  static constexpr int threads = 256, lanes = 8, run_length = 8;
-  using P = RowMajorPartition<Config::rows, Config::value_size, threads / lanes, lanes, run_length>;
+  // As in the queries' pass, so that both add in one order and give the same bits.
+  using P = WidePartition<mma_rows, Config::value_size>;
+  static constexpr int threads = P::threads;
   using T = typename Config::dtype;
-  using Input = Global<const T, 4, Config::aligned ? run_length : 1>;
+  using Input = Global<const T, 4, Config::aligned ? P::run : 1>;
 
   static VIDRIAL_FN void run(Input out, Input d_out, const StatisticsTensors& statistics) {
     // Heads come first, for in most models they are neighbours in memory.

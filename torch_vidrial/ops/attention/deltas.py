@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_vidrial.jit import headers
+from torch_vidrial.ops.attention.variants import ROWS_PER_WARPGROUP
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.kernel import kernel
 from torch_vidrial.tuning.space import NoTuning
@@ -20,7 +21,6 @@ _OFFSETS, DELTAS = 1, 2
 class Spec:
     dtype: torch.dtype
     value_size: int
-    rows: int
     aligned: bool
 
 
@@ -31,11 +31,9 @@ def formula(out: Tensor, d_out: Tensor, d_lse: Tensor | None, saved: Tensor) -> 
 
 
 def new_statistics(saved: Tensor) -> Tensor:
-    """With a plane more than the forward has saved, in rows that TMA can read."""
+    """With a plane more than the forward has saved, in rows that can be read 16 bytes at a time."""
     batch, heads, _, rows = saved.shape
-    padded = -(-rows // 4) * 4
-    strides = (heads * 3 * padded, 3 * padded, padded, 1)
-    return saved.new_empty_strided((batch, heads, 3, rows), strides)
+    return saved.new_empty((batch, heads, 3, -(-rows // 4) * 4))[..., :rows]
 
 
 def _example(
@@ -62,9 +60,8 @@ def with_deltas(out: Tensor, d_out: Tensor, d_lse: Tensor | None, saved: Tensor)
     statistics = new_statistics(saved)
     if not isinstance(size, int):  # symbolic
         return Call(statistics)
-    padded = -(-size // 64) * 64
-    spec = Spec(out.dtype, padded, 32 * (256 // padded), size % 8 == 0)
-    blocks = batch * heads * -(-rows // spec.rows)
+    spec = Spec(out.dtype, -(-size // 64) * 64, size % 8 == 0)
+    blocks = batch * heads * -(-rows // ROWS_PER_WARPGROUP)
     return Call(
         statistics, spec, (out, d_out, d_lse, saved, statistics), lambda tuning, gpu: blocks
     )
