@@ -13,7 +13,6 @@ from config_checks import (
 from support import HOPPER
 
 from torch_vidrial import jit
-from torch_vidrial.jit import nvrtc
 from torch_vidrial.ops.attention import backward_configs, forward_configs, variants
 from torch_vidrial.ops.attention.backward import gradient_pass
 from torch_vidrial.ops.attention.forward import forward
@@ -31,9 +30,7 @@ table_specs = pytest.mark.parametrize(
 
 
 @table_specs
-def test_the_configs_of_long_causal_calls_compile_cleanly(size, of, request):
-    if (size, of) == (96, "kv") and nvrtc.version() >= (13, 5):
-        request.applymarker(pytest.mark.xfail(reason="NVRTC 13.5 spills 8 bytes, and 13.0 none"))
+def test_the_configs_of_long_causal_calls_compile_cleanly(size, of):
     assert_choice_compiles_cleanly(KERNEL, head_size=size, of=of, causal=True)
 
 
