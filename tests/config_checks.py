@@ -30,6 +30,9 @@ def assert_table_covers_its_cases(kernel):
         choice = selection.candidates(kernel, call, HOPPER)[0]
         assert choice.origin == "the shipped table", case
         assert choice.record.bucket == call.bucket() and choice.record.complete
+        # A record keeps only its bucket, so at other sizes an estimate may overrule it.
+        if kernel.cost is None or call.sizes == call.bucket():
+            assert selection.choose(kernel, call, HOPPER) == choice, case
 
 
 def covering(kernel, spec):
