@@ -10,7 +10,7 @@ import torch
 import torch_vidrial as tv
 from torch_vidrial import fallback, jit
 
-pytest.register_assert_rewrite("config_checks", "retention_formula")
+pytest.register_assert_rewrite("config_checks", "products", "retention_formula")
 
 
 def pytest_addoption(parser):

@@ -1,14 +1,14 @@
 """`tv.matmul`."""
 
-import itertools
 import math
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from products import ODD_LAYOUTS, assert_product, check, check_training, operands, sizes_of
 from ragged import integers
-from support import captured, kernels_launched, results_and_gradients
+from support import captured, kernels_launched
 
 import torch_vidrial as tv
 
@@ -17,49 +17,6 @@ gpu = pytest.mark.gpu
 both_kinds = pytest.mark.parametrize(
     "shape", [(200, 328, 264), (72, 136, 2056)], ids=["whole", "split"]
 )
-
-
-def operands(device, m, n, k, batch=(), orders="rr", dtype=torch.bfloat16):
-    """`orders` says of each whether it is row-major or column-major."""
-    a, b = (torch.randn(*batch, *shape, device=device).to(dtype) for shape in ((m, k), (k, n)))
-    return [
-        x.mT.contiguous().mT if order == "c" else x for x, order in zip((a, b), orders, strict=True)
-    ]
-
-
-def sliced_product(a, b, m=None, n=None, k=None):
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
-    products = []
-    for index in itertools.product(*map(range, batch)):
-        rows, cols, depth = (
-            None if x is None else max(x.expand(batch)[index].item(), 0) for x in (m, n, k)
-        )
-        live = a[index][:rows, :depth] @ b[index][:depth, :cols]
-        products.append(F.pad(live, (0, b.shape[-1] - live.shape[1], 0, a.shape[-2] - len(live))))
-    return torch.stack(products).view(*batch, a.shape[-2], b.shape[-1])
-
-
-def assert_product(out, a, b, **sizes):
-    exact, plain = sliced_product(a.double(), b.double(), **sizes), sliced_product(a, b, **sizes)
-    assert out.dtype == a.dtype
-    tv.testing.assert_accurate(out, exact=exact, plain=plain, inputs=[a, b])
-    assert (out[exact == 0] == 0).all()
-
-
-def check(a, b, **sizes):
-    assert_product(tv.matmul(a, b, **sizes), a, b, **sizes)
-
-
-def check_training(a, b, **sizes):
-    tensors = {"a": a, "b": b, **sizes}
-    found, plain = (results_and_gradients(f, tensors) for f in (tv.matmul, sliced_product))
-    for name, exact in results_and_gradients(sliced_product, tensors, wide=True).items():
-        tv.testing.assert_accurate(found[name], exact=exact, plain=plain[name], inputs=[a, b])
-
-
-def sizes_of(device, **sizes):
-    return {name: integers(value, device) for name, value in sizes.items()}
 
 
 @both_kinds
@@ -118,11 +75,7 @@ def test_batches_broadcast(device, a_batch, b_batch):
     check_training(a, b, m=torch.randint(201, batch, device=device))
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [lambda x: x.repeat_interleave(2, -1)[:, ::2], lambda x: F.pad(x, (1, 2))[:, 1:-2],
-     lambda x: x[:1].expand_as(x), lambda x: x[:1, :1].expand_as(x), torch._neg_view],
-)  # fmt: skip
+@pytest.mark.parametrize("layout", ODD_LAYOUTS)
 def test_layouts(device, layout):
     check(*map(layout, operands(device, 200, 328, 264)), k=integers(70, device))
 
@@ -140,7 +93,7 @@ def test_random_live_sizes_of_a_large_batch():
 
 
 @gpu
-@pytest.mark.parametrize("shape", [(4096, 4104, 1000), (16, 4096, 8192)])
+@pytest.mark.parametrize("shape", [(4096, 4104, 1000), (17, 4096, 8192), (16, 4096, 8192)])
 def test_large_products_repeat_to_the_bit(shape):
     (a, b), k = operands("cuda", *shape), integers(shape[2] - 5, "cuda")
     first = tv.matmul(a, b, k=k)

@@ -1,12 +1,12 @@
 """CUDA kernels derived from CuTe layouts, compiled just in time and tuned from Python."""
 
-from torch_vidrial import nn, testing
+from torch_vidrial import nn, nvfp4, testing
 from torch_vidrial.fallback import FallbackError, FallbackWarning
 from torch_vidrial.integrations.patch import patch_sdpa
 from torch_vidrial.jit import CompileError, Target
 from torch_vidrial.ops.attention.api import attention, varlen_attention
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
-from torch_vidrial.ops.matmul.api import matmul
+from torch_vidrial.ops.matmul.api import dual_matmul, grouped_matmul, matmul
 from torch_vidrial.ops.retention.api import (
     power_retention,
     power_retention_state,
@@ -32,9 +32,12 @@ __all__ = [
     "attention",
     "autotune",
     "choices",
+    "dual_matmul",
+    "grouped_matmul",
     "kernel",
     "matmul",
     "nn",
+    "nvfp4",
     "patch_sdpa",
     "power_retention",
     "power_retention_state",

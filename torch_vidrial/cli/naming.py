@@ -20,7 +20,10 @@ from torch_vidrial.ops.attention.deltas import with_deltas
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.ops.attention.key_mask import pack
 from torch_vidrial.ops.attention.mask_summary import summarize
+from torch_vidrial.ops.matmul import dual, dual_gradients, grouped, skinny
 from torch_vidrial.ops.matmul.product import product
+from torch_vidrial.ops.nvfp4 import conversion
+from torch_vidrial.ops.nvfp4.product import product as nvfp4_product
 from torch_vidrial.ops.retention import ends, far, gates, near, operands, scan, step, sums
 from torch_vidrial.tuning import space
 from torch_vidrial.tuning.call import Call
@@ -35,6 +38,13 @@ BUILT_IN = {
     "attention_key_mask": pack,
     "attention_mask_summary": summarize,
     "matmul": product,
+    "matmul_dual": dual.dual,
+    "matmul_dual_gradients": dual_gradients.of_products,
+    "matmul_grouped": grouped.grouped,
+    "matmul_skinny": skinny.skinny,
+    "nvfp4_dequantize": conversion.dequantize,
+    "nvfp4_matmul": nvfp4_product,
+    "nvfp4_quantize": conversion.quantize,
     "retention_backward": near.backward,
     "retention_far": far.far_part,
     "retention_first_queries": ends.first_queries,

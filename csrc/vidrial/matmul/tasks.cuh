@@ -1,8 +1,8 @@
-// From the live sizes to each block's tasks. Only tiles with something live in them are dealt out,
+// From the products to each block's tasks. Only tiles with something live in them are dealt out,
 // so a smaller product still fills the GPU.
 #pragma once
 
-#include <vidrial/matmul/layouts.cuh>
+#include <vidrial/matmul/products.cuh>
 
 namespace vidrial::matmul {
 
@@ -15,92 +15,101 @@ struct Task {
 };
 
 template <class Config>
-class Tasks {
-  using L = Layouts<Config>;
-  // The tiles that run together then make a square, more or less, and so read the least.
-  static constexpr int band = 2048 / L::rows;
-  static constexpr int least_steps_to_split = 512 / L::depth;
+struct Tiles {
+  static constexpr int rows = Config::warpgroups * mma_rows, cols = Config::cols;
+  Product live;
 
- public:
-  static VIDRIAL_FN Tasks assemble(const Integers<1>& m, const Integers<1>& n, const Integers<1>& k,
-                                   int batches, int rows, int cols, int depth) {
-    return {m, n, k, batches, rows, cols, depth};
-  }
+  VIDRIAL_FN int down() const { return live.k.size() ? ceil_div(live.rows.size(), rows) : 0; }
+  VIDRIAL_FN int across() const { return ceil_div(live.cols, cols); }
+  VIDRIAL_FN unsigned count() const { return down() * across(); }
+  VIDRIAL_FN unsigned steps() const { return ceil_div(live.k.size(), Config::depth); }
 
-  template <class F>
-  VIDRIAL_FN void for_each(F&& f) const {
-    Described products([&](int batch) { return product(batch); });
-    const auto tiles = [&](int batch) { return products.own(batch).tiles(); };
-    const unsigned most_parts =
-        Config::split ? gridDim.x / max(census(batches, tiles).total, 1u) : 1;
-    const auto count = [&](int batch) {
-      return tiles(batch) * products.own(batch).parts(most_parts);
-    };
-    for_each_dealt(Worker::in_grid(0, 1), batches, count, [&](Job job) {
-      const Product live = products.found(job.problem);
-      const unsigned parts = live.parts(most_parts);
-      const auto [part, index] = unravel(job.tile, parts);
-      const Place tile = in_bands(index, band, live.row_tiles(), live.col_tiles());
-      const int begin = live.steps() * part / parts, end = live.steps() * (part + 1) / parts;
-      f(Task{job.problem,
-             {tile.row * L::rows, tile.col * L::cols},
-             live.end,
-             {begin * L::depth, min(end * L::depth, live.k)},
-             part,
-             int(parts)});
-    });
-  }
-
-  // Zeros for what no task writes: under each product's tiles, and to their right.
-  template <class Output>
-  VIDRIAL_FN void clear_the_rest(const Output& out, Worker worker) const {
-    constexpr int patch_rows = 16, patch_cols = 256;
-    const auto region = [&](int number) {
-      const Product live = product(number / 2);
-      const int rows_done = min(live.row_tiles() * L::rows, rows);
-      const int cols_done = min(live.col_tiles() * L::cols, cols);
-      const auto all = out.matrix(number / 2);
-      return number % 2 ? rows_of(all, Range{0, rows_done}).from(0, cols_done)
-                        : all.from(rows_done);
-    };
-    const auto count = [&](int number) {
-      return ceil_div(region(number).rows, patch_rows) * ceil_div(region(number).cols, patch_cols);
-    };
-    for_each_dealt(worker, 2 * batches, count, [&](Job job) {
-      const auto [col, row] = unravel(job.tile, ceil_div(region(job.problem).cols, patch_cols));
-      auto patch = region(job.problem).from(row * patch_rows, col * patch_cols);
-      patch.rows = min(patch.rows, patch_rows), patch.cols = min(patch.cols, patch_cols);
-      fill(patch, 0.f);
-    });
-  }
-
-  const Integers<1>& m;
-  const Integers<1>& n;
-  const Integers<1>& k;
-  int batches, rows, cols, depth;  // the capacities
-
- private:
-  struct Product {
-    Place end;
-    int k;
-
-    VIDRIAL_FN int row_tiles() const { return k ? ceil_div(end.row, L::rows) : 0; }
-    VIDRIAL_FN int col_tiles() const { return ceil_div(end.col, L::cols); }
-    VIDRIAL_FN unsigned tiles() const { return row_tiles() * col_tiles(); }
-    VIDRIAL_FN unsigned steps() const { return ceil_div(k, L::depth); }
-
-    // With the square root, adding up the parts takes about as long as computing one.
-    VIDRIAL_FN unsigned parts(unsigned most) const {
-      if (most <= 1 || steps() < least_steps_to_split) return 1;
-      const unsigned root = arch::approximate_sqrt(steps() * L::parts_together);
-      return min(min(most, steps()),
-                 root > L::parts_together ? root - root % L::parts_together : root);
-    }
-  };
-
-  VIDRIAL_FN Product product(int batch) const {
-    return {{m.live_size(batch, rows), n.live_size(batch, cols)}, k.live_size(batch, depth)};
+  VIDRIAL_FN Task task(int batch, int index, Range steps, int part, int parts) const {
+    // The tiles that run together then make a square, more or less, and so read the least.
+    const Place tile = in_bands(index, 2048 / rows, down(), across());
+    const auto k_at = [&](int step) { return live.k.begin + step * Config::depth; };
+    return {batch,
+            {live.rows.begin + tile.row * rows, tile.col * cols},
+            {live.rows.end, live.cols},
+            {k_at(steps.begin), min(k_at(steps.end), live.k.end)},
+            part,
+            parts};
   }
 };
+
+// Blocks take tiles in turn. If they may Split, and outnumber the tiles, they take equal parts.
+template <class Config, bool Split>
+struct InTurns {
+  static constexpr int slots_a_block = Split;  // of scratch, each for one part's sums
+  // How many parts fit a thread's registers at once.
+  static constexpr int parts_together = ceil_div(hopper ? 256 : 128, Config::cols);
+
+  template <class Products, class F>
+  static VIDRIAL_FN void for_each(const Products& products, F&& f) {
+    Described described([&](int batch) { return Tiles<Config>{products[batch]}; });
+    const auto whole = [&](int batch) { return described.own(batch).count(); };
+    const unsigned most = Split ? gridDim.x / max(census(products.count, whole).total, 1u) : 1;
+    const auto count = [&](int batch) {
+      return whole(batch) * parts_of(described.own(batch).steps(), most);
+    };
+    for_each_dealt(Worker::in_grid(0, 1), products.count, count, [&](Job job) {
+      const auto tiles = described.found(job.problem);
+      const unsigned steps = tiles.steps(), parts = parts_of(steps, most);
+      const auto [part, index] = unravel(job.tile, parts);
+      const Range own{int(steps * part / parts), int(steps * (part + 1) / parts)};
+      f(tiles.task(job.problem, index, own, part, parts));
+    });
+  }
+
+ private:
+  // With the square root, adding up the parts takes about as long as computing one.
+  static VIDRIAL_FN unsigned parts_of(unsigned steps, unsigned most) {
+    if (most <= 1 || steps < 512 / Config::depth) return 1;
+    const unsigned root = arch::approximate_sqrt(steps * parts_together);
+    return min(min(most, steps), root > parts_together ? root - root % parts_together : root);
+  }
+};
+
+// The steps of all tiles lie end to end, and each block takes an equal stretch. That suits narrow
+// tiles, which share no loads and have few sums to merge.
+template <class Config>
+struct EndToEnd {
+  static constexpr int slots_a_block = 2, parts_together = Config::cols > 32 ? 1 : 4;
+
+  template <class Products, class F>
+  static VIDRIAL_FN void for_each(const Products& products, F&& f) {
+    const auto describe = [&](int batch) { return Tiles<Config>{products[batch]}; };
+    const unsigned most =
+        census(products.count, [&](int i) { return describe(i).count(); }).largest;
+    constexpr MergeCost cost{512 / Config::depth, 128.f / Config::depth};
+    split_evenly(products.count, most, describe, cost, [&](Piece piece, Tiles<Config> tiles) {
+      if (piece.reduction >= tiles.count()) return;
+      f(tiles.task(piece.problem, piece.reduction, piece.steps, piece.part(), piece.parts));
+    });
+  }
+};
+
+// Zeros for what no task writes: under each output's tiles, and to their right.
+template <class Config, class Products, class Output>
+VIDRIAL_FN void clear_the_rest(const Products& products, const Output& out, Worker worker) {
+  constexpr int patch_rows = 16, patch_cols = 256;
+  const auto region = [&](int number) {
+    const Tiles<Config> tiles{products[Products::stacked ? products.count - 1 : number / 2]};
+    const int rows_done =
+        Products::stacked ? tiles.live.rows.end : min(tiles.down() * tiles.rows, products.rows);
+    const int cols_done = min(tiles.across() * tiles.cols, products.cols);
+    const auto all = out.matrix(number / 2);
+    return number % 2 ? rows_of(all, Range{0, rows_done}).from(0, cols_done) : all.from(rows_done);
+  };
+  const auto count = [&](int number) {
+    return ceil_div(region(number).rows, patch_rows) * ceil_div(region(number).cols, patch_cols);
+  };
+  for_each_dealt(worker, Products::stacked ? 1 : 2 * products.count, count, [&](Job job) {
+    const auto [col, row] = unravel(job.tile, ceil_div(region(job.problem).cols, patch_cols));
+    auto patch = region(job.problem).from(row * patch_rows, col * patch_cols);
+    patch.rows = min(patch.rows, patch_rows), patch.cols = min(patch.cols, patch_cols);
+    fill(patch, 0.f);
+  });
+}
 
 }  // namespace vidrial::matmul

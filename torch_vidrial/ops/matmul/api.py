@@ -1,10 +1,12 @@
-"""`tv.matmul`."""
+"""`tv.matmul`, `tv.dual_matmul` and `tv.grouped_matmul`."""
 
 import torch
 from torch import Tensor
 
 from torch_vidrial.ops import autocast
 from torch_vidrial.ops.matmul import checks
+from torch_vidrial.ops.matmul.dual import dual
+from torch_vidrial.ops.matmul.grouped import grouped
 from torch_vidrial.ops.matmul.product import product
 
 
@@ -37,6 +39,35 @@ def matmul(
         a, b = (x.expand(*batch, -1, -1).flatten(0, -3) for x in (a, b))
         out = product(a, b, *(x if x is None or x.dim() < 2 else x.flatten() for x in (m, n, k)))
     return out.view(shape)
+
+
+def dual_matmul(a: Tensor, b_gate: Tensor, b_up: Tensor, *, activation: str = "silu") -> Tensor:
+    """`activation(a @ b_gate) * (a @ b_up)` in one kernel, with "silu", "gelu" or "gelu_tanh"."""
+    a, b_gate, b_up = autocast.as_autocast_would(a, b_gate, b_up)
+    checks.check_dual(a, b_gate, b_up, activation)
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in (a, b_gate, b_up))
+    out: Tensor = dual(a.flatten(0, -2), b_gate, b_up, activation, trains)[0]
+    return out if a.dim() == 2 else out.view(*a.shape[:-1], b_gate.shape[1])
+
+
+def grouped_matmul(a: Tensor, b: Tensor, *, offs: Tensor | None = None) -> Tensor:
+    """The forms of `torch.nn.functional.grouped_mm`. `offs` holds each group's end, on the device.
+
+    With (T, K) and (G, K, N) the groups are rows, with (G, M, K) and (K, T) columns, and with
+    (M, T) and (T, N) they divide the sum. Two batches of matrices need no `offs`.
+    """
+    a, b = autocast.as_autocast_would(a, b)
+    if offs is None:
+        checks.check_operands(a, b)
+        if a.dim() != 3 or a.shape[:-2] != b.shape[:-2]:
+            raise ValueError(
+                "without offs, a and b must be (G, M, K) and (G, K, N), but have shapes "
+                f"{tuple(a.shape)} and {tuple(b.shape)}"
+            )
+        return matmul(a, b)
+    checks.check_groups(a, b, offs)
+    out: Tensor = grouped(a, b, offs)
+    return out
 
 
 def _common_batch(a: Tensor, b: Tensor) -> tuple[int, ...]:

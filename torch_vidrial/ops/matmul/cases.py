@@ -51,3 +51,77 @@ _SHAPES = [
     (64, 128, 8192, 1),
 ]
 CASES = [dict(zip(("m", "n", "k", "batch"), shape, strict=True)) for shape in _SHAPES]
+PEERS = {"cuBLAS, at capacity": lambda a, b, *sizes: a @ b}
+
+
+def skinny_example(
+    device: str,
+    m: int = 1,
+    n: int = 14336,
+    k: int = 4096,
+    column_major_b: bool = True,
+    dtype: torch.dtype = torch.bfloat16,
+) -> tuple[Any, ...]:
+    return example(device, m, n, k, column_major_b=column_major_b, dtype=dtype)
+
+
+SKINNY_CASES = [{"m": 1}]
+
+
+def dual_example(
+    device: str,
+    m: int = 4096,
+    n: int = 14336,
+    k: int = 4096,
+    column_major_b: bool = True,
+    activation: str = "silu",
+    for_backward: bool = False,
+    dtype: torch.dtype = torch.bfloat16,
+) -> tuple[Any, ...]:
+    a, b, *_ = example(device, m, 2 * n, k, column_major_b=column_major_b, dtype=dtype)
+    return a[0], *(b[0] / k**0.5).chunk(2, 1), activation, for_backward
+
+
+DUAL_CASES = [
+    {"m": m, "n": n, "k": k}
+    for m, n, k in (
+        (4096, 16384, 4096),
+        (256, 16384, 4096),
+        (16, 16384, 4096),
+        (4096, 4096, 1024),
+        (256, 4096, 1024),
+        (16, 4096, 1024),
+    )
+]
+
+
+def grouped_example(
+    device: str,
+    groups: int = 8,
+    tokens: int = 8192,
+    n: int = 4096,
+    k: int = 4096,
+    along_k: bool = False,
+    column_major_b: bool = True,
+    dtype: torch.dtype = torch.bfloat16,
+) -> tuple[Any, ...]:
+    """Tokens through experts of (k, n), or `along_k` the experts' gradient. Groups vary by half."""
+    ends = torch.arange(1, groups + 1, device=device) * tokens // groups
+    ends[:-1] -= torch.randint(tokens // groups // 2 + 1, (groups - 1,), device=device)
+    x, d_out = (torch.randn(tokens, size, device=device, dtype=dtype) for size in (k, n))
+    if along_k:
+        return x.T, d_out, ends.int()
+    return x, example(device, 1, n, k, groups, None, False, column_major_b, dtype)[1], ends.int()
+
+
+GROUPED_CASES = [
+    {"groups": groups, "tokens": groups * each, "n": n, "k": k, "along_k": along_k}
+    for along_k in (False, True)
+    for groups, each, n, k in (
+        (8, 2048, 4096, 4096),
+        (64, 512, 1024, 2048),
+        (64, 128, 1024, 2048),
+        (64, 16, 1024, 2048),
+        (8, 16, 8192, 4096),
+    )
+]

@@ -1,4 +1,4 @@
-"""The configs of the matrix product, csrc/vidrial/matmul/matmul.cuh."""
+"""The configs of the plain, the dual and the grouped GEMM."""
 
 from dataclasses import dataclass, replace
 
@@ -55,13 +55,18 @@ def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     )
 
 
+def has_most_stages(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
+    more = (replace(tuning, stages=n) for n in _STAGES if n > tuning.stages)
+    return not any(valid(spec, other, gpu) for other in more)
+
+
 def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     large = tuning.warpgroups == 2 and tuning.cols >= 128
     usual_staging = 64 if tuning.cols == 192 else min(tuning.cols, 128)
     # A split product writes little, so its stages can have all the shared memory.
     staged_cols = 0 if spec.split or not (spec.aligned_output and gpu.hopper) else usual_staging
     pointless = [
-        any(valid(spec, replace(tuning, stages=n), gpu) for n in _STAGES if n > tuning.stages),
+        not has_most_stages(spec, tuning, gpu),
         tuning.staged_cols != staged_cols,
         tuning.depth > 64 and large,
         tuning.cols == 192 and not large,

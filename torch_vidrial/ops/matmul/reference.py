@@ -1,9 +1,37 @@
-"""The matrix product in plain PyTorch. It reads no size on the host."""
+"""The matrix products in plain PyTorch. They read no size on the host."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torch_vidrial.ops import autocast
+
+
+class Activation(NamedTuple):
+    forward: Callable[[Tensor], Tensor]
+    backward: Callable[[Tensor, Tensor], Tensor]  # of the result's gradient and the input
+
+
+def _gelu(form: str) -> Activation:
+    both = F.gelu, torch.ops.aten.gelu_backward
+    return Activation(*(functools.partial(f, approximate=form) for f in both))
+
+
+def _silu_backward(d_out: Tensor, x: Tensor) -> Tensor:
+    weight = x.sigmoid()  # PyTorch's own op has no derivative
+    return d_out * weight * (1 + x * (1 - weight))
+
+
+# In the order of csrc/vidrial/matmul/activation.cuh.
+ACTIVATIONS = {
+    "silu": Activation(F.silu, _silu_backward),
+    "gelu": _gelu("none"),
+    "gelu_tanh": _gelu("tanh"),
+}
 
 
 def _zero_past(x: Tensor, rows: Tensor | None, cols: Tensor | None) -> Tensor:
@@ -19,3 +47,28 @@ def matmul(
 ) -> Tensor:
     with autocast.disabled(a.device):
         return _zero_past(_zero_past(a, m, k) @ _zero_past(b, k, n), m, n)
+
+
+def dual_matmul(
+    a: Tensor, b_gate: Tensor, b_up: Tensor, activation: str = "silu", for_backward: bool = False
+) -> list[Tensor]:
+    gate, up = matmul(a, b_gate), matmul(a, b_up)
+    out = ACTIVATIONS[activation].forward(gate) * up
+    return [out, torch.stack([gate, up])] if for_backward else [out]
+
+
+def grouped_matmul(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+    """Each group takes a whole product, of which a mask keeps its part."""
+    if a.dim() == 3:
+        return grouped_matmul(b.mT, a.mT, offs).mT
+    along_k, rows, cols = b.dim() == 2, a.shape[0], b.shape[-1]
+    position = torch.arange(b.shape[0] if along_k else rows, device=a.device)
+    group_of = (position[:, None] >= offs).sum(1, keepdim=True)
+    members = (group_of == group for group in range(len(offs)))
+    if along_k:
+        products = [matmul(a.where(own.T, 0), b.where(own, 0)) for own in members]
+        return torch.stack(products) if products else a.new_zeros((0, rows, cols))
+    out = a.new_zeros((rows, cols))
+    for own, weight in zip(members, b, strict=True):
+        out = matmul(a, weight).where(own, out)
+    return out

@@ -1,0 +1,1 @@
+"""The workloads of gemm_family.py."""

@@ -1,0 +1,38 @@
+"""Races the variations of the GEMM, and writes JSON and tables."""
+
+import argparse
+import sys
+from functools import partial
+
+from family import experts, mlp, narrow
+from live.tables import Table, add_arguments, chosen_rows, publish, race
+from machine import prepare
+
+TABLES = {
+    "skinny": Table("skinny", narrow.SKINNY, partial(narrow.skinny_row, row_major=False)),
+    "skinny, b row-major": Table(
+        "skinny", narrow.SKINNY, partial(narrow.skinny_row, row_major=True)
+    ),
+    "nvfp4": Table("nvfp4", narrow.NVFP4, narrow.nvfp4_row),
+    "dual": Table("dual", mlp.SHAPES, partial(mlp.row, train=False)),
+    "dual, training": Table("dual", mlp.TRAINED, partial(mlp.row, train=True)),
+    "grouped": Table("grouped", experts.SHAPES, partial(experts.row, weight_gradient=False)),
+    "grouped, weight gradient": Table(
+        "grouped", experts.SHAPES, partial(experts.row, weight_gradient=True)
+    ),
+}
+PEERS = ("cuBLAS", "torch.compile", "eager", "F.grouped_mm")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_arguments(parser, ["skinny", "nvfp4", "dual", "grouped"], PEERS)
+    options = parser.parse_args()
+    if not chosen_rows(TABLES, options) or options.rounds < 1:
+        parser.error("--shapes must match a row, and --rounds must be positive")
+    results = {"machine": prepare(parser, options.out), "curves": {}}
+    return publish(results | {"suites": race(TABLES, options)}, options.out / "gemm_family")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,73 @@
+// activation(a gate) * (a up). A tile of each weight lies in a half of the GEMM's b, so one product
+// finds both, and a thread holds the same elements of each.
+#pragma once
+
+#include <vidrial/matmul/activation.cuh>
+#include <vidrial/matmul/gemm.cuh>
+
+namespace vidrial::matmul {
+
+template <class Config>
+struct HalfAsWide : Config {
+  static constexpr int cols = Config::cols / 2;
+};
+
+template <class Config>
+struct GateAndUp : HalfTiles<Config> {
+  using A = typename GateAndUp::HalfTiles::A;
+  using B = typename HalfTiles<HalfAsWide<Config>>::B;
+  static_assert(Config::depth == 64 && Config::cols % 128 == 0, "each half must be whole panels");
+  const typename A::Tensor& a;
+  const typename B::Tensor& gate;
+  const typename B::Tensor& up;
+
+  static VIDRIAL_FN GateAndUp assemble(const typename A::Tensor& a, const typename B::Tensor& gate,
+                                       const typename B::Tensor& up) {
+    return {{}, a, gate, up};
+  }
+
+  VIDRIAL_FN void prefetch_maps() const {
+    a.prefetch_map(), gate.prefetch_map(), up.prefetch_map();
+  }
+
+  template <class Stage>
+  VIDRIAL_FN void load(Stage& stage, const Task& task, int k, arch::Barrier& done) const {
+    const uint32_t b = stage.b.view().origin;
+    A::load(a, stage.a.view(), 0, task.corner.row, k, done);
+    B::load(gate, {b}, 0, task.corner.col, k, done);
+    B::load(up, {b + gate.bytes}, 0, task.corner.col, k, done);
+  }
+};
+
+template <class Config>
+struct Gated : ByRows<Config> {
+  using Plain = ByRows<Config>;
+  using Tensor = typename Plain::Writer::Tensor;
+  Plain kept;  // the two products, for the backward
+
+  static VIDRIAL_FN Gated assemble(const Tensor& out, const Tensor& kept) {
+    return {{out}, {kept}};
+  }
+
+  template <class Sums>
+  VIDRIAL_FN void write(Task task, const Sums& sums, auto& shared, int warpgroup) const {
+    const auto group = [&](int half, int index) {
+      return col_group<Plain::group_cols>(sums, half * Config::cols / Plain::group_cols + index);
+    };
+    this->write_groups(task, shared, warpgroup, [&](int index) {
+      auto gate = group(0, index), up = group(1, index);
+      for_each_element<typename decltype(up)::Partition>(
+          [&](Element e) { up[e] *= Activated<Config::activation>(gate[e]).value; });
+      return up;
+    });
+    unroll<Config::keeps_products ? 2 : 0>([&](int half) {
+      task.batch = half;
+      kept.write_groups(task, shared, warpgroup, [&](int index) { return group(half, index); });
+    });
+  }
+};
+
+template <class C>
+using Dual = Gemm<HalfAsWide<C>, GateAndUp<C>, Gated<HalfAsWide<C>>, Whole>;
+
+}  // namespace vidrial::matmul

@@ -1,0 +1,75 @@
+// What becomes of a warpgroup's sums. Each epilogue gets the Task cut down to the warpgroup's rows.
+#pragma once
+
+#include <vidrial/matmul/tasks.cuh>
+
+namespace vidrial::matmul {
+
+// Group number `index` of Count columns. An accumulator's values run from left to right.
+template <int Count, class P>
+VIDRIAL_FN Accumulator<Count> col_group(const Fragment<float, P>& sums, int index) {
+  Accumulator<Count> some;
+  memcpy(some.values, sums.values + index * Count / 2, sizeof(some.values));
+  return some;
+}
+
+// Into a row-major output. If products are Stacked in it, a tile stops at its last live row.
+template <class Config, bool Stacked = false>
+struct ByRows {
+  using T = typename Config::dtype;
+  // A staged output leaves a few columns at a time, which saves shared memory for the stages.
+  static constexpr int group_cols = Config::staged_cols ? Config::staged_cols : Config::cols;
+  using Writer = conditional_t<Config::staged_cols != 0,
+                               StagedOutput<T, 3, group_cols, Config::warpgroups, Stacked>,
+                               DirectOutput<T, 3, group_cols, Config::aligned_output>>;
+  using Shared = typename Writer::Shared;
+  const typename Writer::Tensor& out;
+
+  static VIDRIAL_FN ByRows assemble(const typename Writer::Tensor& out) { return {out}; }
+  VIDRIAL_FN auto global() const { return Writer::global(out); }
+  static VIDRIAL_FN void wait() { Writer::wait(); }
+
+  // Writes group(0), group(1), ..., each an accumulator of group_cols.
+  template <class F>
+  VIDRIAL_FN void write_groups(const Task& task, Shared& shared, int warpgroup, F&& group) const {
+    unroll<Config::cols / group_cols>([&](int index) {
+      const int corner[] = {task.batch, task.corner.row, task.corner.col + index * group_cols};
+      const auto some = group(index);
+      wait();
+      if constexpr (Stacked) {
+        Writer::write(rows_of(out, Range{0, task.live_end.row}), corner, some, shared, warpgroup);
+      } else {
+        Writer::write(out, corner, some, shared, warpgroup);
+      }
+    });
+  }
+
+  template <class Sums>
+  VIDRIAL_FN void write(const Task& task, const Sums& sums, Shared& shared, int warpgroup) const {
+    write_groups(task, shared, warpgroup, [&](int i) { return col_group<group_cols>(sums, i); });
+  }
+};
+
+// Into an output with any strides, and times `factor` if there is one.
+template <class Config, int Power = 0>
+struct ByElements {
+  using T = typename Config::dtype;
+  using Shared = Absent;
+  const Global<T, 3>& out;
+  const Global<const float, 1>& factor;
+
+  static VIDRIAL_FN ByElements assemble(const Global<T, 3>& out,
+                                        const Global<const float, 1>& factor) {
+    return {out, factor};
+  }
+  VIDRIAL_FN auto global() const { return out; }
+  static VIDRIAL_FN void wait() {}
+
+  template <class P>
+  VIDRIAL_FN void write(const Task& task, Fragment<float, P>& sums, Shared&, int) const {
+    if (factor) scale_rows(sums, PerRow<float, P>(factor.row()[{0, 0}] * (1 << Power)));
+    store(out.matrix_at({task.batch, task.corner.row, task.corner.col}), convert<T>(sums));
+  }
+};
+
+}  // namespace vidrial::matmul

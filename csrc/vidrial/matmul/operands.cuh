@@ -1,0 +1,129 @@
+// Operands of 16 bits: how a stage of them is loaded, and multiplied where it lies.
+#pragma once
+
+#include <vidrial/matmul/tasks.cuh>
+
+namespace vidrial::matmul {
+
+// A tile of Lines rows of a, or columns of b, by Depth. In memory K is its contiguous dimension,
+// unless it is Transposed.
+template <class T, int Lines, int Depth, bool Transposed = false>
+struct Operand {
+  using Tensor = Tma<const T, 3, Transposed ? Depth : Lines, Transposed ? Lines : Depth>;
+  using Tile = typename Tensor::Tile;
+
+  static VIDRIAL_FN void load(const Tensor& from, typename Tile::View to, int batch, int line,
+                              int k, arch::Barrier& done, Reuse reuse = Reuse::likely) {
+    from.load(to, {batch, Transposed ? k : line, Transposed ? line : k}, done, reuse);
+  }
+
+  static VIDRIAL_FN void prefetch(const Tensor& from, int batch, int line, int k) {
+    from.prefetch({batch, Transposed ? k : line, Transposed ? line : k});
+  }
+
+  // Lines x Depth, whichever way it lies.
+  static VIDRIAL_FN auto view(const Tile& tile) {
+    if constexpr (Transposed) return tile.view().transposed();
+    else return tile.view();
+  }
+};
+
+template <class Config>
+struct HalfTiles {
+  using T = typename Config::dtype;
+  using A = Operand<T, Tiles<Config>::rows, Config::depth, Config::transposed_a>;
+  using B = Operand<T, Config::cols, Config::depth, Config::transposed_b>;
+  using Sums = Accumulator<Config::cols>;
+
+  struct Stage {
+    typename A::Tile a;
+    typename B::Tile b;
+
+    VIDRIAL_FN const Stage* view() const { return this; }
+  };
+
+  // Each product starts before the one before it has finished.
+  template <class Reader>
+  static VIDRIAL_FN void multiply(Sums& sums, Reader& stages, int warpgroup, Range k) {
+    const auto a = [&] {
+      return A::view(stages.tile()->a).template row_group<mma_rows>(warpgroup);
+    };
+    const auto b = [&] { return B::view(stages.tile()->b); };
+    const int length = uniform(k.size()), steps = length / Config::depth;
+    for (int step = 0; step < steps; ++step) {
+      stages.wait();
+      gemm_add(sums, a(), b(), step > 0);
+      gemm_wait<1>(sums);
+      if (step > 0) stages.release_previous();
+      stages.advance();
+    }
+    if (const int rest = length % Config::depth) {
+      stages.wait();
+      multiply_start_of_tile(sums, a(), b(), warpgroup, rest, steps > 0);
+      gemm_wait(sums);
+      if (steps > 0) stages.release_previous();
+      stages.advance();
+    }
+    gemm_wait(sums);
+    stages.release_previous();
+  }
+
+  static constexpr void describe(Facts& facts) {
+    facts.layout<typename A::Tile>("a");
+    facts.layout<typename B::Tile>("b");
+  }
+
+ private:
+  // Past the live K, TMA loads whatever is there. Zero times NaN is NaN, so both operands lose it.
+  template <class ViewA, class ViewB>
+  static VIDRIAL_FN void multiply_start_of_tile(Sums& sums, ViewA a, ViewB b, int warpgroup,
+                                                int length, bool keep) {
+    const auto slice = [](auto view, int i) { return view.template col_group<mma_depth>(i); };
+    if (const int last = length / mma_depth, live = length % mma_depth; live) {
+      zero_from_column(slice(a, last), live), zero_from_column(slice(b, last), live);
+      arch::fence_shared_for_async();
+      meet_warpgroup(warpgroup);
+    }
+#pragma unroll 1
+    for (int i = 0; i < ceil_div(length, mma_depth); ++i) {
+      gemm_add(sums, slice(a, i), slice(b, i), keep || i > 0);
+    }
+  }
+
+  // Warpgroups that share a tile all write the same values to it.
+  template <class View>
+  static VIDRIAL_FN void zero_from_column(View view, int col) {
+    constexpr int rows = cute::min(View::rows, mma_rows);
+    unroll<View::rows / rows>([&](int group) {
+      Fragment<T, MmaPartition<rows, View::cols>> part;
+      load(part, view.template row_group<rows>(group));
+      fill_from_column(part, T(0.f), [&](int) { return col; });
+      store(view.template row_group<rows>(group), part);
+    });
+  }
+};
+
+template <class Config, Reuse ReuseOfA = Reuse::likely>
+struct TwoMatrices : HalfTiles<Config> {
+  using A = typename TwoMatrices::HalfTiles::A;
+  using B = typename TwoMatrices::HalfTiles::B;
+  const typename A::Tensor& a;
+  const typename B::Tensor& b;
+
+  static VIDRIAL_FN TwoMatrices assemble(const typename A::Tensor& a, const typename B::Tensor& b) {
+    return {{}, a, b};
+  }
+
+  VIDRIAL_FN void prefetch_maps() const { a.prefetch_map(), b.prefetch_map(); }
+  VIDRIAL_FN void prefetch(const Task& task, int k) const {
+    A::prefetch(a, task.batch, task.corner.row, k);
+  }
+
+  template <class Stage>
+  VIDRIAL_FN void load(Stage& stage, const Task& task, int k, arch::Barrier& done) const {
+    A::load(a, stage.a.view(), task.batch, task.corner.row, k, done, ReuseOfA);
+    B::load(b, stage.b.view(), task.batch, task.corner.col, k, done);
+  }
+};
+
+}  // namespace vidrial::matmul

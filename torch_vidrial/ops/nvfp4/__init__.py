@@ -1,0 +1,1 @@
+"""Weights in NVFP4."""

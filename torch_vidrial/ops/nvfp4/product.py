@@ -1,0 +1,74 @@
+"""torch.ops.vidrial.nvfp4_matmul: activations of 16 bits times the transpose of an NVFP4 weight."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from torch_vidrial.jit import headers
+from torch_vidrial.ops.matmul import narrow_configs, planning
+from torch_vidrial.ops.nvfp4 import cases, checks, reference
+from torch_vidrial.tuning.call import Call
+from torch_vidrial.tuning.kernel import kernel
+
+_COLS = (8, 16, 32, 64, 128)
+
+
+@dataclass(frozen=True)
+class Spec:
+    dtype: torch.dtype
+    cols: int  # the rows of `a` in a tile
+
+
+def _stage_bytes(spec: Spec, tuning: narrow_configs.Tuning) -> int:
+    return tuning.rows * (tuning.depth // 2 + 32) + 2 * spec.cols * tuning.depth
+
+
+SPACE = narrow_configs.Space(_stage_bytes, (128, 256, 512))
+
+
+def _no_backward(ctx: Any, d_out: Tensor) -> NoReturn:
+    raise RuntimeError("tv.nvfp4.matmul is forward only: to train, use tv.nvfp4.dequantize")
+
+
+@kernel(
+    "vidrial::nvfp4_matmul",
+    header=headers.own_dir() / "vidrial/nvfp4/matmul.cuh",
+    struct="vidrial::nvfp4::Matmul",
+    tuning=narrow_configs.Tuning,
+    valid=SPACE.valid,
+    promising=SPACE.promising,
+    heuristic=SPACE.heuristic,
+    revision=narrow_configs.REVISION,
+    table=planning.TABLE,
+    table_spec=lambda spec: replace(spec, dtype=torch.bfloat16),
+    reference=reference.matmul,
+    repeatable=lambda spec: True,
+    backward=_no_backward,
+    scaled_by=("a",),
+    example=cases.example,
+    cases=cases.CASES,
+    peers={},
+)
+def product(a: Tensor, codes: Tensor, scales: Tensor, global_scale: Tensor) -> Call[Tensor]:
+    """Of a matrix. The scales are given as their bytes."""
+    checks.check_quantized(codes, scales, global_scale)
+    checks.check_activations(a, codes)
+    if a.dim() != 2:
+        raise ValueError(f"the op takes a matrix as a, not {tuple(a.shape)}")
+    (tokens, depth), lines = a.shape, codes.shape[0]
+    out = a.new_empty((tokens, lines))
+    if call := planning.without_launch(out, a, 1, lines, tokens, depth):
+        return call
+
+    cols = next((cols for cols in _COLS if cols >= tokens), _COLS[-1])
+    arguments = (
+        *(codes, scales, a, out.mT[None], global_scale.view(1), 1, lines, tokens, depth),
+        *planning.new_scratch(out, 2, narrow_configs.most_rows(cols), min(tokens, cols)),
+    )
+    sizes = {"m": tokens, "n": lines, "k": depth}
+    return Call(out, Spec(a.dtype, cols), arguments, planning.every_multiprocessor, sizes)
+
+
+planning.map_in_a_loop(product)
