@@ -100,3 +100,18 @@ def test_the_benchmark_of_live_sizes(tmp_path):
     run_python(ROOT / "benchmarks/live_sizes.py", *options)
     (row,) = json.loads((tmp_path / "live_sizes.json").read_text())["suites"]["gemm"]
     assert set(row["microseconds"]) == {"vidrial", "cuBLAS exact"}
+
+
+@pytest.mark.gpu
+def test_the_benchmark_of_the_gemm_family(tmp_path):
+    options = "--shapes", "m1 n4096 k4096", "--rounds", 1, "--out", tmp_path
+    run_python(ROOT / "benchmarks/gemm_family.py", *options)
+    (row,) = json.loads((tmp_path / "gemm_family.json").read_text())["suites"]["nvfp4"]
+    assert set(row["microseconds"]) == {"vidrial", "vidrial bf16", "cuBLAS"}
+
+
+def test_the_mixture_of_experts_example(device):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    output = run_python(ROOT / "examples/mixture_of_experts.py", **hidden)
+    fewest = [int(count) for count in re.findall(r"right with (\d+) to", output)]
+    assert fewest[0] > 0 and fewest[3] == 0 and ("One graph" in output) != bool(hidden)

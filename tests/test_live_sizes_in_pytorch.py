@@ -1,4 +1,4 @@
-"""The calls whose sizes live on the device, as citizens of PyTorch."""
+"""The matrix products and the calls whose sizes live on the device, as citizens of PyTorch."""
 
 import pytest
 import torch
@@ -12,6 +12,27 @@ from torch_vidrial.ops.attention import cases
 def matmul(device, n, dtype):
     a, b = (torch.randn(3, *shape, device=device).to(dtype) for shape in ((200, n), (n, 328)))
     return lambda a, b, k: tv.matmul(a, b, k=k), (a, b, integers([n, 0, 70], device))
+
+
+def skinny(device, n, dtype):
+    a, b = (torch.randn(*shape, device=device).to(dtype) for shape in ((3, 2 * n), (2 * n, 328)))
+    return lambda a, b, k: tv.matmul(a, b, k=k), (a, b, integers(n + 9, device))
+
+
+def dual(device, n, dtype):
+    shapes = (2, n, 264), (264, 328), (264, 328)
+    return tv.dual_matmul, [torch.randn(shape, device=device).to(dtype) / 4 for shape in shapes]
+
+
+def grouped(device, n, dtype):
+    a, b = (torch.randn(shape, device=device).to(dtype) for shape in ((n, 264), (3, 264, 328)))
+    offs = integers([70, 70, n - 9], device)
+    return lambda a, b, offs: tv.grouped_matmul(a, b, offs=offs), (a, b, offs)
+
+
+def nvfp4(device, n, dtype):
+    weight = tv.nvfp4.quantize(torch.randn(72, 256, device=device))
+    return tv.nvfp4.matmul, (torch.randn(n, 256, device=device).to(dtype), *weight)
 
 
 def decode(device, n, dtype):
@@ -51,8 +72,8 @@ def packed(device, n, dtype):
     return run, (*(x.clone() for x in inputs), offsets_of([70, 0, *[9] * (n // 50)], device))
 
 
-TRAINED = matmul, padded, packed
-every_call = pytest.mark.parametrize("make", [*TRAINED, decode, masked, pages])
+TRAINED = matmul, skinny, dual, grouped, padded, packed
+every_call = pytest.mark.parametrize("make", [*TRAINED, nvfp4, decode, masked, pages])
 
 
 def results(make, function, inputs):
@@ -122,15 +143,28 @@ def test_opcheck_of_attention(device, case):
     ) == {"SUCCESS"}
 
 
-def test_opcheck_of_matmul(device):
-    a, b, k = matmul(device, 264, torch.bfloat16)[1]
-    inputs = a.requires_grad_(), b.requires_grad_(), None, k[0], k
-    assert set(torch.library.opcheck(torch.ops.vidrial.matmul.default, inputs).values()) == {
-        "SUCCESS"
-    }
+def test_opcheck_of_the_products(device):
+    def trained(make):
+        inputs = make(device, 264, torch.bfloat16)[1]
+        return [x.requires_grad_(x.is_floating_point()) for x in inputs]
+
+    (a, b, k), (x, *weights) = trained(matmul), trained(dual)
+    tokens, codes, scales, global_scale = nvfp4(device, 3, torch.bfloat16)[1]
+    packed, experts = (codes, scales.view(torch.uint8), global_scale), trained(grouped)
+    for name, *inputs in (
+        ("matmul", a, b, None, k[0], k),
+        ("dual_matmul", x[0].detach(), *weights, "silu", True),
+        ("grouped_matmul", *experts),
+        ("grouped_matmul", experts[1].mT, experts[0].T, experts[2]),
+        ("nvfp4_matmul", tokens, *packed),
+        ("nvfp4_quantize", tokens, global_scale),
+        ("nvfp4_dequantize", *packed, torch.float16),
+    ):
+        report = torch.library.opcheck(getattr(torch.ops.vidrial, name).default, tuple(inputs))
+        assert set(report.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("make", [padded, packed, pages])
+@pytest.mark.parametrize("make", [dual, grouped, nvfp4, padded, packed, pages])
 def test_vmap(device, make):
     function, (q, *rest) = make(device, 150, torch.bfloat16)
     queries = torch.stack([q, -q])

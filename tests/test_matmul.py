@@ -93,7 +93,7 @@ def test_random_live_sizes_of_a_large_batch():
 
 
 @gpu
-@pytest.mark.parametrize("shape", [(4096, 4104, 1000), (17, 4096, 8192), (16, 4096, 8192)])
+@pytest.mark.parametrize("shape", [(4096, 4104, 1000), (33, 4096, 8192), (16, 4096, 8192)])
 def test_large_products_repeat_to_the_bit(shape):
     (a, b), k = operands("cuda", *shape), integers(shape[2] - 5, "cuda")
     first = tv.matmul(a, b, k=k)

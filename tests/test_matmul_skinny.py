@@ -1,4 +1,4 @@
-"""`tv.matmul` with up to 16 rows or columns."""
+"""`tv.matmul` with up to 32 rows or columns."""
 
 import math
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("orders", ["rr", "rc", "cr", "cc"])
-@pytest.mark.parametrize("narrow", [1, 7, 16])
+@pytest.mark.parametrize("narrow", [1, 7, 16, 17, 32])
 def test_either_side_may_be_the_narrow_one(narrow, orders):
     for m, n in (narrow, 1003), (1003, narrow):
         check(*operands("cuda", m, n, 2059, orders=orders))

@@ -68,6 +68,21 @@ def products():
     return results
 
 
+def variations():
+    def random(*shape):
+        return torch.randn(shape, device="cuda").bfloat16()
+
+    offs = integers([-1, 70, 3, 199, 9999], "cuda")  # they even fall
+    weight = tv.nvfp4.quantize(random(333, 2096))
+    trained(tv.grouped_matmul, random(200, 264), random(5, 264, 328), offs=offs)
+    return [
+        tv.matmul(random(3, 2056), random(2056, 1000)),
+        *trained(tv.dual_matmul, random(200, 264), *random(2, 264, 328)),
+        *(tv.nvfp4.matmul(random(rows, 2096), *weight) for rows in (3, 300)),
+        tv.nvfp4.dequantize(*weight),
+    ]
+
+
 def retention():
     q, k, v, log_g = retention_formula.tokens("cuda", 333)
     state = tv.power_retention_state(2, 2, 64, device="cuda")
@@ -77,7 +92,10 @@ def retention():
     return [out, *results.values()]
 
 
-PROGRAMS = {f.__name__: f for f in (every_feature, head_sizes, ragged, caches, products, retention)}
+PROGRAMS = {
+    f.__name__: f
+    for f in (every_feature, head_sizes, ragged, caches, products, variations, retention)
+}
 
 
 @pytest.mark.gpu

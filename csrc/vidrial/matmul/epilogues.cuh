@@ -27,7 +27,8 @@ struct ByRows {
 
   static VIDRIAL_FN ByRows assemble(const typename Writer::Tensor& out) { return {out}; }
   VIDRIAL_FN auto global() const { return Writer::global(out); }
-  static VIDRIAL_FN void wait() { Writer::wait(); }
+  VIDRIAL_FN void start() {}
+  static VIDRIAL_FN void finish() { Writer::wait(); }
 
   // Writes group(0), group(1), ..., each an accumulator of group_cols.
   template <class F>
@@ -35,7 +36,7 @@ struct ByRows {
     unroll<Config::cols / group_cols>([&](int index) {
       const int corner[] = {task.batch, task.corner.row, task.corner.col + index * group_cols};
       const auto some = group(index);
-      wait();
+      Writer::wait();
       if constexpr (Stacked) {
         Writer::write(rows_of(out, Range{0, task.live_end.row}), corner, some, shared, warpgroup);
       } else {
@@ -50,24 +51,26 @@ struct ByRows {
   }
 };
 
-// Into an output with any strides, and times `factor` if there is one.
+// Into an output with any strides, times 2^Power and `factor`, if there is one.
 template <class Config, int Power = 0>
 struct ByElements {
   using T = typename Config::dtype;
   using Shared = Absent;
   const Global<T, 3>& out;
   const Global<const float, 1>& factor;
+  float loaded;
 
   static VIDRIAL_FN ByElements assemble(const Global<T, 3>& out,
                                         const Global<const float, 1>& factor) {
     return {out, factor};
   }
   VIDRIAL_FN auto global() const { return out; }
-  static VIDRIAL_FN void wait() {}
+  VIDRIAL_FN void start() { loaded = factor ? factor.row()[{0, 0}] : 1; }  // long before its use
+  static VIDRIAL_FN void finish() {}
 
   template <class P>
   VIDRIAL_FN void write(const Task& task, Fragment<float, P>& sums, Shared&, int) const {
-    if (factor) scale_rows(sums, PerRow<float, P>(factor.row()[{0, 0}] * (1 << Power)));
+    scale_rows(sums, PerRow<float, P>(loaded * (1 << Power)));
     store(out.matrix_at({task.batch, task.corner.row, task.corner.col}), convert<T>(sums));
   }
 };

@@ -110,7 +110,7 @@ struct Gemm {
     });
   }
 
-  static VIDRIAL_FN void consume(Shared& shared, const Epilogue& epilogue, const Products& products,
+  static VIDRIAL_FN void consume(Shared& shared, Epilogue epilogue, const Products& products,
                                  const Meeting& scratch, int warpgroup) {
     RingReader<Stages> stages(shared.stages());
     Sums sums;
@@ -125,6 +125,7 @@ struct Gemm {
         return;
       }
 
+      epilogue.start();
       const bool split = Schedule::slots_a_block && task.parts > 1;
       if (split && lane_index() == 0) scratch.counter(task).open();
       for_each_element<typename Sums::Partition>([&](Element e) { arch::forget(sums[e]); });
@@ -137,7 +138,7 @@ struct Gemm {
       }
       __syncwarp();
     });
-    Epilogue::wait();
+    Epilogue::finish();
   }
 };
 

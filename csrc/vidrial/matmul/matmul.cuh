@@ -10,8 +10,8 @@ using Matmul = Gemm<C, TwoMatrices<C>, ByRows<C>, Batch, InTurns<C, C::split>>;
 
 // The long operand is `a`, and is read once. The other is the tensor cores' narrow side.
 template <class C>
-using Skinny = Gemm<C, TwoMatrices<C, C::once ? Reuse::never : Reuse::likely>, ByElements<C>, Batch,
-                    conditional_t<C::split, EndToEnd<C>, InTurns<C, false>>, C::early_steps>;
+using Skinny =
+    Gemm<C, TwoMatrices<C, Reuse::never>, ByElements<C>, Batch, EndToEnd<C>, C::early_steps>;
 
 template <class C>
 using Grouped = Gemm<C, TwoMatrices<C>, ByRows<C, !C::along_k>, Groups<C::along_k>>;

@@ -74,7 +74,8 @@ struct Dequantize : Blocks<Config> {
 
     Fragment<float, typename B::template Each<block>> x;
     unroll<block>([&](int i) {
-      const float code = arch::unpack<float16>(two_codes<float16>(packed.values[i / 2]), i % 2);
+      const float code =
+          arch::unpack<float16>(neighbouring_codes<float16>(packed.values[i / 2]), i % 2);
       x.values[i] = code * code_unit<float16> * unit;
     });
     store(B::template own<block>(weight, scales.size(1)), convert<typename B::T>(x));

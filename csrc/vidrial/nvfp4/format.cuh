@@ -3,6 +3,7 @@
 
 #include <cuda_fp8.h>
 
+#include <vidrial/arch/bits.cuh>
 #include <vidrial/core.cuh>
 
 namespace vidrial::nvfp4 {
@@ -21,11 +22,27 @@ inline constexpr int mantissa_bits = is_same_v<T, bfloat16> ? 7 : 10;
 template <class T>
 inline constexpr float code_unit = is_same_v<T, bfloat16> ? 0x1p126f : 0x1p14f;
 
+inline constexpr uint32_t both_halves = 0x10001;
+
 // From a byte to a register of two T.
 template <class T>
-VIDRIAL_FN uint32_t two_codes(uint32_t byte) {
-  constexpr uint32_t spread = 1 + (1 << 12), both = 1 + (1 << 16), shift = mantissa_bits<T> - 1;
-  return (byte * (spread << shift) & 7 * both << shift) | (byte * (spread << 12) & both << 15);
+VIDRIAL_FN uint32_t neighbouring_codes(uint32_t byte) {
+  constexpr uint32_t spread = 1 + (1 << 12), shift = mantissa_bits<T> - 1;
+  return (byte * (spread << shift) & 7 * both_halves << shift) |
+         (byte * (spread << 12) & both_halves << 15);
+}
+
+// Codes i and i + 4 of a word of eight. T has a gap between a code's sign and its other bits. One
+// shift opens that for two codes of each half at once, so two calls share it.
+template <class T>
+VIDRIAL_FN uint32_t codes_four_apart(uint32_t word, int i) {
+  constexpr int shift = mantissa_bits<T> - 1, gap = 12 - shift, partner = gap > 4 ? 1 : 2;
+  constexpr uint32_t low_sizes = (7 + (7 << 4 * partner)) * both_halves;
+  constexpr uint32_t high_signs = (0x8000 + (0x8000 >> 4 * partner)) * both_halves;
+  const uint32_t placed = i == 0 || i == partner
+                              ? arch::select_bits(low_sizes, word, word << gap) << (shift - 4 * i)
+                              : arch::select_bits(high_signs, word, word >> gap) << (12 - 4 * i);
+  return placed & (0x8000 + (7 << shift)) * both_halves;
 }
 
 }  // namespace vidrial::nvfp4

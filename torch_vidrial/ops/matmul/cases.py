@@ -65,7 +65,7 @@ def skinny_example(
     return example(device, m, n, k, column_major_b=column_major_b, dtype=dtype)
 
 
-SKINNY_CASES = [{"m": 1}]
+SKINNY_CASES = [{"m": m, "column_major_b": order} for m in (16, 32) for order in (True, False)]
 
 
 def dual_example(

@@ -1,8 +1,9 @@
 """torch.ops.vidrial.dual_matmul: activation(a @ b_gate) * (a @ b_up), and its gradients."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_vidrial.jit import Target
@@ -72,7 +73,7 @@ def _gradients(ctx: Any, d_results: list[Tensor | None]) -> tuple[Tensor | None,
     heuristic=_heuristic,
     revision=configs.REVISION,
     table=planning.TABLE,
-    table_spec=lambda spec: Spec(**asdict(configs.table_spec(spec))),
+    table_spec=lambda spec: Spec(torch.bfloat16, False, False, True, False),
     reference=reference.dual_matmul,
     repeatable=lambda spec: True,
     backward=_gradients,

@@ -1,6 +1,6 @@
 """torch.ops.vidrial.grouped_matmul: products of groups whose ends lie on the device."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,10 @@ from torch_vidrial.tuning.kernel import kernel
 @dataclass(frozen=True)
 class Spec(configs.Spec):
     along_k: bool  # whether the groups divide K, and not the rows
+
+
+def _table_spec(spec: Spec) -> Spec:
+    return replace(spec, dtype=torch.bfloat16, transposed_b=spec.along_k)
 
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -49,7 +53,7 @@ def _pytorch(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     heuristic=configs.heuristic,
     revision=configs.REVISION,
     table=planning.TABLE,
-    table_spec=lambda spec: Spec(**asdict(configs.table_spec(spec)), along_k=spec.along_k),
+    table_spec=_table_spec,
     reference=reference.grouped_matmul,
     repeatable=lambda spec: True,
     backward=_gradients,

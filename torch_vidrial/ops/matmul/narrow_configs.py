@@ -3,57 +3,64 @@
 The long operand takes the tensor cores' side of 64 rows, and the narrow one their side of `cols`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch_vidrial.jit import Target
-from torch_vidrial.ops import registers
-from torch_vidrial.tuning.space import choices, every_tuning
+from torch import Tensor
 
+from torch_vidrial.jit import Target
+from torch_vidrial.ops.matmul import planning
+from torch_vidrial.tuning.space import choices
+
+# Raise it when a change to either kernel or to Tuning outdates measured records.
 REVISION = 1
-_STAGES = (4, 2, 3, 5, 6, 8, 10, 12)
+_STAGES = (4, 2, 3, 5, 6, 8)
+_MOST_ROWS = 128
 
 
 @dataclass(frozen=True)
 class Tuning:
-    warpgroups: int = choices(2, 1, 3, 4)  # each takes 64 lines of the long operand
-    depth: int = choices(128, 64, 256, 512)  # of K, a step
+    warpgroups: int = choices(2, 1)  # each takes 64 lines of the long operand
+    depth: int = choices(256, 128, 512, 1024)  # of K, a step
     stages: int = choices(*_STAGES)
-    early_steps: int = choices(0, 4, 8)
-    once: bool = choices(True, False)
-    split: bool = choices(True, False)
-    bytes: bool = False
-    by_warps: bool = False
+    early_steps: int = 0
+    even: bool = False
 
     @property
     def rows(self) -> int:
         return 64 * self.warpgroups
 
 
-def most_rows(cols: int) -> int:
-    """Scratch memory is planned for these."""
-    return 256 if cols <= 32 else 128
-
-
 @dataclass(frozen=True)
 class Space:
     stage_bytes: Callable[[Any, Tuning], int]
-    depths: tuple[int, ...]
+    deepest: int
+    preferred: Sequence[tuple[int, int, int]]  # the fastest first, as measured on cold weights
 
     def shared_bytes(self, spec: Any, tuning: Tuning) -> int:
         return tuning.stages * self.stage_bytes(spec, tuning) + 1024
 
     def valid(self, spec: Any, tuning: Tuning, gpu: Target) -> bool:
-        return (
-            tuning.depth in self.depths
-            and tuning.rows <= most_rows(spec.cols)
-            and spec.cols // 2 + 64 <= registers.of_consumers(tuning.warpgroups, gpu)
-            and self.shared_bytes(spec, tuning) <= gpu.shared_bytes
-        )
+        return tuning.depth <= self.deepest and self.shared_bytes(spec, tuning) <= gpu.shared_bytes
 
     def promising(self, spec: Any, tuning: Tuning, gpu: Target) -> bool:
-        return True
+        more = (replace(tuning, stages=n) for n in _STAGES if n > tuning.stages)
+        return not any(self.valid(spec, other, gpu) for other in more)
 
     def heuristic(self, spec: Any, gpu: Target) -> Tuning:
-        return next(t for t in every_tuning(Tuning) if self.valid(spec, t, gpu))
+        tunings = (Tuning(*fields) for fields in self.preferred)
+        return next(tuning for tuning in tunings if self.valid(spec, tuning, gpu))
+
+
+def tile_cols(lines: int, offered: Sequence[int]) -> int:
+    return next((cols for cols in offered if cols >= lines), offered[-1])
+
+
+def can_number_its_steps(count: int, rows: int, col_tiles: int, depth: int) -> bool:
+    """The kernel lays the steps of all tiles end to end, in 32 bits."""
+    return count * -(-rows // 64) * col_tiles * -(-depth // 128) <= planning.LARGEST_SIZE
+
+
+def new_scratch(like: Tensor, live_cols: int) -> tuple[Tensor, Tensor]:
+    return planning.new_scratch(like, 2, _MOST_ROWS, live_cols)

@@ -15,17 +15,18 @@ from torch_vidrial.tuning.kernel import Kernel
 
 HEADERS = headers.own_dir() / "vidrial/matmul"
 TABLE = Path(__file__).with_name("table.json")
+DTYPES = torch.bfloat16, torch.float16
 NO_SCRATCH = None, None
 # Positions and counts of tiles are 32-bit in the kernel.
 LARGEST_SIZE = 1 << 29
-_MOST_WARPS = 16
+_MOST_WARPS = 8
 
 
 def without_launch(
     result: Result, like: Tensor, count: int, rows: int, cols: int, depth: int
 ) -> Call[Result] | None:
     """The call, unless it is one for the kernel. `like` has the dtype and the device."""
-    if like.dtype not in (torch.bfloat16, torch.float16):
+    if like.dtype not in DTYPES:
         return Call(result, unsupported=f"its kernels take bfloat16 and float16, not {like.dtype}")
     if like.is_cpu or not isinstance(count + rows + cols + depth, int):
         return Call(result)

@@ -1,6 +1,6 @@
-"""Products with up to 16 rows or columns, which are as fast as their other operand can be read."""
+"""Products with up to 32 rows or columns, which are as fast as their other operand can be read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch_vidrial.ops.matmul import cases, checks, narrow_configs, planning, re
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.kernel import kernel
 
-_COLS = 16
+_COLS = (16, 32)
 _LEAST_K = 256
 
 
@@ -17,22 +17,28 @@ _LEAST_K = 256
 class Spec:
     dtype: torch.dtype
     transposed_a: bool  # whether K is not the contiguous dimension of the long operand
+    cols: int  # the lines of the narrow one in a tile
     transposed_b: bool = False
-    cols: int = _COLS
 
 
-SPACE = narrow_configs.Space(lambda spec, t: 2 * (t.rows + spec.cols) * t.depth, (64, 128, 256))
+SPACE = narrow_configs.Space(
+    stage_bytes=lambda spec, tuning: 2 * (tuning.rows + spec.cols) * tuning.depth,
+    deepest=256,
+    preferred=[(1, 256, 5), (1, 256, 4), (1, 256, 3), (1, 128, 4)],
+)
 
 
 def if_it_serves(a: Tensor, b: Tensor, *sizes: Tensor | None) -> Tensor | None:
-    if a.dim() < 2 or b.dim() < 2 or a.dtype not in (torch.bfloat16, torch.float16):
+    if min(a.dim(), b.dim()) < 2 or a.dtype not in planning.DTYPES:
         return None
-    narrow, long = sorted((a.shape[-2], b.shape[-1]))
-    # The kernel numbers every step of every tile, in 32 bits.
-    steps = a.shape[:-2].numel() * -(-long // 64) * -(-a.shape[-1] // 64)
-    if narrow > _COLS or a.shape[-1] < _LEAST_K or steps > planning.LARGEST_SIZE:
-        return None
-    out: Tensor | None = None if skinny.device_gap(a.get_device()) else skinny(a, b, *sizes)
+    (narrow, long), depth = sorted((a.shape[-2], b.shape[-1])), a.shape[-1]
+    serves = (
+        narrow <= _COLS[-1]
+        and depth >= _LEAST_K
+        and narrow_configs.can_number_its_steps(a.shape[:-2].numel(), long, 1, depth)
+        and not skinny.device_gap(a.get_device())
+    )
+    out: Tensor | None = skinny(a, b, *sizes) if serves else None
     return out
 
 
@@ -45,8 +51,6 @@ def if_it_serves(a: Tensor, b: Tensor, *sizes: Tensor | None) -> Tensor | None:
     promising=SPACE.promising,
     heuristic=SPACE.heuristic,
     revision=narrow_configs.REVISION,
-    table=planning.TABLE,
-    table_spec=lambda spec: replace(spec, dtype=torch.bfloat16),
     reference=reference.matmul,
     repeatable=lambda spec: True,
     example=cases.skinny_example,
@@ -69,14 +73,14 @@ def skinny(
     if call := planning.without_launch(out, a, count, rows, cols, depth):
         return call
 
-    spec = Spec(a.dtype, planning.is_transposed(long))
+    spec = Spec(a.dtype, planning.is_transposed(long), narrow_configs.tile_cols(cols, _COLS))
     arguments = (
         planning.as_stored(long, spec.transposed_a),
         *(planning.as_stored(x, False) for x in (narrow, written)),
         None,
         *planning.sizes_of_batch(m, n, k),
         *(count, rows, cols, depth),
-        *planning.new_scratch(out, 2, narrow_configs.most_rows(_COLS), min(cols, _COLS)),
+        *narrow_configs.new_scratch(out, min(cols, spec.cols)),
     )
     sizes = {"lines": count * rows, "k": depth}
     return Call(out, spec, arguments, planning.every_multiprocessor, sizes)

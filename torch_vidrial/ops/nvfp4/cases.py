@@ -1,4 +1,4 @@
-"""Inputs for the command line, and the shapes that the shipped table is measured on."""
+"""Inputs for the command line."""
 
 from typing import Any
 
@@ -33,4 +33,4 @@ def dequantize_example(
     return *_weight(device, n, k), dtype
 
 
-CASES = [{"m": 1}]
+CASES = [{"m": m} for m in (8, 16, 32, 64, 128)]

@@ -1,6 +1,6 @@
 """torch.ops.vidrial.nvfp4_matmul: activations of 16 bits times the transpose of an NVFP4 weight."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -22,10 +22,17 @@ class Spec:
 
 
 def _stage_bytes(spec: Spec, tuning: narrow_configs.Tuning) -> int:
-    return tuning.rows * (tuning.depth // 2 + 32) + 2 * spec.cols * tuning.depth
+    return (
+        tuning.rows * (tuning.depth // 2 + max(32, tuning.depth // 16))
+        + 2 * spec.cols * tuning.depth
+    )
 
 
-SPACE = narrow_configs.Space(_stage_bytes, (128, 256, 512))
+SPACE = narrow_configs.Space(
+    _stage_bytes,
+    deepest=1024,
+    preferred=[(2, 512, 4), (2, 256, 6), (2, 256, 4), (2, 128, 5), (2, 128, 3), (2, 128, 2)],
+)
 
 
 def _no_backward(ctx: Any, d_out: Tensor) -> NoReturn:
@@ -41,8 +48,6 @@ def _no_backward(ctx: Any, d_out: Tensor) -> NoReturn:
     promising=SPACE.promising,
     heuristic=SPACE.heuristic,
     revision=narrow_configs.REVISION,
-    table=planning.TABLE,
-    table_spec=lambda spec: replace(spec, dtype=torch.bfloat16),
     reference=reference.matmul,
     repeatable=lambda spec: True,
     backward=_no_backward,
@@ -62,13 +67,20 @@ def product(a: Tensor, codes: Tensor, scales: Tensor, global_scale: Tensor) -> C
     if call := planning.without_launch(out, a, 1, lines, tokens, depth):
         return call
 
-    cols = next((cols for cols in _COLS if cols >= tokens), _COLS[-1])
+    cols = narrow_configs.tile_cols(tokens, _COLS)
+    if not narrow_configs.can_number_its_steps(1, lines, -(-tokens // cols), depth):
+        return Call(out, unsupported="its tiles have over 2^29 steps")
     arguments = (
         *(codes, scales, a, out.mT[None], global_scale.view(1), 1, lines, tokens, depth),
-        *planning.new_scratch(out, 2, narrow_configs.most_rows(cols), min(tokens, cols)),
+        *narrow_configs.new_scratch(out, min(tokens, cols)),
     )
+
+    def grid(tuning: narrow_configs.Tuning, gpu: Any) -> int:
+        blocks, tiles = planning.every_multiprocessor(tuning, gpu), -(-lines // tuning.rows)
+        return blocks - blocks % tiles if tuning.even and tiles <= blocks else blocks
+
     sizes = {"m": tokens, "n": lines, "k": depth}
-    return Call(out, Spec(a.dtype, cols), arguments, planning.every_multiprocessor, sizes)
+    return Call(out, Spec(a.dtype, cols), arguments, grid, sizes)
 
 
 planning.map_in_a_loop(product)
