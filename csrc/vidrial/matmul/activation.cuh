@@ -21,7 +21,7 @@ struct Activated {
     } else {
       // (1 + tanh(y)) / 2 is the logistic function of 2 y.
       constexpr float linear = Kind == silu ? 1 : 1.59576912f, cubic = linear * 0.044715f;
-      const float square = Kind == silu ? 0 : cubic * x * x;
+      const float square = Kind == silu ? 0 : fminf(cubic * x * x, 1e4f);  // never 0 times inf
       weight = arch::approximate_reciprocal(1 + fast_exp2(-log2_e * (linear + square) * x));
       density = weight * (1 - weight) * (linear + 3 * square);
     }

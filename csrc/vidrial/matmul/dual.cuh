@@ -30,12 +30,16 @@ struct GateAndUp : HalfTiles<Config> {
     a.prefetch_map(), gate.prefetch_map(), up.prefetch_map();
   }
 
+  VIDRIAL_FN void prefetch(const Task& task, int k) const {
+    B::prefetch(gate, 0, task.corner.col, k), B::prefetch(up, 0, task.corner.col, k);
+  }
+
   template <class Stage>
   VIDRIAL_FN void load(Stage& stage, const Task& task, int k, arch::Barrier& done) const {
     const uint32_t b = stage.b.view().origin;
-    A::load(a, stage.a.view(), 0, task.corner.row, k, done);
-    B::load(gate, {b}, 0, task.corner.col, k, done);
-    B::load(up, {b + gate.bytes}, 0, task.corner.col, k, done);
+    A::load(a, stage.a.view(), 0, task.corner.row, k, done, task.of_a);
+    B::load(gate, {b}, 0, task.corner.col, k, done, task.of_b);
+    B::load(up, {b + gate.bytes}, 0, task.corner.col, k, done, task.of_b);
   }
 };
 
@@ -68,6 +72,7 @@ struct Gated : ByRows<Config> {
 };
 
 template <class C>
-using Dual = Gemm<HalfAsWide<C>, GateAndUp<C>, Gated<HalfAsWide<C>>, Whole>;
+using Dual = Gemm<HalfAsWide<C>, GateAndUp<C>, Gated<HalfAsWide<C>>, Whole,
+                  InTurns<HalfAsWide<C>, false>, C::warpgroups == 1>;
 
 }  // namespace vidrial::matmul

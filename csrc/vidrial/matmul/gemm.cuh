@@ -9,52 +9,14 @@
 
 #include <vidrial/matmul/epilogues.cuh>
 #include <vidrial/matmul/operands.cuh>
+#include <vidrial/matmul/scratch.cuh>
 
 namespace vidrial::matmul {
 
-// Where the parts of split tiles meet: slots for their sums, and a counter for each warp.
-template <class Schedule, int Warps>
-struct Scratch {
-  const Global<float, 3, 2>& slots;
-  const Counters& counters;
-
-  static VIDRIAL_FN Scratch assemble(const Global<float, 3, 2>& slots, const Counters& counters) {
-    return {slots, counters};
-  }
-
-  VIDRIAL_FN Counter counter(const Task& task) const {
-    return {counters, int((blockIdx.x - task.part) * Warps + threadIdx.x / warp_threads % Warps)};
-  }
-
-  // Each warp hands in its rows. The last to do so adds up all the parts, always in one order.
-  template <class P>
-  VIDRIAL_FN bool gather(Fragment<float, P>& sums, const Task& task, int warpgroup) const {
-    const auto slot = [&](int part) {
-      auto tile = slots.matrix((blockIdx.x - task.part) * Schedule::slots_a_block + part)
-                      .from(warpgroup * mma_rows);
-      tile.rows = part < task.parts ? task.live_end.row - task.corner.row : 0;
-      return tile;
-    };
-    store(slot(task.part), sums);
-    __syncwarp();
-    if (!any_lane(lane_index() == 0 && counter(task).leave(task.parts))) return false;
-    __syncwarp();
-
-    constexpr int together = Schedule::parts_together;
-    fill(sums, 0.f);
-    for (int first = 0; first < task.parts; first += together) {
-      Fragment<float, P> parts[together];
-      unroll<together>([&](int i) { load(parts[i], slot(first + i)); });
-      unroll<together>(
-          [&](int i) { for_each_element<P>([&](Element e) { sums[e] += parts[i][e]; }); });
-    }
-    return true;
-  }
-};
-
-// The first EarlySteps of a block's work are fetched into L2 while the kernel ahead still runs.
+// One that Prefetches brings its first weights into the L2 cache while the kernel ahead still ends.
+// That cache is coherent, so this is safe even if that kernel writes them.
 template <class Config, class Operands, class Epilogue, class Products,
-          class Schedule = InTurns<Config, false>, int EarlySteps = 0>
+          class Schedule = InTurns<Config, false>, bool Prefetches = false>
 struct Gemm {
   using Team = Roles<Config::warpgroups, 40>;
   using Stage = typename Operands::Stage;
@@ -82,21 +44,20 @@ struct Gemm {
     if (products.on_device()) arch::wait_for_earlier_kernels();
     Team::split([&] { produce(shared, operands, products); },
                 [&](int warpgroup) { consume(shared, epilogue, products, scratch, warpgroup); },
-                [&](int spare) {
-                  arch::wait_for_earlier_kernels();
-                  const auto worker = Worker::in_grid(spare, spare_warps);
-                  clear_the_rest<Config>(products, epilogue.global(), worker);
-                });
+                [&](int spare) { assist(epilogue, products, scratch, spare); });
   }
 
  private:
+  static constexpr bool splits = Schedule::splits_a_block > 0;
+
   static VIDRIAL_FN void produce(Shared& shared, const Operands& operands,
                                  const Products& products) {
     RingWriter stages(shared.stages());
     bool early = !products.on_device();
     Schedule::for_each(products, [&](const Task& task) {
-      if constexpr (EarlySteps > 0) {
-        const int end = early ? min(task.k.end, task.k.begin + EarlySteps * Config::depth) : 0;
+      if constexpr (Prefetches) {
+        constexpr int steps = 160 * 1024 / sizeof(Stage);
+        const int end = early ? min(task.k.end, task.k.begin + steps * Config::depth) : 0;
         for (int k = task.k.begin; k < end; k += Config::depth) {
           if (arch::elect_one()) operands.prefetch(task, k);
         }
@@ -114,31 +75,42 @@ struct Gemm {
                                  const Meeting& scratch, int warpgroup) {
     RingReader<Stages> stages(shared.stages());
     Sums sums;
-    Schedule::for_each(products, [&](Task task) {
-      if (!products.on_device()) arch::wait_for_earlier_kernels();
-      task.corner.row += warpgroup * mma_rows;
-      const Place live{task.live_end.row - task.corner.row, task.live_end.col - task.corner.col};
-      if (Config::warpgroups > 1 && !Products::pads && uniform(live.row) <= 0) {
-        for (int k = task.k.begin; k < task.k.end; k += Config::depth) {
-          stages.wait(), stages.pop_unfenced();
-        }
-        return;
+    const auto write = [&](const Task& task) {
+      const Place live = task.live();
+      if (Products::pads && (live.row < mma_rows || live.col < Config::cols)) {
+        fill_from_column(sums, 0.f, [&](int row) { return row < live.row ? live.col : 0; });
       }
+      epilogue.write(task, sums, shared.outputs(), warpgroup);
+      __syncwarp();
+    };
 
-      epilogue.start();
-      const bool split = Schedule::slots_a_block && task.parts > 1;
-      if (split && lane_index() == 0) scratch.counter(task).open();
+    arch::wait_for_earlier_kernels();
+    epilogue.start();
+    Task latest{}, earlier{};  // of the split ones
+    Schedule::for_each(products, [&](Task task) {
+      task.corner.row += warpgroup * mma_rows;
       for_each_element<typename Sums::Partition>([&](Element e) { arch::forget(sums[e]); });
       Operands::multiply(sums, stages, warpgroup, task.k);
-      if (!split || scratch.gather(sums, task, warpgroup)) {
-        if (Products::pads && (live.row < mma_rows || live.col < Config::cols)) {
-          fill_from_column(sums, 0.f, [&](int row) { return row < live.row ? live.col : 0; });
-        }
-        epilogue.write(task, sums, shared.outputs(), warpgroup);
-      }
-      __syncwarp();
+      if (!splits || task.parts == 1) return write(task);
+      scratch.hand_in(sums, task, warpgroup);
+      if (Schedule::splits_a_block > 1) earlier = latest;
+      latest = task;
     });
+
+    // Reporting takes several trips to memory, which are slow while loads are queued.
+    if constexpr (splits) scratch.wait_until_open();
+#pragma unroll 1
+    for (; splits && latest.parts; latest = earlier, earlier.parts = 0) {
+      if (scratch.report(sums, latest, warpgroup)) write(latest);
+    }
     Epilogue::finish();
+  }
+
+  static VIDRIAL_FN void assist(const Epilogue& epilogue, const Products& products,
+                                const Meeting& scratch, int spare) {
+    arch::wait_for_earlier_kernels();
+    if (splits && spare == 0) scratch.open(products);
+    clear_the_rest<Config>(products, epilogue.global(), Worker::in_grid(spare, spare_warps));
   }
 };
 

@@ -13,7 +13,7 @@ struct Operand {
   using Tile = typename Tensor::Tile;
 
   static VIDRIAL_FN void load(const Tensor& from, typename Tile::View to, int batch, int line,
-                              int k, arch::Barrier& done, Reuse reuse = Reuse::likely) {
+                              int k, arch::Barrier& done, Reuse reuse) {
     from.load(to, {batch, Transposed ? k : line, Transposed ? line : k}, done, reuse);
   }
 
@@ -103,7 +103,7 @@ struct HalfTiles {
   }
 };
 
-template <class Config, Reuse ReuseOfA = Reuse::likely>
+template <class Config>
 struct TwoMatrices : HalfTiles<Config> {
   using A = typename TwoMatrices::HalfTiles::A;
   using B = typename TwoMatrices::HalfTiles::B;
@@ -121,8 +121,8 @@ struct TwoMatrices : HalfTiles<Config> {
 
   template <class Stage>
   VIDRIAL_FN void load(Stage& stage, const Task& task, int k, arch::Barrier& done) const {
-    A::load(a, stage.a.view(), task.batch, task.corner.row, k, done, ReuseOfA);
-    B::load(b, stage.b.view(), task.batch, task.corner.col, k, done);
+    A::load(a, stage.a.view(), task.batch, task.corner.row, k, done, task.of_a);
+    B::load(b, stage.b.view(), task.batch, task.corner.col, k, done, task.of_b);
   }
 };
 

@@ -12,6 +12,9 @@ struct Task {
   Place corner, live_end;
   Range k;
   int part, parts;
+  Reuse of_a, of_b;  // `never` if no other tile reads the same
+
+  VIDRIAL_FN Place live() const { return {live_end.row - corner.row, live_end.col - corner.col}; }
 };
 
 template <class Config>
@@ -33,14 +36,16 @@ struct Tiles {
             {live.rows.end, live.cols},
             {k_at(steps.begin), min(k_at(steps.end), live.k.end)},
             part,
-            parts};
+            parts,
+            across() > 1 ? Reuse::likely : Reuse::never,
+            down() > 1 ? Reuse::likely : Reuse::never};
   }
 };
 
 // Blocks take tiles in turn. If they may Split, and outnumber the tiles, they take equal parts.
 template <class Config, bool Split>
 struct InTurns {
-  static constexpr int slots_a_block = Split;  // of scratch, each for one part's sums
+  static constexpr int splits_a_block = Split;  // the most tasks with several parts
   // How many parts fit a thread's registers at once.
   static constexpr int parts_together = ceil_div(hopper ? 256 : 128, Config::cols);
 
@@ -74,7 +79,7 @@ struct InTurns {
 // tiles, which share no loads and have few sums to merge.
 template <class Config>
 struct EndToEnd {
-  static constexpr int slots_a_block = 2, parts_together = Config::cols > 32 ? 1 : 4;
+  static constexpr int splits_a_block = 2, parts_together = Config::cols > 32 ? 1 : 4;
 
   template <class Products, class F>
   static VIDRIAL_FN void for_each(const Products& products, F&& f) {

@@ -40,14 +40,9 @@ struct Operands {
     codes.prefetch_map(), scales.prefetch_map(), activations.prefetch_map();
   }
 
-  VIDRIAL_FN void prefetch(const Task& task, int k) const {
-    codes.prefetch({task.corner.row, k / 2});
-    scales.prefetch({task.corner.row, k / block / scale_cols * scale_cols});
-  }
-
   VIDRIAL_FN void load(Stage& stage, const Task& task, int k, arch::Barrier& done) const {
     const auto [row, col] = task.corner;
-    codes.load(stage.codes.view(), {row, k / 2}, done, Reuse::never);
+    codes.load(stage.codes.view(), {row, k / 2}, done, task.of_a);
     scales.load(stage.scales.view(), {row, k / block / scale_cols * scale_cols}, done);
     activations.load(stage.activations.view(), {col, k}, done);
   }
@@ -79,6 +74,6 @@ struct Operands {
 
 template <class C>
 using Matmul = matmul::Gemm<C, Operands<C>, matmul::ByElements<C, headroom_bits>, matmul::Whole,
-                            matmul::EndToEnd<C>, C::early_steps>;
+                            matmul::EndToEnd<C>>;
 
 }  // namespace vidrial::nvfp4

@@ -24,8 +24,6 @@ class Tuning:
     warpgroups: int = choices(2, 1)  # each takes 64 lines of the long operand
     depth: int = choices(256, 128, 512, 1024)  # of K, a step
     stages: int = choices(*_STAGES)
-    early_steps: int = 0
-    even: bool = False
 
     @property
     def rows(self) -> int:

@@ -74,13 +74,8 @@ def product(a: Tensor, codes: Tensor, scales: Tensor, global_scale: Tensor) -> C
         *(codes, scales, a, out.mT[None], global_scale.view(1), 1, lines, tokens, depth),
         *narrow_configs.new_scratch(out, min(tokens, cols)),
     )
-
-    def grid(tuning: narrow_configs.Tuning, gpu: Any) -> int:
-        blocks, tiles = planning.every_multiprocessor(tuning, gpu), -(-lines // tuning.rows)
-        return blocks - blocks % tiles if tuning.even and tiles <= blocks else blocks
-
     sizes = {"m": tokens, "n": lines, "k": depth}
-    return Call(out, Spec(a.dtype, cols), arguments, grid, sizes)
+    return Call(out, Spec(a.dtype, cols), arguments, planning.every_multiprocessor, sizes)
 
 
 planning.map_in_a_loop(product)
