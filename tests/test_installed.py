@@ -57,8 +57,9 @@ def test_importing_touches_neither_the_gpu_nor_the_compilers():
         import sys, torch, torch_vidrial
         print(torch.cuda.is_initialized())
         print("torch._dynamo" in sys.modules, "matplotlib" in sys.modules)
+        print("torch.distributed.tensor" in sys.modules)
     """
-    assert run_python("-c", script).split()[-3:] == ["False"] * 3
+    assert run_python("-c", script).split()[-4:] == ["False"] * 4
 
 
 @pytest.mark.slow

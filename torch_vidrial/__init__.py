@@ -1,7 +1,11 @@
 """CUDA kernels derived from CuTe layouts, compiled just in time and tuned from Python."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from torch_vidrial import nn, nvfp4, testing
 from torch_vidrial.fallback import FallbackError, FallbackWarning
+from torch_vidrial.integrations import dtensor as _dtensor
 from torch_vidrial.integrations.patch import patch_sdpa
 from torch_vidrial.jit import CompileError, Target
 from torch_vidrial.ops.attention.api import attention, varlen_attention
@@ -17,6 +21,19 @@ from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.kernel import Kernel, kernel
 from torch_vidrial.tuning.records import RecordWarning
 from torch_vidrial.tuning.space import choices
+
+if TYPE_CHECKING:
+    from torch_vidrial import distributed as distributed
+else:
+
+    def __getattr__(name: str) -> object:
+        """`tv.distributed` loads at first use, since it imports much of PyTorch."""
+        if name == "distributed":
+            return importlib.import_module("torch_vidrial.distributed")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_dtensor.install()
 
 __version__ = "0.1.0"
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,11 @@ from torch_vidrial.ops.retention.api import (
     power_retention_state,
     power_retention_step,
 )
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+    from torch_vidrial.distributed import ContextParallel
 
 __all__ = ["PowerRetention"]
 
@@ -92,13 +97,15 @@ class PowerRetention(nn.Module):
         document_starts: Tensor | None = None,
         initial_state: Tensor | None = None,
         return_final_state: bool = False,
+        context: "ContextParallel | None" = None,
     ) -> Any:
         """(batch, length, width) to the same, or to that and the final state.
 
         `rotary` is applied to q and to k, each (batch, length, its heads, head_size).
         `document_starts` is bool (batch, length): nothing before a True is seen from there on.
+        With `context`, `x` holds this rank's tokens of a split sequence.
         """
-        result = power_retention(
+        result = (power_retention if context is None else context.power_retention)(
             *self._project(x, rotary, document_starts),
             deg=self.deg,
             initial_state=initial_state,
@@ -145,23 +152,43 @@ class PowerRetention(nn.Module):
             raise TypeError(f"x must be a tensor, not {type(x).__name__}")
         if x.dim() != 3 or x.shape[2] != self.width:
             raise ValueError(f"x must be (batch, length, {self.width}), not {tuple(x.shape)}")
-        q = self.q_proj(x).unflatten(2, (self.heads, self.head_size))
-        k = self.k_proj(x).unflatten(2, (self.key_heads, self.head_size))
-        v = self.v_proj(x).unflatten(2, (self.key_heads, self.head_size))
+        # Under tensor parallelism, a projection may give only this rank's heads.
+        projections = self.q_proj, self.k_proj, self.v_proj
+        q, k, v = (project(x).unflatten(2, (-1, self.head_size)) for project in projections)
+        if q.shape[2] * self.key_heads != k.shape[2] * self.heads:
+            raise ValueError(
+                f"q_proj gave {q.shape[2]} of {self.heads} heads, but k_proj {k.shape[2]} of "
+                f"{self.key_heads}: split them alike"
+            )
         if rotary is not None:
             q, k = _rotated(q, rotary), _rotated(k, rotary)
-        return q, k, v, self._log_gates(x, document_starts)
+        return q, k, v, self._log_gates(x, k, document_starts)
 
-    def _log_gates(self, x: Tensor, document_starts: Tensor | None) -> Tensor | None:
+    def _log_gates(self, x: Tensor, k: Tensor, document_starts: Tensor | None) -> Tensor | None:
         wide, log_g = states.dtype_for(x.dtype), None
         if self.gate_proj is not None and self.gate_bias is not None:
-            log_g = F.logsigmoid(self.gate_proj(x).to(wide) + self.gate_bias.to(wide))
+            logits, bias = self.gate_proj(x).to(wide), self.gate_bias.to(wide)
+            if _is_dtensor(weight := getattr(self.gate_proj, "weight", None)):
+                from torch_vidrial.integrations.dtensor import layers
+
+                log_g = layers.log_gates(logits, bias, weight)
+            else:
+                log_g = F.logsigmoid(logits + bias)
         if document_starts is None:
             return log_g
         _check_document_starts(document_starts, x)
         if log_g is None:
-            log_g = x.new_zeros(*x.shape[:2], self.key_heads, dtype=wide)
+            log_g = torch.zeros_like(k[..., 0], dtype=wide)
+        if _is_dtensor(log_g):
+            from torch_vidrial.integrations.dtensor.execution import replicated
+
+            document_starts = replicated(document_starts, log_g.device_mesh)
         return log_g.masked_fill(document_starts[..., None], -math.inf)
+
+
+def _is_dtensor(x: object) -> TypeGuard["DTensor"]:
+    """Without importing the class, which is slow."""
+    return hasattr(x, "device_mesh")
 
 
 def _rotated(heads: Tensor, rotary: Callable[[Tensor], Tensor]) -> Tensor:

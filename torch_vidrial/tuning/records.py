@@ -5,6 +5,7 @@ this release cannot read stays as it is. Of several records for one key, the new
 """
 
 import dataclasses
+import datetime
 import json
 import uuid
 import warnings
@@ -42,6 +43,11 @@ class Record:
     def key(self) -> tuple[Any, ...]:
         sizes = sorted(self.spec.items()), sorted(self.bucket.items())
         return self.kernel, self.revision, self.gpu, *sizes
+
+
+def now() -> str:
+    """For a record's `measured`."""
+    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
 
 
 def _parse(entry: Any) -> Record:

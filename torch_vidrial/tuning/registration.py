@@ -13,6 +13,7 @@ from torch_vidrial.tuning.shortcut import in_forward_mode, needs_gradients
 
 # A library's registrations last as long as it does.
 _libraries: dict[str, torch.library.Library] = {}
+_handed_over: dict[tuple[torch._ops.OpOverload, type], Callable[..., Any]] = {}
 
 
 def _schema(kernel: Definition) -> str:
@@ -45,6 +46,10 @@ def route_gradients(
 
     def autograd(keys: Any, *inputs: Any) -> Any:
         if in_forward_mode() or needs_gradients(inputs):
+            if keys.has(torch.DispatchKey.Python):
+                for x in inputs:
+                    if other := _handed_over.get((op, type(x))):
+                        return other(op, *inputs)
             return differentiate(*inputs)
         keys = keys & torch._C._after_autograd_keyset
         with torch._C._AutoDispatchBelowAutograd():
@@ -53,6 +58,17 @@ def route_gradients(
             return op.redispatch(keys, *inputs)
 
     library.impl(op, autograd, "Autograd", with_keyset=True)
+
+
+def hand_over(op: torch._ops.OpOverload, subclass: type, run: Callable[..., Any]) -> None:
+    """Gives `run(op, *inputs)` the calls with a tensor subclass. It must be differentiable.
+
+    It comes before `route_gradients`, whose fallbacks take only plain tensors.
+    """
+    _handed_over[op, subclass] = run
+    torch.library.register_torch_dispatch(
+        op, subclass, lambda cls, op, types, inputs, named: run(op, *inputs)
+    )
 
 
 def register(

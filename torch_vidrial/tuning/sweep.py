@@ -1,7 +1,6 @@
 """Compiles, checks and times a kernel's configs on one call."""
 
 import contextlib
-import datetime
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ import torch
 from torch_vidrial import jit
 from torch_vidrial.tuning import selection, space
 from torch_vidrial.tuning.definition import Definition
-from torch_vidrial.tuning.records import Record
+from torch_vidrial.tuning.records import Record, now
 from torch_vidrial.tuning.runner import Runner
 from torch_vidrial.tuning.timing import Race
 from torch_vidrial.tuning.trial import Trial
@@ -176,6 +175,6 @@ def sweep(
         tuning=result.outcomes[0].tuning,
         microseconds=round(result.outcomes[0].microseconds, 2),
         complete=len(result.outcomes) == len(tunings) + len(known_bad),
-        measured=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds"),
+        measured=now(),
     )
     return result

@@ -32,7 +32,7 @@ def attention(
     describes the other arguments.
     """
     q, k, v = autocast.as_autocast_would(q, k, v)
-    left, right = _sides(window)
+    left, right = window_sides(window)
     if sinks is not None:
         checks.check_sinks(sinks, q)
     if mask is not None:
@@ -76,7 +76,7 @@ def varlen_attention(
         {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}, q
     )
     q, k, v = (x.transpose(0, 1)[None] for x in autocast.as_autocast_would(q, k, v))
-    left, right = _sides(window)
+    left, right = window_sides(window)
     if sinks is not None:
         checks.check_sinks(sinks, q)
     seeds = op_inputs.seeds_for_op(q, dropout_p, sequences)
@@ -89,7 +89,7 @@ def varlen_attention(
     return (packed, lse[0].squeeze(0)) if return_lse else packed
 
 
-def _sides(window: tuple[int | None, int | None] | None) -> tuple[int | None, int | None]:
+def window_sides(window: tuple[int | None, int | None] | None) -> tuple[int | None, int | None]:
     if window is None:
         return None, None
     checks.check_window(window)

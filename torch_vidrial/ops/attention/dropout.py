@@ -13,6 +13,11 @@ def draw_seeds(q: Tensor, sequences: int | None = None) -> Tensor:
     )
 
 
+def from_head(seeds: Tensor, first: int) -> Tensor:
+    """The seeds with which head 0 drops what head `first` does with these."""
+    return seeds & ~_WORD | (seeds + first) & _WORD
+
+
 def threshold(p: float) -> int:
     """A weight stays if its 16 random bits reach this."""
     return min(round(p * 65536), 65535)

@@ -84,7 +84,7 @@ def _key_passes(operands: tuple[Any, ...], wanted: str, options: Options) -> dic
     return found
 
 
-def _sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
+def sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
     weights = (sinks[:, None] - lse).exp().masked_fill(lse == -math.inf, 0)
     return -(weights * deltas.masked_fill(lse == -math.inf, 0)).sum((0, 2)).to(sinks.dtype)
 
@@ -96,7 +96,7 @@ def run(*inputs: Any) -> list[Tensor]:
     if out.numel() == 0 or k.shape[2] == 0 or sequences.count(options, 1) == 0:
         zeros = [x.zero_() for x in _empty_gradients(*inputs)]
         if options.sinks is not None and "s" in wanted and d_lse is not None:
-            zeros[-1] = _sink_gradient(options.sinks, lse, -d_lse)
+            zeros[-1] = sink_gradient(options.sinks, lse, -d_lse)
         return zeros
 
     d_out = jit.aligned(d_out)  # once, and not by the launcher for each kernel
@@ -106,7 +106,7 @@ def run(*inputs: Any) -> list[Tensor]:
         found, statistics = {}, with_deltas(out, d_out, d_lse, saved)
     found |= _key_passes((q, k, v, d_out, statistics, out, d_lse), wanted, options)
     if options.sinks is not None and "s" in wanted:
-        found["s"] = _sink_gradient(options.sinks, lse, statistics[:, :, DELTAS])
+        found["s"] = sink_gradient(options.sinks, lse, statistics[:, :, DELTAS])
     return [found[name] for name in wanted]
 
 
