@@ -223,6 +223,7 @@ def test_compiled(mesh):
         return (compiled if isinstance(given["q"], DTensor) else model)(**given)
 
     check(either, mesh, heads() | {"b": wide(32, 3)}, each("qkv", S1) | {"b": S0}, Partial())
+    assert torch.compiler.config.cache_key_tag == f" rank {dist.get_rank()}"
 
 
 @on_ranks(4)

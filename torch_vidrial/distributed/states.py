@@ -31,9 +31,8 @@ def _scan(
     slices = _sliced(ranks, added)
     sent = torch.cat([slices, decays[..., None].expand(*slices.shape[:-1], 1)], -1)
     pieces = ranks.in_sequence_order(ranks.exchange(sent).flatten(0, 1))
-    met = [
-        torch.zeros_like(slices[0, 0]) if initial is None else _sliced(ranks, initial)[ranks.own]
-    ]
+    start = torch.zeros_like(slices[:, 0]) if initial is None else _sliced(ranks, initial)
+    met = [start[ranks.own]]
     for piece in pieces.unbind():
         met.append(torch.addcmul(piece[..., :-1], met[-1], piece[..., -1:]))
     rows = [
@@ -60,13 +59,11 @@ def retention(
     q, k, v = map(as_batch, (q, k, v))
     log_g = None if log_g is None else as_batch(log_g)
     # Only the state is wanted, and the keys are the fewest queries that the op takes.
-    added = power_retention(
+    _, added = power_retention(
         k.detach(), k, v, log_g, chunk_size=chunk_size, return_final_state=True
-    )[1]
-    decays = (
-        added.new_ones(added.shape[:2]) if log_g is None else log_g.to(added.dtype).sum(1).exp()
     )
-    met = _scan(ranks, by_piece(added), by_piece(decays), initial_state, with_final)
+    totals = added.new_zeros(added.shape[:2]) if log_g is None else log_g.to(added.dtype).sum(1)
+    met = _scan(ranks, by_piece(added), by_piece(totals.exp()), initial_state, with_final)
     before = met[: ranks.pieces].transpose(0, 1).contiguous().flatten(0, 1)
     out = power_retention(q, k, v, log_g, chunk_size=chunk_size, initial_state=before)
     out = out.unflatten(0, (-1, ranks.pieces)).flatten(1, 2)

@@ -5,7 +5,7 @@ no op that returns a list, and cannot tell a rank where its part starts.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed._functional_collectives as collectives
@@ -48,7 +48,8 @@ def _local_input(plan: planning.Plan, name: str, coordinate: list[int]) -> Tenso
     x, rule, placements = plan.tensors[name], plan.rule, plan.of_input(name)
     if x.placements != placements:
         # Without gradients, PyTorch 2.11 cannot redistribute a tensor that requires them.
-        x = (x if torch.is_grad_enabled() else x.detach()).redistribute(placements=placements)
+        x = x if torch.is_grad_enabled() else cast(DTensor, x.detach())
+        x = x.redistribute(placements=placements)
     local = x.to_local(grad_placements=plan.of_gradient(name))
     for letter, placement in zip(plan.letters, placements, strict=True):
         dim = plan.dim(name, letter)
@@ -77,7 +78,16 @@ def _global_result(
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=(*strides,))
 
 
+def _cache_graphs_by_rank() -> None:
+    """A compiled graph holds its rank's offsets, but PyTorch 2.13 would load it on any rank."""
+    tag = f" rank {torch.distributed.get_rank()}"
+    if not torch.compiler.config.cache_key_tag.endswith(tag):
+        torch.compiler.config.cache_key_tag += tag
+
+
 def run(op: torch._ops.OpOverload, inputs: Sequence[Any]) -> Any:
+    if torch._guards.TracingContext.try_get():
+        _cache_graphs_by_rank()
     parameters = op._schema.arguments
     named = {
         p.name: inputs[i] if i < len(inputs) else p.default_value for i, p in enumerate(parameters)
