@@ -99,6 +99,7 @@ def main() -> None:
     length = options.length or (8192 if on_gpu else 64)
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        torch.cuda.init()  # so that the mesh keeps this choice
         if int(os.environ["LOCAL_WORLD_SIZE"]) <= torch.cuda.device_count():
             backend = "nccl"  # which lets no two ranks share a GPU
     dist.init_process_group(backend)
