@@ -13,7 +13,7 @@ from torch_vidrial.tuning.shortcut import in_forward_mode, needs_gradients
 
 # A library's registrations last as long as it does.
 _libraries: dict[str, torch.library.Library] = {}
-_handed_over: dict[tuple[torch._ops.OpOverload, type], Callable[..., Any]] = {}
+_handed_over: dict[torch._ops.OpOverload, dict[type, Callable[..., Any]]] = {}
 
 
 def _schema(kernel: Definition) -> str:
@@ -43,13 +43,13 @@ def route_gradients(
     differentiate: Callable[..., Any],
 ) -> None:
     """Sends the calls that need a derivative to `differentiate`, and the others on their way."""
+    by_subclass = _handed_over.setdefault(op, {})
 
     def autograd(keys: Any, *inputs: Any) -> Any:
         if in_forward_mode() or needs_gradients(inputs):
-            if keys.has(torch.DispatchKey.Python):
-                for x in inputs:
-                    if other := _handed_over.get((op, type(x))):
-                        return other(op, *inputs)
+            for subclass, other in by_subclass.items():
+                if subclass in map(type, inputs):
+                    return other(op, *inputs)
             return differentiate(*inputs)
         keys = keys & torch._C._after_autograd_keyset
         with torch._C._AutoDispatchBelowAutograd():
@@ -65,7 +65,7 @@ def hand_over(op: torch._ops.OpOverload, subclass: type, run: Callable[..., Any]
 
     It comes before `route_gradients`, whose fallbacks take only plain tensors.
     """
-    _handed_over[op, subclass] = run
+    _handed_over.setdefault(op, {})[subclass] = run
     torch.library.register_torch_dispatch(
         op, subclass, lambda cls, op, types, inputs, named: run(op, *inputs)
     )
