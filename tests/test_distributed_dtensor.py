@@ -175,6 +175,34 @@ def test_matmul(mesh):
 
 
 @on_ranks()
+def test_the_variations_of_matmul(mesh):
+    for a, rows in ((S1, 4), (S0, 7)):
+        check(tv.matmul, mesh, {"a": wide(rows, 8, 3), "b": wide(3, 5)}, {"a": a, "b": R}, a)
+    tensors = {"a": wide(7, 8), "b_gate": wide(8, 12), "b_up": wide(8, 12)}
+    for a, b, result in ((S0, R, S0), (R, S1, S1), (S1, S0, None)):
+        check(tv.dual_matmul, mesh, tensors, {"a": a} | each(["b_gate", "b_up"], b), result)
+    for shapes, a, b, result in [
+        ([(9, 8), (3, 8, 4)], R, S2, S1),
+        ([(9, 8), (3, 8, 4)], S1, S1, Partial()),
+        ([(9, 8), (3, 8, 4)], S0, R, None),
+        ([(3, 4, 8), (8, 9)], S1, R, S0),
+        ([(4, 9), (9, 8)], R, S1, S2),
+    ]:
+        tensors = {
+            "a": wide(shapes[0]),
+            "b": wide(shapes[1]),
+            "offs": torch.tensor([2, 2, 8]).int(),
+        }
+        check(tv.grouped_matmul, mesh, tensors, {"a": a, "b": b}, result)
+    x, (codes, scales, scale) = wide(4, 64), tv.nvfp4.quantize(torch.randn(8, 64))
+    for a, b, result in ((S0, R, S0), (R, S0, S1), (S1, S1, Partial())):
+        pairs = (x, a), (codes, b), (scales.view(torch.uint8), b), (scale, R)
+        out = tv.nvfp4.matmul(*(placed(x, mesh, [p]) for x, p in pairs))
+        assert out.placements == (result,)
+        assert_same(out.full_tensor(), tv.nvfp4.matmul(x, codes, scales, scale))
+
+
+@on_ranks()
 def test_retention(mesh):
     retain = functools.partial(tv.power_retention, return_final_state=True)
     for split, of_state, key_heads, result in [

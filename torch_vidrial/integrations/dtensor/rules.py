@@ -10,7 +10,11 @@ from torch import Tensor
 from torch_vidrial.ops.attention import checks as attention_checks
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.ops.attention.options import Options
+from torch_vidrial.ops.matmul.dual import dual
+from torch_vidrial.ops.matmul.dual_gradients import of_products
+from torch_vidrial.ops.matmul.grouped import grouped
 from torch_vidrial.ops.matmul.product import product
+from torch_vidrial.ops.nvfp4.product import product as nvfp4_product
 from torch_vidrial.ops.retention import checks as retention_checks
 from torch_vidrial.ops.retention import library
 from torch_vidrial.ops.retention.step import step
@@ -65,10 +69,22 @@ def _matmul(a: Tensor, **rest: Any) -> Rule:
     return Rule(inputs, [batch + "mn"], live_sizes={"m": "m", "n": "n", "k": "k"})
 
 
+def _grouped(a: Tensor, b: Tensor, offs: Tensor) -> Rule:
+    """The dimension that `offs` divides stays whole, and so do the groups."""
+    forms = {(2, 3): "-k -kn -n", (3, 2): "-mk k- m-", (2, 2): "m- -n -mn"}
+    of_a, of_b, result = forms[a.dim(), b.dim()].split()
+    return Rule({"a": of_a, "b": of_b}, [result])
+
+
 # Each function gets all the op's arguments by name, with their global shapes.
 RULES: dict[torch._ops.OpOverload, Callable[..., Rule]] = {
     forward.op: _attention,
     library.op: _retention,
     step.op: _step,
     product.op: _matmul,
+    grouped.op: _grouped,
+    # The activation needs whole sums.
+    dual.op: lambda **_: Rule({"a": "m-", "b_gate": "-n", "b_up": "-n"}, ["mn", "-mn"]),
+    of_products.op: lambda **_: Rule({"d_out": "mn", "products": "-mn"}, ["-mn"]),
+    nvfp4_product.op: lambda **_: Rule({"a": "mk", "codes": "nk", "scales": "nk"}, ["mn"]),
 }

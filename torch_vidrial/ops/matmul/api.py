@@ -32,7 +32,9 @@ def matmul(
         return out
 
     shape = (*batch, a.shape[-2], b.shape[-1])
-    if b.dim() == 2 and m is None and all(size is None or size.dim() == 0 for size in (n, k)):
+    # DTensor cannot fold every sharded dimension into the rows.
+    folds = b.dim() == 2 and m is None and not hasattr(a, "device_mesh")
+    if folds and all(size is None or size.dim() == 0 for size in (n, k)):
         # As one product, the gradient of b is summed in float32 and needs no copy for each batch.
         out = product(a.flatten(0, -2), b, None, n, k)
     else:
