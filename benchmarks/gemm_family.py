@@ -9,7 +9,8 @@ from live.tables import Table, add_arguments, chosen_rows, publish, race
 from machine import prepare
 
 TABLES = {
-    "skinny": Table("skinny", narrow.SKINNY, partial(narrow.skinny_row, row_major=False)),
+    "skinny": Table("skinny", narrow.SKINNY, narrow.skinny_row),
+    "skinny, unchained": Table("skinny", narrow.SKINNY, partial(narrow.skinny_row, chained=False)),
     "skinny, b row-major": Table(
         "skinny", narrow.SKINNY, partial(narrow.skinny_row, row_major=True)
     ),

@@ -69,6 +69,13 @@ def test_the_retention_example_runs():
     assert names["next_out"].shape == (2, 1, 4, 64) and names["next_out"].isfinite().all()
 
 
+def test_the_products_example_runs():
+    names = {}
+    exec(blocks("products.md", "python")[0], names)
+    results = [names[name] for name in ("plain", "gated", "routed", "packed")]
+    assert all(x.shape == (64, 1024) and x.isfinite().all() for x in results)
+
+
 def test_the_record_opens(tmp_path):
     (tmp_path / "shown.json").write_text(blocks("tuning.md", "json")[0])
     assert records.read(tmp_path / "shown.json")[0].kernel == "examples::softmax"

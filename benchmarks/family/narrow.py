@@ -1,7 +1,11 @@
 """A few tokens times a weight, in bfloat16 and in NVFP4."""
 
-from live.contest import Contest, Row
+from collections.abc import Callable
+
+import torch
+from live.contest import Contest, Row, Run
 from peers import OURS
+from torch import Tensor
 
 import torch_vidrial as tv
 from family.common import bytes_of, cold, judge_by, random
@@ -21,13 +25,18 @@ NVFP4 = _named(
 )
 
 
-def skinny_row(shape: Shape, contest: Contest, row_major: bool) -> Row:
+def skinny_row(
+    shape: Shape, contest: Contest, row_major: bool = False, chained: bool = True
+) -> Row:
+    """Unless `chained`, a kernel of PyTorch's runs before each, so that ours cannot overlap."""
     m, n, k = shape
     a, b = random(m, k), random(k, n) if row_major else random(n, k).T
     weights = cold(b)
-    contest.enter(
-        {OURS: lambda: tv.matmul(a, *next(weights)), "cuBLAS": lambda: a @ next(weights)[0]}
-    )
+
+    def run(multiply: Callable[..., Tensor]) -> Run:
+        return lambda: multiply(a if chained else a * 1, *next(weights))
+
+    contest.enter({OURS: run(tv.matmul), "cuBLAS": run(torch.matmul)})
     return {"bytes": bytes_of(b), **contest.run(judge_by(lambda a, b: a @ b, a, b))}
 
 

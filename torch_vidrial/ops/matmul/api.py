@@ -32,8 +32,9 @@ def matmul(
         return out
 
     shape = (*batch, a.shape[-2], b.shape[-1])
-    # DTensor cannot fold every sharded dimension into the rows.
-    folds = b.dim() == 2 and m is None and not hasattr(a, "device_mesh")
+    # A DTensor cannot fold every sharded dimension into the rows.
+    whole = all(getattr(x, "dim", a.dim()) >= a.dim() - 1 for x in getattr(a, "placements", ()))
+    folds = b.dim() == 2 and m is None and whole
     if folds and all(size is None or size.dim() == 0 for size in (n, k)):
         # As one product, the gradient of b is summed in float32 and needs no copy for each batch.
         out = product(a.flatten(0, -2), b, None, n, k)
