@@ -42,7 +42,8 @@ def by_slices(a, b, offs):
 def assert_right(out, a, b, offs):
     exact = by_slices(a.double(), b.double(), offs)
     tv.testing.assert_accurate(out, exact=exact, plain=by_slices(a, b, offs))
-    assert out.dtype == a.dtype and (out[exact == 0] == 0).all()
+    in_no_group = by_slices(torch.ones_like(a), torch.ones_like(b), offs) == 0
+    assert out.dtype == a.dtype and not out[in_no_group].any()
 
 
 def check(given):
