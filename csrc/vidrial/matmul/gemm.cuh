@@ -50,6 +50,13 @@ struct Gemm {
  private:
   static constexpr bool splits = Schedule::splits_a_block > 0;
 
+  // Never unrolled: the ptxas of CUDA 13.0 can then miscount a loop whose end is a minimum.
+  template <class F>
+  static VIDRIAL_FN void for_each_step(Range k, F&& f) {
+#pragma unroll 1
+    for (int at = k.begin; at < k.end; at += Config::depth) f(at);
+  }
+
   static VIDRIAL_FN void produce(Shared& shared, const Operands& operands,
                                  const Products& products) {
     RingWriter stages(shared.stages());
@@ -58,16 +65,16 @@ struct Gemm {
       if constexpr (Prefetches) {
         constexpr int steps = 160 * 1024 / sizeof(Stage);
         const int end = early ? min(task.k.end, task.k.begin + steps * Config::depth) : 0;
-        for (int k = task.k.begin; k < end; k += Config::depth) {
+        for_each_step({task.k.begin, end}, [&](int k) {
           if (arch::elect_one()) operands.prefetch(task, k);
-        }
+        });
       }
       if (early) arch::wait_for_earlier_kernels(), early = false;
-      for (int k = task.k.begin; k < task.k.end; k += Config::depth) {
+      for_each_step(task.k, [&](int k) {
         stages.push(sizeof(Stage), {}, [&](Stage& stage, arch::Barrier& done) {
           operands.load(stage, task, k, done);
         });
-      }
+      });
     });
   }
 
