@@ -86,7 +86,7 @@ struct EndToEnd {
     const auto describe = [&](int batch) { return Tiles<Config>{products[batch]}; };
     const unsigned most =
         census(products.count, [&](int i) { return describe(i).count(); }).largest;
-    constexpr MergeCost cost{512 / Config::depth, 128.f / Config::depth};
+    constexpr MergeCost cost{1024 / Config::depth, 128.f / Config::depth};
     split_evenly(products.count, most, describe, cost, [&](Piece piece, Tiles<Config> tiles) {
       if (piece.reduction >= tiles.count()) return;
       f(tiles.task(piece.problem, piece.reduction, piece.steps, piece.part(), piece.parts));
