@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import math
 import re
 import time
@@ -37,11 +36,10 @@ def add_to_table(kernel: Definition, spec: Any, winner: records.Record) -> None:
     """Other GPU models keep their rows. Rows for an earlier revision go."""
     assert kernel.table
     rows = records.read(kernel.table) if kernel.table.exists() else []
-    defaults = space.defaults_of(spec)  # an older row lacks the fields that the Spec has gained
     kept = [
         row
         for row in rows
-        if dataclasses.replace(row, spec=defaults | row.spec).key() != winner.key()
+        if row.with_defaults(spec).key() != winner.key()
         and (row.kernel != winner.kernel or row.revision == winner.revision)
     ]
     records.write(kernel.table, sorted([*kept, winner], key=records.Record.key))

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from torch_vidrial import files, settings
+from torch_vidrial.tuning import space
 
 FORMAT = 1
 
@@ -39,6 +40,10 @@ class Record:
     microseconds: float
     complete: bool  # false when a time budget cut the sweep short
     measured: str  # ISO 8601, in UTC
+
+    def with_defaults(self, spec: Any) -> "Record":
+        """A field that the Spec has gained since this was written has its default."""
+        return dataclasses.replace(self, spec=space.defaults_of(spec) | self.spec)
 
     def key(self) -> tuple[Any, ...]:
         sizes = sorted(self.spec.items()), sorted(self.bucket.items())

@@ -27,12 +27,11 @@ def _usable(
     kernel: Definition, spec: Any, gpu: Target, found: Iterable[Record], listed_as: Any
 ) -> Iterator[tuple[Any, Record]]:
     """The records of today's kernel, whose configs can run this Spec on this GPU."""
-    wanted = (kernel.name, kernel.current_revision(), gpu.arch, space.fields_of(listed_as))
+    wanted, fields = (kernel.name, kernel.current_revision(), gpu.arch), space.fields_of(listed_as)
     types = {field.name: type(field.default) for field in dataclasses.fields(kernel.tuning)}
-    # A field that a Spec or Tuning gained after a record was written has its default there.
-    defaults = space.defaults_of(listed_as)
     for record in found:
-        if (record.kernel, record.revision, record.arch, defaults | record.spec) != wanted:
+        found_for = record.kernel, record.revision, record.arch
+        if found_for != wanted or record.with_defaults(listed_as).spec != fields:
             continue
         if all(types.get(name) is type(value) for name, value in record.tuning.items()):
             tuning = kernel.tuning(**record.tuning)

@@ -1,6 +1,8 @@
 """The configs of the plain, the dual and the grouped GEMM."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -87,3 +89,14 @@ def heuristic(spec: Spec, gpu: Target) -> Tuning:
 def table_spec(spec: Spec) -> Spec:
     """The operands' orders hardly change which config is best."""
     return Spec(torch.bfloat16, False, True, True, spec.split)
+
+
+# For `tv.kernel`.
+OPTIONS: dict[str, Any] = {
+    "tuning": Tuning,
+    "valid": valid,
+    "promising": promising,
+    "heuristic": heuristic,
+    "revision": REVISION,
+    "table": Path(__file__).with_name("table.json"),
+}

@@ -36,6 +36,11 @@ class Space:
     deepest: int
     preferred: Sequence[tuple[int, int, int]]  # the fastest first, as measured on cold weights
 
+    def options(self) -> dict[str, Any]:
+        """For `tv.kernel`."""
+        rules = {"valid": self.valid, "promising": self.promising, "heuristic": self.heuristic}
+        return rules | {"tuning": Tuning, "revision": REVISION}
+
     def shared_bytes(self, spec: Any, tuning: Tuning) -> int:
         return tuning.stages * self.stage_bytes(spec, tuning) + 1024
 

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from torch_vidrial.tuning.call import Call, Result, tensors_in
 from torch_vidrial.tuning.kernel import Kernel
 
 HEADERS = headers.own_dir() / "vidrial/matmul"
-TABLE = Path(__file__).with_name("table.json")
 DTYPES = torch.bfloat16, torch.float16
 NO_SCRATCH = None, None
 # Positions and counts of tiles are 32-bit in the kernel.
