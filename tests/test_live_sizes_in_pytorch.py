@@ -118,6 +118,20 @@ def test_the_formulas_compile_too(make):
     assert_compiles_once(make, "cpu", torch.float32)
 
 
+def test_inductor_compiles_the_products():
+    def step(a, b, offs, *weight):
+        hidden = tv.dual_matmul(a, b[0], b[1])
+        by_columns = tv.grouped_matmul(b, hidden.T, offs=offs)
+        return tv.nvfp4.matmul(by_columns[:, :256].detach(), *weight), by_columns
+
+    a, b, offs = grouped("cpu", 300, torch.float32)[1]
+    inputs = a, b.requires_grad_(), offs, *nvfp4("cpu", 1, torch.float32)[1][1:]
+    found, expected = (f(*inputs) for f in (torch.compile(step, fullgraph=True), step))
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(x[1].sum(), b) for x in (found, expected))
+    torch.testing.assert_close(*gradients)
+
+
 @pytest.mark.gpu
 def test_reduce_overhead_follows_the_sizes():
     def step(a, b, k, q, keys, values):
