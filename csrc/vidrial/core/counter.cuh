@@ -11,7 +11,8 @@ using Counters = Global<int, 2, 4>;
 
 // The first user to come finds no tag, and sets the counter up. The last to leave removes the tag,
 // so memory holds it only while a kernel runs. It reads as NaNs in every float type of 16 bits or
-// more, and random bytes match it once in 2^64. All three calls of a user come from one thread.
+// more, and random bytes match it once in 2^64. A user's calls come from one thread, or from
+// two with a barrier between them.
 class Counter {
  public:
   VIDRIAL_FN Counter(const Counters& counters, int index)
