@@ -4,7 +4,6 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import precompiled
 import pytest
 import torch
 
@@ -22,10 +21,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ["TORCH_VIDRIAL_STRICT"] = "1"
     torch.set_num_threads(1)  # pytest-xdist has the cores
-    if not torch.cuda.is_available():  # a GPU runs only what the product's own path compiles
-        folder = tempfile.mkdtemp(prefix="vidrial-headers-")
-        config.add_cleanup(functools.partial(shutil.rmtree, folder, ignore_errors=True))
-        precompiled.keep_headers_in(folder)
     # Workers inherit these, and so share their kernels. Inductor's keys ignore an op's schema, so
     # its usual folder may hold graphs that call the ops of another checkout.
     for name in ("TORCH_VIDRIAL_CACHE", "TORCHINDUCTOR_CACHE_DIR"):
