@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from torch_vidrial.distributed.ranks import Ranks
 from torch_vidrial.ops.attention import gradients, pytorch, reference, variants
+from torch_vidrial.ops.attention.deltas import deltas_of
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.ops.attention.options import Options
 
@@ -93,12 +93,7 @@ def differentiate(
     d_lse: Tensor | None, wanted: str, options: Options,
 ) -> dict[str, Tensor]:  # fmt: skip
     if statistics is None:
-        found = deltas(out, d_out, d_lse)
+        found = deltas_of(out, d_out, d_lse)
         return reference.gradients(q, k, v, d_out, found, options, k.shape[1])
     inputs = q, k, v, out, None, statistics, d_out, d_lse, wanted, *options
     return dict(zip(wanted, gradients.op(*inputs), strict=True))
-
-
-def deltas(out: Tensor, d_out: Tensor, d_lse: Tensor | None) -> Tensor:
-    found = (out.to(torch.promote_types(out.dtype, torch.float32)) * d_out).sum(-1)
-    return found if d_lse is None else found - d_lse

@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 from torch_vidrial.distributed import blocks
 from torch_vidrial.distributed.ranks import Ranks, arrived
 from torch_vidrial.ops.attention import dropout, gradients, variants
+from torch_vidrial.ops.attention.deltas import deltas_of
 from torch_vidrial.ops.attention.options import Options
 
 
@@ -82,7 +83,7 @@ class _Ring(torch.autograd.Function):
         wanted = "".join(name for name in "qkv" if needed[name])
         found = {}
         if needed["s"]:
-            deltas = blocks.deltas(out, d_out, d_lse)
+            deltas = deltas_of(out, d_out, d_lse)
             found["s"] = gradients.sink_gradient(sinks, top + total.log(), deltas)
         if not wanted:
             return None, None, None, None, None, found["s"]

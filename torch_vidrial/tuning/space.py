@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -28,6 +28,13 @@ def every_tuning(tuning_type: type) -> list[Any]:
     axes = [values_of(field) for field in fields]
     names = [field.name for field in fields]
     return [tuning_type(**dict(zip(names, row, strict=True))) for row in itertools.product(*axes)]
+
+
+def is_largest(tuning: Any, name: str, valid: Callable[[Any], bool]) -> bool:
+    """Whether no larger value of this field is valid, with the others as they are."""
+    (field,) = (field for field in dataclasses.fields(tuning) if field.name == name)
+    larger = (value for value in values_of(field) if value > getattr(tuning, name))
+    return not any(valid(dataclasses.replace(tuning, **{name: value})) for value in larger)
 
 
 def fields_of(config: Any) -> dict[str, Any]:

@@ -24,8 +24,13 @@ class Spec:
     aligned: bool
 
 
+def deltas_of(out: Tensor, d_out: Tensor, d_lse: Tensor | None) -> Tensor:
+    found = (out.to(torch.promote_types(out.dtype, torch.float32)) * d_out).sum(-1)
+    return found if d_lse is None else found - d_lse
+
+
 def formula(out: Tensor, d_out: Tensor, d_lse: Tensor | None, saved: Tensor) -> Tensor:
-    deltas = (out.to(saved.dtype) * d_out).sum(-1) - (0 if d_lse is None else d_lse)
+    deltas = deltas_of(out, d_out, d_lse)
     empty = saved[:, :, _OFFSETS, None] == -math.inf
     return torch.cat([saved, deltas[:, :, None]], 2).masked_fill(empty, 0)
 

@@ -1,6 +1,6 @@
 """The configs of the plain, the dual and the grouped GEMM."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 
 from torch_vidrial.jit import Target
 from torch_vidrial.ops import registers
-from torch_vidrial.tuning.space import choices
+from torch_vidrial.tuning.space import choices, is_largest
 
 # Raise it when a change to the kernel or to Tuning outdates measured records.
 REVISION = 1
@@ -58,8 +58,7 @@ def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
 
 
 def has_most_stages(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
-    more = (replace(tuning, stages=n) for n in _STAGES if n > tuning.stages)
-    return not any(valid(spec, other, gpu) for other in more)
+    return is_largest(tuning, "stages", lambda other: valid(spec, other, gpu))
 
 
 def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:

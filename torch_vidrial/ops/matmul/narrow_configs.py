@@ -4,18 +4,17 @@ The long operand takes the tensor cores' side of 64 rows, and the narrow one the
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from torch_vidrial.jit import Target
 from torch_vidrial.ops.matmul import planning
-from torch_vidrial.tuning.space import choices
+from torch_vidrial.tuning.space import choices, is_largest
 
 # Raise it when a change to either kernel or to Tuning outdates measured records.
 REVISION = 1
-_STAGES = (4, 2, 3, 5, 6, 8)
 _MOST_ROWS = 128
 
 
@@ -23,7 +22,7 @@ _MOST_ROWS = 128
 class Tuning:
     warpgroups: int = choices(2, 1)  # each takes 64 lines of the long operand
     depth: int = choices(256, 128, 512, 1024)  # of K, a step
-    stages: int = choices(*_STAGES)
+    stages: int = choices(4, 2, 3, 5, 6, 8)
 
     @property
     def rows(self) -> int:
@@ -48,8 +47,7 @@ class Space:
         return tuning.depth <= self.deepest and self.shared_bytes(spec, tuning) <= gpu.shared_bytes
 
     def promising(self, spec: Any, tuning: Tuning, gpu: Target) -> bool:
-        more = (replace(tuning, stages=n) for n in _STAGES if n > tuning.stages)
-        return not any(self.valid(spec, other, gpu) for other in more)
+        return is_largest(tuning, "stages", lambda other: self.valid(spec, other, gpu))
 
     def heuristic(self, spec: Any, gpu: Target) -> Tuning:
         tunings = (Tuning(*fields) for fields in self.preferred)
