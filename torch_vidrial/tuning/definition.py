@@ -37,6 +37,7 @@ class Definition:
     repeatable: Callable[[Any], bool] | None = None
     scaled_by: Sequence[str] | None = None
     checked_results: int | None = None
+    check: Callable[..., str | None] | None = None
     example: Callable[..., tuple[Any, ...]] | None = None
     cases: Sequence[Mapping[str, Any]] = ({},)
     peers: Mapping[str, Callable[..., Any]] | None = None
