@@ -1,5 +1,6 @@
 """Compiling, the cache and the launcher."""
 
+import re
 import shutil
 import signal
 from dataclasses import dataclass
@@ -79,6 +80,104 @@ def test_the_key_follows_content_and_not_location(header, tmp_path, monkeypatch)
     monkeypatch.setattr(headers, "own_dir", lambda: ours)
     keys.append(program(header).key())
     assert len(set(keys)) == len(keys)
+
+
+def test_the_working_directory_is_never_searched(header, tmp_path, monkeypatch):
+    for name in ("fill.cuh", "number.h", "absent.h"):
+        (tmp_path / name).write_text("#error the working directory was searched\n")
+    monkeypatch.chdir(tmp_path)
+    assert jit.build(program(header)).facts["threads"] == 32
+    header.with_name("number.h").write_text('#include "absent.h"\n')
+    (error,) = jit.build_many([program(header)])
+    assert re.search(r'number.h\(1\).*open source file "absent.h"', error.first_error)
+    header.unlink()
+    with pytest.raises(jit.CompileError, match=r'open source file "fill\.cuh"'):
+        jit.build(program(header))
+
+
+def test_a_file_beside_the_header_does_not_replace_one_that_the_toolchain_includes(header):
+    for name in ("vector_types.h", "nv/target", "cute/config.hpp"):
+        (header.parent / name).parent.mkdir(exist_ok=True)
+        (header.parent / name).write_text("#error not the toolchain's\n")
+    assert jit.build(program(header)).facts["threads"] == 32
+
+
+def test_headers_of_one_name_are_told_apart(header):
+    header.with_name("number.h").write_text(
+        '#include "a/all.h"\n#include "b/all.h"\n#include "../source/a/all.h"\n'
+    )
+    first, second = "#undef NUMBER\n#define NUMBER 32\n", "#undef NUMBER\n#define NUMBER 64\n"
+    for texts, threads in ((first, second), 64), ((second, first), 32):
+        for folder, text in zip("ab", texts, strict=True):
+            (header.parent / folder).mkdir(exist_ok=True)
+            (header.parent / folder / "all.h").write_text('#pragma once\n#include "value.h"\n')
+            (header.parent / folder / "value.h").write_text(text)
+        assert jit.build(program(header)).facts["threads"] == threads
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '#define NAME "value.h"\n#include NAME\n',
+        '#if __has_include("value.h")\n#include "value.h"\n#endif\n',
+    ],
+)
+def test_the_key_covers_a_header_that_is_named_indirectly(header, text):
+    header.with_name("number.h").write_text(text)
+    header.with_name("value.h").write_text("#define NUMBER 64\n")
+    assert jit.build(program(header)).facts["threads"] == 64
+    key = program(header).key()
+    header.with_name("value.h").write_text("#define NUMBER 96\n")
+    assert program(header).key() != key
+
+
+def test_a_header_that_the_key_cannot_cover_is_not_read(header):
+    header.with_name("number.h").write_text("#define QUOTED(x) #x\n#include QUOTED(value.h)\n")
+    header.with_name("value.h").write_text("#define NUMBER 64\n")
+    with pytest.raises(jit.CompileError, match=r'open source file "value\.h"'):
+        jit.build(program(header))
+
+
+def test_an_edit_during_a_compile_is_not_cached_under_the_old_key(header, monkeypatch):
+    number, compile_source = header.with_name("number.h"), nvrtc.compile_source
+
+    def edited_and_restored(*request):
+        number.write_text("#define NUMBER 64\n")
+        result = compile_source(*request)
+        number.write_text("#define NUMBER 32\n")
+        return result
+
+    monkeypatch.setattr(nvrtc, "compile_source", edited_and_restored)
+    assert jit.build(program(header)).facts["threads"] == 32
+
+
+def test_the_revision_that_stored_records_hold_stays(header):
+    assert headers.local_digest(header)[:16] == "be4fc6db29c89f64"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline", "comment"),
+    [("utf-8-sig", "\r\n", "größe"), ("cp1252", "\r", "größe"), ("shift_jis", "\r\n", "表")],
+)
+def test_headers_as_editors_save_them(header, encoding, newline, comment):
+    for path in header, header.with_name("number.h"):
+        text = f"// {comment}\n{path.read_text().strip()}".replace("NUMBER 32", "NUMBER \\\n 32")
+        path.write_text(text, encoding, newline=newline)
+    folder = header.parent.rename(header.parent.with_name('my "größe" kernels'))
+    assert jit.build(program(folder / header.name)).facts["threads"] == 32
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("#define NUMBER 32".encode("utf-16"), r"number.h\(1\).*UTF-16.*save it as UTF-8"),
+        ("#define NUMBER 32\nstruct\xa0A {};".encode(), r"(?s)number.h\(2\).*NO-BREAK SPACE"),
+    ],
+)
+def test_a_header_that_cannot_compile_as_saved_names_the_cause(header, content, message):
+    header.with_name("number.h").write_bytes(content)
+    with pytest.raises(jit.CompileError, match=message):
+        jit.build(program(header))
 
 
 def test_wheels_that_lie_in_different_places(header, tmp_path, monkeypatch):

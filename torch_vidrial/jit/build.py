@@ -2,8 +2,10 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
+import unicodedata
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,29 +14,39 @@ from torch_vidrial.jit import cache, keep, nvrtc
 from torch_vidrial.jit.binary import Binary
 from torch_vidrial.jit.program import Program
 
-_Compiler = Callable[[str, str, list[str]], tuple[bytes, str, str]]
+_Compiler = Callable[[dict[bytes, bytes], list[str]], tuple[bytes, str, str]]
+
+
+def _stray_character(log: str) -> str:
+    """Code pasted from a page may hold a character that looks like a space, a quote or a minus."""
+    found = re.search(r"unrecognized token\n.*?([^\0-\x7f])", log)
+    if not found:
+        return ""
+    name = unicodedata.name(found[1], "a control character")
+    return f"\nThat line holds U+{ord(found[1]):04X}, {name}: retype it in ASCII."
 
 
 class CompileError(RuntimeError):
     def __init__(self, program: Program, log: str) -> None:
-        super().__init__(f"{program.name} did not compile with\n{program.config}\n\n{log.strip()}")
-        lines = log.strip().splitlines()
+        log = log.strip() + _stray_character(log)
+        super().__init__(f"{program.name} did not compile with\n{program.config}\n\n{log}")
+        lines = log.splitlines()
         self.first_error = next((line for line in lines if "error" in line), lines[0])
 
 
 def _build_with(compiler: _Compiler, program: Program) -> Binary:
-    key = program.key()
+    sources = program.read()
+    key = program.key(sources)
     keep_dir = settings.keep_dir()
     binary = None if keep_dir else cache.load(program.name, key)  # the cache holds no PTX
     if binary is None:
-        cubin, ptx, log = compiler(*program.request())
+        cubin, ptx, log = compiler(sources.files(), program.options())
         if not cubin:
             raise CompileError(program, log)
         binary = Binary(program.name, cubin, log)
         if keep_dir:
             keep.write(keep_dir / f"{program.name}-{key}", program, binary, ptx)
-        if program.key() == key:  # else a header was edited meanwhile
-            cache.save(binary, key)
+        cache.save(binary, key)
     return binary
 
 
@@ -42,10 +54,10 @@ def build(program: Program) -> Binary:
     return _build_with(nvrtc.compile_source, program)
 
 
-def _compile_in_worker(name: str, source: str, options: list[str]) -> tuple[bytes, str, str]:
+def _compile_in_worker(files: dict[bytes, bytes], options: list[str]) -> tuple[bytes, str, str]:
     worker = subprocess.run(
         [sys.executable, "-I", nvrtc.__file__],
-        input=pickle.dumps((sys.path, (name, source, options))),
+        input=pickle.dumps((sys.path, (files, options))),
         capture_output=True,
         check=False,
     )

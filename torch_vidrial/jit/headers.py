@@ -1,11 +1,11 @@
-"""Where headers are, and a digest of the ones that a source reaches."""
+"""Where headers are, and digests of the toolchain's and of a kernel's own."""
 
 import functools
 import hashlib
 import importlib.util
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from torch_vidrial import settings
@@ -56,15 +56,13 @@ def _read(path: str) -> tuple[bytes, list[tuple[bytes, bytes]]]:
     return hashlib.sha256(content).digest(), _INCLUDE.findall(content)
 
 
-def _walk(
-    includes: Sequence[tuple[bytes, bytes]], folders: Sequence[Path]
-) -> tuple[set[bytes], set[bytes]]:
-    """Digests of the headers reached within `folders`, and the names that lead outside them.
+def _digest(names: Iterable[bytes], folders: Sequence[Path]) -> str:
+    """Of the named headers and those that they reach, as far as they lie within `folders`.
 
     Every #include counts, whatever #if surrounds it: too many headers is safe, too few is not.
     """
-    digests, outside, visited = set(), set(), set()
-    pending: list[tuple[str | None, bytes]] = [(None, name) for _, name in includes]
+    digests, visited = set(), set()
+    pending: list[tuple[str | None, bytes]] = [(None, name) for name in names]
     while pending:
         beside, name = entry = pending.pop()
         if entry in visited:
@@ -74,31 +72,20 @@ def _walk(
         paths = (os.path.join(root, os.fsdecode(name)) for root in roots)
         path = next(filter(os.path.isfile, paths), None)
         if path is None:
-            outside.add(name)
             continue
         digest, nested = _read(path)
         digests.add(name + b":" + digest)
         folder = os.path.realpath(os.path.dirname(path))
         pending += [(folder if quote == b'"' else None, inner) for quote, inner in nested]
-    return digests, outside
-
-
-def _combine(parts: set[bytes]) -> str:
-    return hashlib.sha256(b"\n".join(sorted(parts))).hexdigest()
+    return hashlib.sha256(b"\n".join(sorted(digests))).hexdigest()
 
 
 @functools.cache
-def _toolchain_digest(names: frozenset[bytes]) -> str:
+def toolchain_digest(names: frozenset[bytes]) -> str:
     # Hundreds of files that only an install changes, so a process reads them once.
-    return _combine(_walk([(b"<", name) for name in names], toolchain_dirs())[0])
+    return _digest(names, toolchain_dirs())
 
 
 def local_digest(header: Path) -> str:
-    """Covers a header and those that it includes from beside it."""
-    return _combine(_walk([(b'"', os.fsencode(header.name))], [header.parent])[0])
-
-
-def digest(source: str, folders: Sequence[Path]) -> str:
-    """Changes with the content of any header that `source` reaches, and not with their location."""
-    digests, outside = _walk(_INCLUDE.findall(source.encode()), folders)
-    return _combine(digests | {_toolchain_digest(frozenset(outside)).encode()})
+    """Covers a header and those that it includes from beside it. Stored records hold this value."""
+    return _digest([os.fsencode(header.name)], [header.parent])

@@ -15,22 +15,35 @@ def _checked(status: int, *values: Any) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def version() -> tuple[int, int]:
+def _ask(question: str) -> Any:
     try:
         from cuda.bindings import nvrtc
 
-        major, minor = _checked(*nvrtc.nvrtcVersion())
+        return _checked(*getattr(nvrtc, question)())
     except (ImportError, RuntimeError) as error:
         advice = "pip install 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc>=13,<14'"
         raise RuntimeError(f"NVRTC cannot be loaded ({error}): {advice}") from error
+
+
+def version() -> tuple[int, int]:
+    major, minor = _ask("nvrtcVersion")
     return major, minor
 
 
-def compile_source(name: str, source: str, options: list[str]) -> tuple[bytes, str, str]:
-    """Returns the cubin, the PTX and the log. The first two are empty after an error."""
+def capabilities() -> list[int]:
+    """Those that it compiles for, such as 90."""
+    return list(_ask("nvrtcGetSupportedArchs"))
+
+
+def compile_source(files: dict[bytes, bytes], options: list[str]) -> tuple[bytes, str, str]:
+    """Compiles the first of the named files, which may include the others.
+
+    Returns the cubin, the PTX and the log. The first two are empty after an error.
+    """
     from cuda.bindings import nvrtc
 
-    program = _checked(*nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], []))
+    (name, *names), (source, *headers) = files, files.values()
+    program = _checked(*nvrtc.nvrtcCreateProgram(source, name, len(names), headers, names))
 
     def fetch(what: str) -> bytes:
         buffer = bytearray(_checked(*getattr(nvrtc, f"nvrtcGet{what}Size")(program)))
@@ -44,6 +57,7 @@ def compile_source(name: str, source: str, options: list[str]) -> tuple[bytes, s
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         log = fetch_text("ProgramLog")
         if status != 0:
+            log = log.replace(f' in the compilation of "{name.decode()}"', "")
             return b"", "", log or repr(status)
         return fetch("CUBIN"), fetch_text("PTX"), log
     finally:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_vidrial import settings
-from torch_vidrial.jit import headers, nvrtc
+from torch_vidrial.jit import headers, nvrtc, snapshot
 from torch_vidrial.jit.target import Target
 
 _CPP_TYPES = {
@@ -75,20 +75,17 @@ class Program:
     folders: tuple[Path, ...]
     config: str  # for people to read
 
-    def key(self) -> str:
-        """A hash of all that decides the binary. It reads the headers as they are now."""
-        parts = (
-            self.source,
-            self.flags,
-            nvrtc.version(),
-            headers.digest(self.source, self.folders),
-        )
+    def read(self) -> snapshot.Snapshot:
+        """The source and its headers as they are now."""
+        return snapshot.take(self.name, self.source, self.folders)
+
+    def key(self, sources: snapshot.Snapshot | None = None) -> str:
+        """A hash of all that decides the binary."""
+        parts = self.flags, nvrtc.version(), (sources or self.read()).digest()
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
-    def request(self) -> tuple[str, str, list[str]]:
-        """The arguments of nvrtc.compile_source."""
-        includes = [f"-I{folder}" for folder in (*self.folders, *headers.toolchain_dirs())]
-        return self.name, self.source, [*self.flags, *includes]
+    def options(self) -> list[str]:
+        return [*self.flags, *(f"-I{folder}" for folder in headers.toolchain_dirs())]
 
 
 @dataclass(frozen=True)
@@ -107,7 +104,7 @@ class Template:
             for field in dataclasses.fields(part)
         ]
         own = headers.own_dir()
-        # A header must be reached by one name only, and without its location entering the key.
+        # The header's location must not enter the key.
         folder = own if self.header.is_relative_to(own) else self.header.parent
         name = f"vidrial_{self.name}"
         source = _SOURCE.format(
