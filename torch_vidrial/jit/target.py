@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from torch_vidrial import settings
+from torch_vidrial.jit import nvrtc
 
-# The most shared memory that a block can opt in to, in KiB.
-_SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+# The most shared memory that a block can opt in to, in KiB. Every other GPU from Ampere on has 99.
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 107: 227, 110: 227}
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,10 @@ def target_named(arch: str, model: str = "", multiprocessors: int = 132) -> Targ
 
 
 def _named(arch: str, model: str = "", multiprocessors: int = 132) -> Target:
-    for capability, shared_kib in _SHARED_KIB.items():
-        if arch in (f"sm_{capability}", f"sm_{capability}a"):
-            return Target(model or arch, capability, multiprocessors, 1024 * shared_kib)
-    known = ", ".join(f"sm_{capability}" for capability in _SHARED_KIB)
-    raise ValueError(f"unknown architecture {arch!r}: choose from {known}")
+    known = [capability for capability in nvrtc.capabilities() if capability >= 80]
+    for capability in known:
+        if arch in (f"sm_{capability}{suffix}" for suffix in ("", "a", "f")):
+            shared_bytes = 1024 * _SHARED_KIB.get(capability, 99)
+            return Target(model or arch, capability, multiprocessors, shared_bytes)
+    names = ", ".join(f"sm_{capability}" for capability in known)
+    raise ValueError(f"unknown architecture {arch!r}: with this NVRTC, choose from {names}")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torch_vidrial import fallback, jit
+from torch_vidrial.jit import nvrtc
 from torch_vidrial.tuning import autotune, registration, replay, selection, shortcut
 from torch_vidrial.tuning.call import Call, tensors_in
 from torch_vidrial.tuning.definition import Definition
@@ -149,6 +150,8 @@ class Kernel:
         gpu = jit.target_of(device)
         if not self.definition.covers(gpu):
             return f"it has no kernel for {gpu.model} ({gpu.arch})"
+        if (gpu.real_capability or gpu.capability) not in nvrtc.capabilities():
+            return f"this NVRTC does not know {gpu.arch}: pip install -U 'nvidia-cuda-nvrtc<14'"
         return None
 
 
