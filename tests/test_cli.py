@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import sys
 
 import flawed
 import pytest
@@ -134,3 +135,34 @@ def test_tune_rewrites_its_rows_of_a_table(cli, no_records, tmp_path):
     rows = [(r.gpu, r.bucket["size"], r.tuning) for r in records.read(table)]
     assert rows == [(ours.gpu, 128, {"flaw": 0}), (ours.gpu, 1024, {"flaw": 0}), ("other", 128, {})]
     assert records.stored() == []
+
+
+@pytest.fixture
+def own_kernel(tmp_path, monkeypatch):
+    """A user's kernel that imports its sibling, run from a folder with files of the same names."""
+    own, example = tmp_path / "own", ROOT / "examples/kernels/softmax"
+    own.mkdir()
+    (own / "softmax.cuh").write_bytes(example.with_suffix(".cuh").read_bytes())
+    (own / "sibling_of_softmax.py").touch()
+    text = example.with_suffix(".py").read_text().replace("examples::", "tests::own_")
+    (tmp_path / "softmax.cuh").write_text("#error another file")
+    (tmp_path / "sibling_of_softmax.py").write_text("raise RuntimeError('another file')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)  # as `python -m` does
+    yield own / "softmax.py", f"{text}import sibling_of_softmax\nNAME = 'gr\xfcn'\n"
+    sys.modules.pop("sibling_of_softmax", None)
+
+
+def test_namesakes_in_the_working_directory_are_not_used(own_kernel, capsys):
+    path, text = own_kernel
+    path.write_text(text, "utf-8-sig", newline="\r\n")
+    assert main(["explain", "own/softmax.py:softmax", "--brief"]) == 0
+    assert "tests::own_softmax on" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_python_file_that_is_not_utf_8_is_named(own_kernel, capsys, encoding):
+    path, text = own_kernel
+    path.write_text(text, encoding)
+    assert main(["explain", "own/softmax.py:softmax"]) == 1
+    assert "Save it as UTF-8" in capsys.readouterr().err

@@ -10,7 +10,7 @@ import torch
 from support import HOPPER, output_of, start_python
 
 import torch_vidrial as tv
-from torch_vidrial.cli import main, tune
+from torch_vidrial.cli import main, naming, tune
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.ops.attention.forward_configs import Tuning
 from torch_vidrial.tuning import records, selection, space
@@ -122,8 +122,6 @@ def test_the_newest_record_counts():
         {"kernel": "tests::another"},
         {"spec": {"dtype": "float16"}},
         {"tuning": {"flaw": flawed.HANG}},
-        {"tuning": {"gone": 1}},
-        {"tuning": {"flaw": "2"}},
     ],
 )
 def test_a_record_that_does_not_apply_is_kept_but_not_chosen(change):
@@ -133,10 +131,27 @@ def test_a_record_that_does_not_apply_is_kept_but_not_chosen(change):
 
 
 @pytest.mark.parametrize(
+    ("tuning", "message"), [({"gone": 1}, "unknown field gone"), ({"flaw": "2"}, "'2'.* no int")]
+)
+def test_a_stored_config_that_is_no_tuning_is_named_and_kept(tuning, message):
+    records.write(records.new_path(), [dataclasses.replace(RECORD, tuning=tuning), record(3)])
+    with pytest.warns(tv.RecordWarning, match=message):
+        assert chosen() == (3, "your record")
+    assert len(records.stored()) == 2
+
+
+def test_a_float_that_was_rewritten_as_an_integer_still_counts():
+    tuning = dataclasses.make_dataclass("Tuning", [("flaw", float, 1.0)], frozen=True)
+    stored_file(FORMAT_1)
+    assert repr(chosen(tuning=tuning)) == "(2.0, 'your record')"
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         (FORMAT_1[:-20], "damaged"),
         ("[]", "damaged"),
+        pytest.param("[" * 200_000, "nested too deeply", id="nested"),
         ('{"format": "1", "records": []}', "format is '1'"),
         (FORMAT_1.replace('"gpu"', '"cpu"'), "'gpu' is missing"),
         (FORMAT_1.replace("1024", "0"), "damaged"),
@@ -186,3 +201,82 @@ def test_export_and_import(tmp_path, monkeypatch, capsys):
     assert "size=1024  flaw=2" in capsys.readouterr().out
     (tmp_path / "cut.json").write_text("{")
     assert main(["records", "import", str(tmp_path / "cut.json")]) == 1
+
+
+def imported(tmp_path, content, status):
+    path = tmp_path / "given.json"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    assert main(["records", "import", str(path)]) == status
+
+
+REFUSED = {
+    "nested too deeply": "[" * 200_000 + "]" * 200_000,
+    "in record 1, tuning has flaw = 'two', not a number": FORMAT_1.replace(": 2}", ': "two"}'),
+    "tuning has flaw = nan": FORMAT_1.replace(": 2}", ": NaN}"),
+    "spec has dtype = [[[": FORMAT_1.replace("{}", '{"dtype": ' + "[" * 300 + "]" * 300 + "}"),
+    "size = 1000, not a power of two": FORMAT_1.replace("1024", "1000"),
+    "microseconds is inf": FORMAT_1.replace("2.5", "1e999"),
+    "not ISO 8601 in UTC": FORMAT_1.replace("2026-01-01", "1/1/2026"),
+    "complete is 'yes', not a boolean": FORMAT_1.replace("true", '"yes"'),
+    "in record 2, 7 is not an object": FORMAT_1.replace("\n]", ", 7]"),
+    "records is {}, not a list": '{"format": 1, "records": {}}',
+    "has 'records' twice": FORMAT_1.replace("]}", '], "records": []}'),
+    "is not UTF-8": FORMAT_1.replace("recorded", "gr\xfcn").encode("cp1252"),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_an_import_that_is_refused_names_the_cause_and_adds_nothing(tmp_path, capsys, message):
+    imported(tmp_path, REFUSED[message], status=1)
+    assert message in capsys.readouterr().err
+    assert records.paths() == []
+
+
+def test_a_huge_file_is_refused_unread(tmp_path, capsys):
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(1 << 36)  # sparse
+    assert main(["records", "import", str(tmp_path / "huge.json")]) == 1
+    assert "is over 32 MiB" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_import_takes_a_file_as_windows_saves_it_and_keeps_every_field(tmp_path, encoding):
+    text = FORMAT_1.replace('"spec"', '"note": "gr\xfcn", "spec"').replace("\n", "\r\n")
+    imported(tmp_path, text.encode(encoding), status=0)
+    assert chosen() == (2, "your record")
+    (path,) = records.paths()
+    assert json.loads(path.read_text()) == json.loads(text)
+
+
+def test_every_shipped_record_and_a_strategy_import_as_usable(tmp_path, capsys):
+    tables = {kernel.definition.table for kernel in naming.BUILT_IN.values()} - {None}
+    every = [row for table in tables for row in records.read(table)]
+    changes = {"kernel": "vidrial::context_parallel_attention", "tuning": {"strategy": "ring"}}
+    every.append(dataclasses.replace(RECORD, **changes))
+    records.write(tmp_path / "all.json", every * 2)
+    assert main(["records", "import", str(tmp_path / "all.json")]) == 0
+    assert capsys.readouterr().out == f"added {len(every)} records to {records.folder()}\n"
+    assert all(row in records.stored() for row in every[::20])
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "message"),
+    [
+        ("tuning", {"stags": 2}, "unknown field stags"),
+        ("tuning", {"stages": 2.5}, "stages = 2.5, which is no int"),
+        ("tuning", {"stages": 99}, "not valid for its spec on sm_90a"),
+        ("spec", {"dtype": "bf16"}, "dtype = 'bf16', which is no dtype"),
+        ("spec", {"casual": True}, "unknown field casual"),
+        ("revision", "0", "revision"),
+        ("kernel", "vidrial::atention", "no kernel vidrial::atention"),
+    ],
+)
+def test_an_import_says_why_a_record_will_not_be_chosen(
+    tmp_path, capsys, monkeypatch, part, change, message
+):
+    monkeypatch.delenv("TORCH_VIDRIAL_RUN_AS", raising=False)
+    entry = dataclasses.asdict(records.read(forward.definition.table)[0])
+    entry[part] = entry[part] | change if isinstance(change, dict) else change
+    imported(tmp_path, json.dumps({"format": 1, "records": [entry]}), status=0)
+    assert message in capsys.readouterr().out.partition("record 1 is kept, but")[2]
+    assert records.stored() == [records.Record(**entry)]

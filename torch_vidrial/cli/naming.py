@@ -5,6 +5,7 @@ import ast
 import dataclasses
 import importlib.util
 import itertools
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -77,9 +78,14 @@ def _import_file(file: str) -> ModuleType:
     # Not under its own name, which may be that of another module, such as `copy`.
     spec = importlib.util.spec_from_file_location(f"_kernels_in_{path.stem}", path)
     assert spec and spec.loader
-    sys.path.append(str(path.parent))  # for its siblings, as when it runs as a script
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # `python -m` puts the working directory first, where a namesake would hide the file's sibling.
+    working = [sys.path.pop(0)] if sys.path[0] in ("", os.getcwd()) else []
+    sys.path += [str(path.parent), *working]
+    try:
+        spec.loader.exec_module(module)
+    finally:
+        sys.path[:0] = working
     return module
 
 
@@ -93,6 +99,11 @@ def load_kernel(name: str) -> Definition:
         module = _import_file(source) if source.endswith(".py") else importlib.import_module(source)
     except (ModuleNotFoundError, FileNotFoundError) as error:
         raise UsageError(f"{source} cannot be imported: {error}") from error
+    except (SyntaxError, ValueError) as error:
+        # Python's words for a file in an 8-bit encoding, and for one in UTF-16.
+        if not any(words in str(error) for words in ("'utf-8' codec", "null bytes")):
+            raise
+        raise UsageError(f"{source} cannot be imported: {error}. Save it as UTF-8") from error
     kernels = {key: value for key, value in vars(module).items() if isinstance(value, Kernel)}
     if attribute not in kernels:
         raise UsageError(

@@ -7,9 +7,10 @@ this release cannot read stays as it is. Of several records for one key, the new
 import dataclasses
 import datetime
 import json
+import reprlib
 import uuid
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_origin
@@ -25,7 +26,7 @@ class RecordError(ValueError):
 
 
 class RecordWarning(UserWarning):
-    """A file of records was skipped, or could not be written."""
+    """A record or a file of them was skipped, or could not be written."""
 
 
 @dataclass(frozen=True)
@@ -55,41 +56,75 @@ def now() -> str:
     return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
 
 
-def _parse(entry: Any) -> Record:
-    values = {}
-    for field in dataclasses.fields(Record):
-        value = entry[field.name]
-        expected: Any = int | float if field.type is float else get_origin(field.type) or field.type
-        if not isinstance(value, expected):
-            raise TypeError(f"{field.name} is {value!r}")
-        values[field.name] = value
-    if not all(isinstance(size, int) and size > 0 for size in values["bucket"].values()):
-        raise TypeError(f"bucket is {values['bucket']!r}")
-    return Record(**values)
+_JSON_NAMES = {str: "text", dict: "an object", list: "a list", int: "an integer", bool: "a boolean"}
 
 
-def read(path: Path) -> list[Record]:
+def _field(holder: Any, name: str, kind: type) -> Any:
+    if not isinstance(holder, dict):
+        raise ValueError(f"{reprlib.repr(holder)} is not an object with {name!r}")
+    if name not in holder:
+        raise ValueError(f"{name!r} is missing")
+    if not isinstance(value := holder[name], int | float if kind is float else kind):
+        expected = _JSON_NAMES.get(kind, "a number")
+        raise ValueError(f"{name} is {reprlib.repr(value)}, not {expected}")
+    return value
+
+
+def _record_of(entry: Any) -> Record:
+    fields = dataclasses.fields(Record)
+    kinds: dict[str, Any] = {field.name: get_origin(field.type) or field.type for field in fields}
+    record = Record(**{name: _field(entry, name, kind) for name, kind in kinds.items()})
+    for name, size in record.bucket.items():
+        if not isinstance(size, int) or size <= 0:
+            raise ValueError(f"bucket has {name} = {reprlib.repr(size)}, not a positive integer")
+    return record
+
+
+def entries_in(path: Path, content: bytes, **json_options: Any) -> list[Any]:
+    """The records of a file, as JSON values."""
     try:
-        document = json.loads(path.read_bytes())
-        version = document["format"]
-        if not isinstance(version, int):
-            raise TypeError(f"format is {version!r}")
+        document = json.loads(content, **json_options)
+        version = _field(document, "format", int)
         if version <= FORMAT:
-            return [_parse(entry) for entry in document["records"]]
-    except OSError as error:
-        raise RecordError(f"{path} cannot be read: {error.strerror}") from error
-    except KeyError as error:
-        raise RecordError(f"{path} is damaged: {error} is missing") from error
-    except (ValueError, TypeError) as error:
+            return list(_field(document, "records", list))
+    except RecursionError:
+        raise RecordError(f"{path} is damaged: its JSON is nested too deeply") from None
+    except UnicodeDecodeError as error:
+        raise RecordError(f"{path} is damaged: byte {error.start} is not UTF-8") from error
+    except ValueError as error:
         raise RecordError(f"{path} is damaged: {error}") from error
     raise RecordError(
         f"{path} has format {version}, but this torch_vidrial reads up to {FORMAT}: upgrade it"
     )
 
 
-def write(path: Path, records: Iterable[Record]) -> None:
-    lines = ",\n".join(json.dumps(dataclasses.asdict(record)) for record in records)
+def parse(
+    path: Path, entries: Iterable[Any], check: Callable[[Record], None] = lambda record: None
+) -> list[Record]:
+    found = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            found.append(_record_of(entry))
+            check(found[-1])
+        except ValueError as error:
+            raise RecordError(f"{path} is damaged: in record {number}, {error}") from error
+    return found
+
+
+def read(path: Path) -> list[Record]:
+    try:
+        return parse(path, entries_in(path, path.read_bytes()))
+    except OSError as error:
+        raise RecordError(f"{path} cannot be read: {error.strerror}") from error
+
+
+def write_entries(path: Path, entries: Iterable[Any]) -> None:
+    lines = ",\n".join(map(json.dumps, entries))
     files.publish(path, f'{{"format": {FORMAT}, "records": [\n{lines}\n]}}\n'.encode())
+
+
+def write(path: Path, records: Iterable[Record]) -> None:
+    write_entries(path, map(dataclasses.asdict, records))
 
 
 def folder() -> Path:

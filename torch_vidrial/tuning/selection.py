@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,20 +24,34 @@ _BEARABLE_COST = 1.05  # as a multiple of the least
 _read_table = functools.cache(records.read)
 
 
+def mismatch(kernel: Definition, record: Record) -> str | None:
+    """Why the record's config is not a Tuning of this kernel, if so."""
+    types = {field.name: type(field.default) for field in dataclasses.fields(kernel.tuning)}
+    for name, value in record.tuning.items():
+        if name not in types:
+            return f"its tuning has the unknown field {name}"
+        # Many JSON tools write 2.0 as 2.
+        if type(value) is not types[name] and (type(value), types[name]) != (int, float):
+            return f"its tuning has {name} = {value!r}, which is no {types[name].__name__}"
+    return None
+
+
 def _usable(
     kernel: Definition, spec: Any, gpu: Target, found: Iterable[Record], listed_as: Any
 ) -> Iterator[tuple[Any, Record]]:
     """The records of today's kernel, whose configs can run this Spec on this GPU."""
     wanted, fields = (kernel.name, kernel.current_revision(), gpu.arch), space.fields_of(listed_as)
-    types = {field.name: type(field.default) for field in dataclasses.fields(kernel.tuning)}
     for record in found:
         found_for = record.kernel, record.revision, record.arch
         if found_for != wanted or record.with_defaults(listed_as).spec != fields:
             continue
-        if all(types.get(name) is type(value) for name, value in record.tuning.items()):
-            tuning = kernel.tuning(**record.tuning)
-            if kernel.valid(spec, tuning, gpu):
-                yield tuning, record
+        if reason := mismatch(kernel, record):
+            message = f"a record of {kernel.name} is skipped, and kept: {reason}"
+            warnings.warn(message, records.RecordWarning, stacklevel=1)
+            continue
+        tuning = space.tuning_from(kernel.tuning, record.tuning)
+        if kernel.valid(spec, tuning, gpu):
+            yield tuning, record
 
 
 def _users(kernel: Definition, spec: Any, gpu: Target) -> list[Choice]:

@@ -47,6 +47,12 @@ def fields_of(config: Any) -> dict[str, Any]:
     }
 
 
+def tuning_from(tuning_type: type, fields: Mapping[str, Any]) -> Any:
+    """From JSON values. A field that they lack has its default."""
+    types: dict[str, Any] = {f.name: type(f.default) for f in dataclasses.fields(tuning_type)}
+    return tuning_type(**{name: types[name](value) for name, value in fields.items()})
+
+
 def defaults_of(config: Any) -> dict[str, Any]:
     """The fields that have defaults, as JSON values."""
     fields = dataclasses.fields(config)
