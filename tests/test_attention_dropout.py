@@ -1,9 +1,11 @@
 """Dropout. With zero scores and an identity for the values, the output shows the mask."""
 
+import functools
+
 import pytest
 import torch
 from support import check_training, qkv
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torch_vidrial as tv
 from torch_vidrial.ops.attention import dropout
@@ -90,6 +92,71 @@ def test_each_call_has_a_new_mask_that_the_backward_finds_again(device, way):
     assert_one_mask_both_ways(*first)
     assert_one_mask_both_ways(*second)
     assert not torch.equal(first[0], second[0])
+
+
+def show_packed(v):
+    v = v.transpose(1, 2).flatten(0, 1)
+    zeros, offsets = torch.zeros_like(v), torch.arange(0, 129, 64, device=v.device).int()
+    out = tv.varlen_attention(zeros, zeros, v, offsets, offsets, dropout_p=0.5)
+    return out.unflatten(0, (2, 64)).transpose(1, 2)
+
+
+def selectively(function, saved):
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+    return lambda v: checkpoint(function, v, use_reentrant=False, context_fn=contexts)
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.01, 0.5])
+@pytest.mark.parametrize(
+    "function",
+    [show, show_packed, WAYS["checkpoint"](), selectively(show, [torch.ops.aten.mm.default])],
+    ids=["dense", "packed", "checkpoint", "selective checkpoint"],
+)
+def test_a_memory_budget_keeps_the_mask(device, function, budget):
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        function = compiled(function, backend="aot_eager_decomp_partition")
+        assert_one_mask_both_ways(*train(function, identity(device)))
+
+
+@gpu
+@pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
+def test_a_memory_budget_keeps_the_mask_of_the_fallback(lenient):
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        function = compiled(show, backend="aot_eager_decomp_partition")
+        assert_one_mask_both_ways(*train(function, identity("cuda").float()))
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.5])
+def test_a_memory_budget_keeps_the_mask_in_inductor(device, budget):
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        assert_one_mask_both_ways(*train(compiled(show), identity(device)))
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.autograd.graph, "region_activation_memory_budget"), reason="is from 2.13 on"
+)
+def test_the_memory_budget_of_a_region(device):
+    def within(budget):
+        def region(v):
+            with torch.autograd.graph.region_activation_memory_budget(budget):
+                return show(v)
+
+        return train(compiled(region, backend="aot_eager_decomp_partition"), identity(device))
+
+    assert_one_mask_both_ways(*within(1e-12))
+    with pytest.raises(Exception, match="must save its seeds"):
+        within(0.0)
+
+
+@pytest.mark.parametrize(
+    "saved", [[], [torch.ops.aten.rand.default], [torch.ops.vidrial.attention.default]], ids=str
+)
+def test_a_selective_checkpoint_keeps_the_mask(device, saved):
+    def block(v):
+        torch.rand(8, device=device)
+        return show(v)
+
+    assert_one_mask_both_ways(*train(selectively(block, saved), identity(device)))
 
 
 def test_two_equal_calls_in_one_compiled_graph_differ(device):

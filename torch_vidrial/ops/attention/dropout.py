@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
+from torch_vidrial.ops.attention import random_seeds
+
 _WORD = (1 << 32) - 1
 
 
 def draw_seeds(q: Tensor, sequences: int | None = None) -> Tensor:
     """Drawn outside the op, so that graphs, checkpoints and compilers see the randomness."""
-    return torch.randint(
-        1 << 62, q.shape[:1] if sequences is None else (sequences,), device=q.device
-    )
+    return random_seeds.draw(q.shape[0] if sequences is None else sequences, q.device)
 
 
 def from_head(seeds: Tensor, first: int) -> Tensor:

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as functorch_config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_vidrial import fallback
 from torch_vidrial.ops.attention import reference
 from torch_vidrial.ops.attention.options import Options
 
-# Bound now, so that a model whose SDPA has been replaced with ours does not call us in a circle.
-sdpa = torch.nn.functional.scaled_dot_product_attention
+# Not by its public name, which may hold our patch or another library's.
+sdpa = torch._C._nn.scaled_dot_product_attention
 # Added to this, every score is rounded away, even in float64.
 _SWAMPING = -1e30
 _END = len(Options._fields) + 1
@@ -61,6 +62,8 @@ def _sdpa_is_right(q: Tensor, k: Tensor, options: Options) -> bool:
         and k.shape[2] > 0
         and not (causal and not top_left and q.shape[2] > k.shape[2])
         and dropout_p < 1
+        # Under a budget, torch.compile may recompute PyTorch's dropout with another mask.
+        and (dropout_p == 0 or functorch_config.activation_memory_budget == 1)
         and (scale is None or scale > 0)
         and (mask is None or mask.dtype in (torch.bool, q.dtype))
     )

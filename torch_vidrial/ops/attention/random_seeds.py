@@ -1,0 +1,69 @@
+"""Draws dropout's seeds so that a recomputation gets those of its forward."""
+
+import collections
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import traceback
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+_NAME = "vidrial::dropout_seeds"
+_LEAST_BUDGET = 1e-12
+
+
+def draw(count: int, device: torch.device) -> Tensor:
+    # Dynamo records the op, whose body then runs where the graph to be partitioned is traced.
+    return _op(count, device) if torch.compiler.is_compiling() else _draw(count, device)
+
+
+def _draw(count: int, device: torch.device) -> Tensor:
+    seeds = torch.randint(1 << 62, (count,), device=device)
+    for mode in _get_current_dispatch_mode_stack():
+        if getattr(mode, "_mode_key", None) == torch._C._TorchDispatchModeKey.PROXY:
+            _save_in_graph(mode.tracer.graph)  # type: ignore[attr-defined]
+            break
+    else:
+        seeds = _save_in_selective_checkpoints(seeds)
+    return seeds
+
+
+def _save_in_graph(graph: torch.fx.Graph) -> None:
+    """Under a memory budget, the partitioner would run the random op again in the backward."""
+    from torch._functorch import config
+
+    drawn = next(
+        node
+        for node in reversed(graph.nodes)
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    )
+    drawn.meta["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
+    region_key = getattr(traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None)  # from PyTorch 2.13 on
+    if drawn.meta.get("custom", {}).get(region_key) == 0:
+        raise ValueError(
+            "attention with dropout must save its seeds, which a region's memory budget of 0 "
+            f"forbids. A budget of {_LEAST_BUDGET} saves nothing else."
+        )
+    if config.activation_memory_budget == 0:  # at which it ignores MUST_SAVE
+        next(iter(graph.nodes)).meta["memory_budget"] = _LEAST_BUDGET
+
+
+def _save_in_selective_checkpoints(seeds: Tensor) -> Tensor:
+    """A policy that saves an earlier random op skips it later, and so shifts the generator."""
+    mode: Any
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(mode, checkpoint._CachingTorchDispatchMode):
+            mode.storage.setdefault(_NAME, collections.deque()).append(seeds)
+        elif isinstance(mode, checkpoint._CachedTorchDispatchMode) and mode.storage.get(_NAME):
+            seeds = mode.storage[_NAME].popleft()
+    return seeds
+
+
+_library = torch.library.Library("vidrial", "FRAGMENT")
+_library.define(
+    "dropout_seeds(SymInt count, Device device) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.nondeterministic_seeded),
+)
+_library.impl("dropout_seeds", _draw, "CompositeImplicitAutograd")
+_op = torch.ops.vidrial.dropout_seeds.default
