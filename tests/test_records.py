@@ -215,6 +215,7 @@ REFUSED = {
     "tuning has flaw = nan": FORMAT_1.replace(": 2}", ": NaN}"),
     "spec has dtype = [[[": FORMAT_1.replace("{}", '{"dtype": ' + "[" * 300 + "]" * 300 + "}"),
     "size = 1000, not a power of two": FORMAT_1.replace("1024", "1000"),
+    "with a stray space": FORMAT_1.replace('"sm_90"', '"NVIDIA\xa0H100"'),
     "microseconds is inf": FORMAT_1.replace("2.5", "1e999"),
     "not ISO 8601 in UTC": FORMAT_1.replace("2026-01-01", "1/1/2026"),
     "complete is 'yes', not a boolean": FORMAT_1.replace("true", '"yes"'),

@@ -25,12 +25,15 @@ def check(record: Record) -> None:
     named = record.kernel.startswith(_CONTEXT_PARALLEL)
     parts: list[tuple[str, dict[str, Any], Any, str]] = [
         ("spec", record.spec, int | float | str, "a number, true, false or a name"),
-        ("tuning", record.tuning, *((str, "a name") if named else (int | float, "a number"))),
+        ("tuning", record.tuning, str if named else int | float, "a name" if named else "a number"),
     ]
     for part, fields, types, expected in parts:
         for name, value in fields.items():
             if not isinstance(value, types) or value != value:
                 raise ValueError(f"{part} has {name} = {reprlib.repr(value)}, not {expected}")
+    for name in ("kernel", "revision", "gpu", "arch"):  # which are matched exactly
+        if not (text := getattr(record, name)).isprintable() or text != text.strip():
+            raise ValueError(f"{name} is {text[:80]!a}, with a stray space or control character")
     for name, size in record.bucket.items():
         if isinstance(size, bool) or size.bit_count() != 1:
             raise ValueError(f"bucket has {name} = {reprlib.repr(size)}, not a power of two")
@@ -41,7 +44,7 @@ def check(record: Record) -> None:
     except ValueError:
         measured = None
     if measured is None or measured.utcoffset():
-        raise ValueError(f"measured is {reprlib.repr(record.measured)}, not ISO 8601 in UTC")
+        raise ValueError(f"measured is {record.measured[:40]!r}, not ISO 8601 in UTC")
 
 
 @functools.cache
