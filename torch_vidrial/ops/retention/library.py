@@ -1,5 +1,6 @@
 """torch.ops.vidrial.power_retention and its backward: on the kernels, or else in PyTorch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -120,7 +121,11 @@ class _Retention(derivatives.Function):
         wanted = "".join(name for name, need in zip(_LETTERS, needed, strict=False) if need)
         d_out = torch.zeros_like(results[0]) if d_out is None else d_out
         d_final = d_final if with_final else None
-        found = iter(_backward_op(*inputs, *results, d_out, d_final, wanted))
+        gradients: Callable[..., list[Tensor]] = _backward_op
+        if shortcut.in_forward_mode():  # torch.func cannot nest within the dispatcher
+            _announce(inputs[0], "it has no forward-mode derivative")
+            gradients = _gradients_in_pytorch
+        found = iter(gradients(*inputs, *results, d_out, d_final, wanted))
         return tuple(next(found) if need else None for need in needed)
 
 
@@ -132,17 +137,10 @@ def _differentiate(*inputs: Any) -> tuple[Tensor, ...]:
     return out, final, remainders if _for_backward(inputs) else remainders[:, :0].clone(), shifts
 
 
-def _differentiate_again(*inputs: Any) -> list[Tensor]:
-    if shortcut.in_forward_mode():
-        _announce(inputs[0], "it has no forward-mode derivative")
-        return _gradients_in_pytorch(*inputs)
-    return _Gradients.call(*inputs)
-
-
 _Gradients = derivatives.second_derivative(_backward_op, _gradients_in_pytorch, _announce)
 for _op, _run, _fake, _autograd in (
     (op, _forward, _empty_results, _differentiate),
-    (_backward_op, _backward, _empty_gradients, _differentiate_again),
+    (_backward_op, _backward, _empty_gradients, _Gradients.call),
 ):
     _library.impl(_op, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(_op, _fake, lib=_library)
