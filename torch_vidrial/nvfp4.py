@@ -59,4 +59,4 @@ def _as_bytes(codes: Tensor, scales: Tensor, global_scale: Tensor) -> tuple[Tens
     codes = codes.view(torch.uint8) if codes.dtype == torch.float4_e2m1fn_x2 else codes
     scales = scales.view(torch.uint8) if scales.dtype == torch.float8_e4m3fn else scales
     checks.check_quantized(codes, scales, global_scale)
-    return codes, scales, global_scale.detach()
+    return codes, scales, global_scale

@@ -1,39 +1,16 @@
 """What the ops with derivatives of their own share."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd.function import _SingleLevelFunction
 
+from torch_vidrial.tuning import shortcut
+from torch_vidrial.tuning.autograd import Function, below_autograd, save, saved
 
-class Function(_SingleLevelFunction):
-    """May run inside the dispatcher, where torch.func has peeled off one of its transforms."""
-
-    @classmethod
-    def call(cls, *inputs: Any) -> list[Tensor]:
-        with enable_single_level_autograd_function():
-            return list(cls.apply(*inputs))  # type: ignore[attr-defined]
-
-
-def below_autograd(op: Callable[..., Sequence[Tensor]], *inputs: Any) -> Sequence[Tensor]:
-    # The transforms further out must still record the call, or their derivatives would be zero.
-    transformed = torch._C._are_functorch_transforms_active()
-    with torch._C._AutoDispatchBelowAutograd(), torch.set_grad_enabled(transformed):
-        return op(*inputs)
-
-
-def save(ctx: Any, values: Sequence[Any]) -> None:
-    ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in values))
-    ctx.constants = [None if isinstance(x, Tensor) else x for x in values]
-    ctx.set_materialize_grads(False)
-
-
-def saved(ctx: Any) -> list[Any]:
-    return [c if x is None else x for x, c in zip(ctx.saved_tensors, ctx.constants, strict=True)]
+__all__ = ["Function", "below_autograd", "save", "saved", "second_derivative"]
 
 
 def second_derivative(
@@ -44,6 +21,12 @@ def second_derivative(
     """Runs a backward op, and differentiates `in_pytorch`, which is the same as a formula."""
 
     class Gradients(Function):
+        @classmethod
+        def call(cls, *inputs: Any) -> list[Tensor]:
+            if shortcut.in_forward_mode():  # in which the callers take the formula, not the op
+                raise NotImplementedError(f"{backward_op} has no forward-mode derivative")
+            return super().call(*inputs)
+
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
             save(ctx, inputs)

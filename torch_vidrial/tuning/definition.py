@@ -56,6 +56,8 @@ class Definition:
             raise TypeError(f"the tuning of {self.name} must be a frozen dataclass")
         if self.repeatable and self.mutates:
             raise ValueError(f"{self.name} mutates its inputs, and so cannot be repeatable")
+        if self.backward and self.mutates:
+            raise ValueError(f"{self.name} mutates its inputs, and so cannot have a backward")
         for each in dataclasses.fields(self.tuning):
             if each.default is dataclasses.MISSING:
                 raise TypeError(f"the Tuning field {each.name} needs values: use tv.choices(...)")

@@ -11,7 +11,7 @@ import torch
 
 from torch_vidrial import fallback, jit
 from torch_vidrial.jit import nvrtc
-from torch_vidrial.tuning import autotune, registration, replay, selection, shortcut
+from torch_vidrial.tuning import autograd, autotune, registration, replay, selection, shortcut
 from torch_vidrial.tuning.call import Call, tensors_in
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.runner import Runner
@@ -25,7 +25,9 @@ class Kernel:
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
-        self._differentiate: Callable[..., Any] = self.differentiate_in_pytorch
+        self._differentiate: Callable[..., Any] = self._differentiate_without_backward
+        if definition.backward:
+            self._differentiate = autograd.with_backward(definition, self)
         self._run: Callable[..., Any] = self._plan_and_run
         if definition.repeatable:
             self._run = replay.replayed(self._run)
@@ -48,7 +50,8 @@ class Kernel:
                 return self._run(*inputs)
             if not self.definition.backward:
                 return self._run_with_gradients(*inputs)
-        if self.definition.backward and shortcut.in_forward_mode():
+        if not eager and self.definition.backward and shortcut.in_forward_mode():
+            # Dynamo can trace the reference here, but not within the op.
             bound = inspect.signature(self.definition.plan).bind(*inputs, **named)
             bound.apply_defaults()
             return self.differentiate_in_pytorch(*bound.args)
@@ -83,6 +86,15 @@ class Kernel:
             kernel.name, reason or "gradients are needed, and it has no backward kernel"
         )
         return (kernel.fallback or kernel.reference)(*inputs)
+
+    def _differentiate_without_backward(self, *inputs: Any) -> Any:
+        if autograd.in_backward_of_a_transform() and not self.definition.mutates:
+            return self._with_backward_of_reference(*inputs)
+        return self.differentiate_in_pytorch(*inputs)
+
+    @functools.cached_property
+    def _with_backward_of_reference(self) -> Callable[..., Any]:
+        return autograd.with_backward_of_reference(self.definition, self)
 
     def _run_with_gradients(self, *inputs: Any) -> Any:
         run = self.differentiate_in_pytorch if shortcut.in_forward_mode() else self._differentiate

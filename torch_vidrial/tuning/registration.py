@@ -1,6 +1,7 @@
 """Registers a kernel with PyTorch's dispatcher: schema, fake implementation and autograd."""
 
 import inspect
+import sys
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -36,17 +37,33 @@ def _schema(kernel: Definition) -> str:
     return torch.library.infer_schema(prototype, mutates_args=kernel.mutates)
 
 
+def _refuse_if_compiled(op: torch._ops.OpOverload) -> None:
+    """Dynamo's graphs enter forward mode where we cannot see it, and so would lose the tangent.
+
+    A graph break is no way out, since Inductor drops the tangents of a graph's inputs.
+    """
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    if dynamo and dynamo.get_current_node() is not None:
+        raise RuntimeError(f"{op.name()} has no forward-mode derivative under torch.compile")
+
+
 def route_gradients(
     library: torch.library.Library,
     op: torch._ops.OpOverload,
     run: Callable[..., Any],
     differentiate: Callable[..., Any],
+    hands_over: bool = True,
 ) -> None:
-    """Sends the calls that need a derivative to `differentiate`, and the others on their way."""
-    by_subclass = _handed_over.setdefault(op, {})
+    """Sends the calls that need a derivative to `differentiate`, and the others on their way.
+
+    Without `hands_over`, `differentiate` gets the calls with tensor subclasses too.
+    """
+    by_subclass = _handed_over.setdefault(op, {}) if hands_over else {}
 
     def autograd(keys: Any, *inputs: Any) -> Any:
-        if in_forward_mode() or needs_gradients(inputs):
+        if (forward_mode := in_forward_mode()) or needs_gradients(inputs):
+            if forward_mode:
+                _refuse_if_compiled(op)
             for subclass, other in by_subclass.items():
                 if subclass in map(type, inputs):
                     return other(op, *inputs)
@@ -83,11 +100,5 @@ def register(
     op: torch._ops.OpOverload = getattr(getattr(torch.ops, namespace), name).default
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, lambda *inputs: kernel.plan(*inputs).result, lib=library)
-
-    if kernel.backward:
-        torch.library.register_autograd(
-            op, kernel.backward, setup_context=kernel.setup_context, lib=library
-        )
-    else:
-        route_gradients(library, op, run, differentiate)
+    route_gradients(library, op, run, differentiate, hands_over=not kernel.backward)
     return op

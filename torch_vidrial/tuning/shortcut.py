@@ -23,6 +23,7 @@ _TYPES: dict[str, set[type]] = {
 _BACKEND = torch.DispatchKeySet(torch.DispatchKey.BackendSelect)
 _USUAL_KEYS = {_BACKEND.raw_repr(), _BACKEND.add(torch.DispatchKey.ADInplaceOrView).raw_repr()}
 _AUTOGRAD = torch.DispatchKey.AutogradFunctionality
+_is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 def in_forward_mode() -> bool:
@@ -62,8 +63,9 @@ class Shortcut:
             return False
         for position in positions:
             x = inputs[position]
-            # The memory of a lazy tensor does not hold its values.
-            if x.is_neg() or x._is_zerotensor() or not x.is_cuda:
+            # The memory of a lazy tensor does not hold its values, and a wrapper has none. The
+            # function that torch.func.vjp returns meets wrappers after their transform has ended.
+            if x.is_neg() or x._is_zerotensor() or _is_wrapper(x) or not x.is_cuda:
                 return False
         return True
 
