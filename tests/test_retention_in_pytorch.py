@@ -4,6 +4,9 @@ import pytest
 import torch
 from retention_formula import assert_close, check_training, quadratic, state_of, tokens, trained
 from support import captured, never_synchronising
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_vidrial as tv
 
@@ -129,3 +132,33 @@ def test_vmap(device):
     queries = torch.stack([q, q.flip(1)])
     mapped = torch.vmap(lambda q: tv.power_retention(q, k, v, log_g))(queries)
     assert_close(mapped, torch.stack([quadratic(q, k, v, log_g) for q in queries]))
+
+
+class PassThrough(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, inputs=(), named=None):
+        return op(*inputs, **(named or {}))
+
+
+@pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_gradients_under_dispatch_modes(device, dtype, lenient):
+    def checkpointed(**inputs):
+        def contexts():
+            return create_selective_checkpoint_contexts([torch.ops.vidrial.power_retention.default])
+
+        return checkpoint(retain, *inputs.values(), use_reentrant=False, context_fn=contexts)
+
+    def second_derivative():
+        q = given[0].clone().requires_grad_()
+        loss = retain(q, *given[1:])[0].square().sum()
+        return torch.autograd.grad(torch.autograd.grad(loss, q, create_graph=True)[0].sum(), q)[0]
+
+    given = with_state(device, 40, dtype=dtype)
+    expected, second = trained(retain, *given), second_derivative()
+    with PassThrough():
+        runs = [trained(retain, *given)]
+        torch.testing.assert_close(second_derivative(), second)
+    with FlopCounterMode(display=False), PassThrough():
+        runs.append(trained(retain, *given))
+    for found in *runs, trained(checkpointed, *given):
+        torch.testing.assert_close(found, expected)

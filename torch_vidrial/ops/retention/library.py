@@ -95,7 +95,14 @@ def _gradients_in_pytorch(*inputs: Any) -> list[Tensor]:
         q, k, v, log_g, state = (tensors | dict(zip(wanted, leaves, strict=True))).values()
         return reference.retention(q, k, v, log_g, state, inputs[5])[: len(cotangents)]
 
-    return list(torch.func.vjp(retain, *(tensors[name] for name in wanted))[1](cotangents))
+    # A dispatch mode calls an op with every key above its own turned off, torch.func's among them.
+    keys, exclude = torch.DispatchKey, torch._C._SetExcludeDispatchKeyGuard  # type: ignore[attr-defined]
+    with (
+        exclude(keys.FuncTorchDynamicLayerFrontMode, False),
+        exclude(keys.FuncTorchDynamicLayerBackMode, False),
+        exclude(keys.FuncTorchGradWrapper, False),
+    ):
+        return list(torch.func.vjp(retain, *(tensors[name] for name in wanted))[1](cotangents))
 
 
 def _backward(*inputs: Any) -> list[Tensor]:
