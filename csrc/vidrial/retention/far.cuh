@@ -166,6 +166,7 @@ struct Far {
       RingWriter ring(shared.states);
       for_each_work<InOrderSchedule, warpgroups * mma_rows>(
           side, x.size(0), x.size(1), [&](Work work) {
+#pragma unroll 1
             for (int warpgroup = 0; warpgroup < warpgroups; ++warpgroup) {
               const Work share = work.share_of(warpgroup);
               const int batch = work.batch, head = work.head, row = share.rows.begin;
@@ -181,7 +182,8 @@ struct Far {
             for (int pair = 0; pair < S::pairs; ++pair)
               ring.push(states, {state, work.chunk, pair, 0, 0});
           });
-      unroll<warpgroups>([&](int) { own.push_note({}); });
+#pragma unroll 1
+      for (int warpgroup = 0; warpgroup < warpgroups; ++warpgroup) own.push_note({});
     };
 
     Team::split(produce, [&](int warpgroup) {

@@ -98,7 +98,9 @@ struct Near {
                 }
               });
             }
+#pragma unroll 1
             for (int head = key_head * members; head < (key_head + 1) * members; ++head) {
+#pragma unroll 1
               for (int col = streamed.begin; col < streamed.end; col += mma_rows) {
                 const double base = gates.base(batch, key_head, col);
                 stages.push(sizeof(Tile) + Statistics::bytes, base,
@@ -110,7 +112,8 @@ struct Near {
               }
             }
           });
-      unroll<warpgroups>([&](int) { own.push_note({}); });
+#pragma unroll 1
+      for (int warpgroup = 0; warpgroup < warpgroups; ++warpgroup) own.push_note({});
     };
 
     Team::split(produce, [&](int warpgroup) {

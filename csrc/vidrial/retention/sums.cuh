@@ -56,8 +56,10 @@ struct ChunkSums : Sizes<Config> {
     const auto produce = [&] {
       RingWriter stages(shared);
       for_each_job([&](int state, int, int, Range rows) {
+#pragma unroll 1
         for (int member = 0; member < group; ++member) {
           const auto [head, batch] = unravel(state * group + member, x.size(1));
+#pragma unroll 1
           for (int row = rows.begin; row < rows.end; row += mma_rows) {
             stages.push(sizeof(Stage), {}, [&](Stage& stage, arch::Barrier& done) {
               x.load(stage.tokens.view(), {batch, head, row, 0}, done);
