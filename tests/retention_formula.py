@@ -2,12 +2,22 @@
 
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 
 import torch_vidrial as tv
+from torch_vidrial.ops.retention import library, states
 
 LIMIT = 0.02  # of the relative error
+PLACES = ["reference", "formulas", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def place_of(name, monkeypatch):
+    """A device and a head size. "formulas" runs the GPU's chain, each kernel as its formula."""
+    if name == "formulas":
+        monkeypatch.setattr(library, "_on_kernels", lambda q, v: q.numel() > 0)
+    return ("cuda", 64) if name == "cuda" else ("cpu", 32)
 
 
 def tokens(
@@ -50,6 +60,21 @@ def quadratic(q, k, v, log_g=None, *, deg=2, initial_state=None, return_final_st
     empty = totals[..., -1:] == 0
     out = (totals[..., :-1] / totals[..., -1:].masked_fill(empty, 1)).masked_fill(empty, 0)
     return (out.transpose(1, 2), final) if return_final_state else out.transpose(1, 2)
+
+
+def plain(q, k, v, log_g, initial_state=None, return_final_state=False):
+    """The formula for the accuracy bound, with its weights and sums in the inputs' dtype."""
+    dtype, group, values = q.dtype, q.shape[2] // k.shape[2], F.pad(v, (0, 1), value=1)
+    keys, values, gates = (
+        x.repeat_interleave(group, 2).transpose(1, 2) for x in (k, values, log_g)
+    )
+    q, sums = q.transpose(1, 2) / 8, gates.cumsum(-1)[..., None]
+    totals = ((q @ keys.mT) ** 2 * (sums - sums.mT).exp().tril().to(dtype)) @ values
+    if initial_state is not None:
+        past = states.read(q.float(), initial_state.repeat_interleave(group, 1))
+        totals = totals + (past * sums.exp()).to(dtype)
+    out = (totals[..., :-1] / totals[..., -1:]).transpose(1, 2)
+    return (out, state_of(k, v, log_g, initial_state).to(dtype)) if return_final_state else out
 
 
 def relative_error(actual, exact):

@@ -6,8 +6,11 @@ import pytest
 import torch
 import torch.utils.flop_counter
 from retention_formula import (
+    PLACES,
     assert_close,
     check_training,
+    place_of,
+    plain,
     quadratic,
     relative_error,
     state_of,
@@ -17,18 +20,15 @@ from retention_formula import (
 from support import LAYOUTS, kernels_launched, peak_bytes
 
 import torch_vidrial as tv
-from torch_vidrial.ops.retention import library, reference
+from torch_vidrial.ops.retention import reference
 
 BF16, FP16 = torch.bfloat16, torch.float16
 both_dtypes = pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 
 
-@pytest.fixture(params=["reference", "formulas", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=PLACES)
 def place(request, monkeypatch):
-    """A device and a head size. "formulas" runs the GPU's chain, each kernel as its formula."""
-    if request.param == "formulas":
-        monkeypatch.setattr(library, "_on_kernels", lambda q, v: q.numel() > 0)
-    return ("cuda", 64) if request.param == "cuda" else ("cpu", 32)
+    return place_of(request.param, monkeypatch)
 
 
 def inputs(place, length=420, **options):
@@ -160,6 +160,41 @@ def test_the_scale_of_q_and_k_cancels(device, dtype, scale):
     check_training(q * scale, k * scale, v, log_g, chunk_size=128)
 
 
+OFFSETS = {
+    "four": lambda positions: 4,
+    "thirty": lambda positions: 30,
+    "drifting": lambda positions: 4 + positions / 100,
+    "by document": lambda positions: torch.where(positions < 150, -20, 8),
+}
+
+
+@pytest.mark.parametrize("with_states", [False, True])
+@pytest.mark.parametrize("offset", OFFSETS)
+def test_an_offset_of_the_values_costs_no_accuracy(place, offset, with_states):
+    q, k, v, log_g = inputs(place, 520, batch=1)
+    v = (v + OFFSETS[offset](torch.arange(520, device=v.device)[:, None, None])).to(BF16)
+    if offset == "by document":
+        log_g[:, 150] = -30
+    given = [q, k, v, log_g, state_of(k[:, :40], v[:, :40]).float()][: 4 + with_states]
+    options = {"return_final_state": with_states}
+    actual = trained(tv.power_retention, *given, chunk_size=128, **options)
+    rounded = trained(plain, *given, **options)
+    for name, exact in trained(quadratic, *given, wide=True, **options).items():
+        assert_close(actual[name], exact, 0.01, name)
+        tv.testing.assert_accurate(actual[name], exact=exact, plain=rounded[name], inputs=[v])
+
+
+@pytest.mark.parametrize("chunk_size", [None, 128])
+def test_no_later_token_changes_a_bit_of_the_output(place, chunk_size):
+    given = inputs(place)
+    out = tv.power_retention(*given, chunk_size=chunk_size)
+    for first in (300, 193, 129, 3):
+        for x in given:
+            x[:, first:] = -x[:, first:].abs() - 9
+        changed = tv.power_retention(*given, chunk_size=chunk_size)
+        assert torch.equal(changed[:, :first], out[:, :first])
+
+
 def test_a_row_with_no_weight_is_zero(place):
     q, k, v, log_g = inputs(place)
     q[:, [5, 300]], k[1, :200] = 0, 0
@@ -208,10 +243,10 @@ def test_layouts(layout):
     laid_out.insert(3, log_g.mT.contiguous().mT)
     options = {"chunk_size": 128, "return_final_state": True}
     actual = trained(tv.power_retention, *laid_out, **options)
-    plain = trained(
+    dense = trained(
         tv.power_retention, *(x.resolve_neg().contiguous() for x in laid_out), **options
     )
-    assert all(torch.equal(actual[name], plain[name]) for name in plain)
+    assert all(torch.equal(actual[name], dense[name]) for name in dense)
 
 
 @pytest.mark.gpu

@@ -7,9 +7,14 @@ from support import HOPPER
 
 from torch_vidrial import jit
 from torch_vidrial.cli.naming import BUILT_IN
-from torch_vidrial.jit import nvrtc
+from torch_vidrial.ops.retention import centers, repair
 from torch_vidrial.tuning import selection
 
+KERNELS = BUILT_IN | {
+    "retention_centers": centers.find_centers,
+    "retention_repair_forward": repair.forward,
+    "retention_repair_backward": repair.backward,
+}
 SMALL = {"batch": 2, "heads": 4, "key_heads": 2, "length": 700, "chunk_size": 256}
 TUNED = [
     ("sums", {"keys": True}),
@@ -21,13 +26,14 @@ TUNED = [
 ]
 OTHERS = [
     *((name, {}) for name in ("gates", "operands", "scan", "first_queries", "last_keys", "step")),
-    *((name, {"keys": True}) for name in ("operands", "scan")),
+    *((name, {"keys": True}) for name in ("operands", "scan", "repair_backward")),
+    *((name, {}) for name in ("centers", "repair_forward", "repair_backward")),
     ("first_queries", {"head_size": 128}),
 ]
 
 
 def kernel_and_inputs(name, case):
-    kernel = BUILT_IN[f"retention_{name}"]
+    kernel = KERNELS[f"retention_{name}"]
     return kernel, *kernel.definition.example_inputs("cuda", SMALL | case)
 
 
@@ -35,10 +41,8 @@ WIDEST = [(name, case | {"head_size": 128, "dtype": torch.float16}) for name, ca
 
 
 @pytest.mark.parametrize(("name", "case"), TUNED + WIDEST + OTHERS, ids=str)
-def test_default_configs_compile_cleanly(name, case, request):
-    if (name, case.get("head_size")) == ("sums", 128) and nvrtc.version() >= (13, 5):
-        request.applymarker(pytest.mark.xfail(reason="NVRTC 13.5 spills 72 bytes, and 13.0 none"))
-    kernel = BUILT_IN[f"retention_{name}"].definition
+def test_default_configs_compile_cleanly(name, case):
+    kernel = KERNELS[f"retention_{name}"].definition
     call = planned(kernel, **SMALL | case)
     tuning = selection.choose(kernel, call, HOPPER).tuning
     binary = jit.build(kernel.template.program(HOPPER, call.spec, tuning))

@@ -5,12 +5,15 @@ starts from, and the pieces then run side by side. Every rank scans one slice of
 what it sends does not grow with the number of ranks.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torch_vidrial.distributed.ranks import Ranks
 from torch_vidrial.ops.retention.api import power_retention
+from torch_vidrial.ops.retention.states import decayed
 
 
 def _sliced(ranks: Ranks, state: Tensor) -> Tensor:
@@ -34,7 +37,7 @@ def _scan(
     start = torch.zeros_like(slices[:, 0]) if initial is None else _sliced(ranks, initial)
     met = [start[ranks.own]]
     for piece in pieces.unbind():
-        met.append(torch.addcmul(piece[..., :-1], met[-1], piece[..., -1:]))
+        met.append(piece[..., :-1] + decayed(met[-1], piece[..., -1:]))
     rows = [
         torch.stack([met[piece] for piece in ranks.pieces_of(rank)] + met[-1:] * with_final)
         for rank in range(ranks.count)
@@ -62,7 +65,10 @@ def retention(
     _, added = power_retention(
         k.detach(), k, v, log_g, chunk_size=chunk_size, return_final_state=True
     )
-    totals = added.new_zeros(added.shape[:2]) if log_g is None else log_g.to(added.dtype).sum(1)
+    totals = added.new_zeros(added.shape[:2])
+    if log_g is not None:
+        # A gate of NaN is in `added` already, unless a closed one follows it.
+        totals = log_g.to(added.dtype).where(log_g < math.inf, 0).sum(1)
     met = _scan(ranks, by_piece(added), by_piece(totals.exp()), initial_state, with_final)
     before = met[: ranks.pieces].transpose(0, 1).contiguous().flatten(0, 1)
     out = power_retention(q, k, v, log_g, chunk_size=chunk_size, initial_state=before)

@@ -16,7 +16,8 @@ struct FirstQueries {
 
   static VIDRIAL_FN void run(Shared& shared, Global<const typename Config::dtype, 4> q,
                              Global<const float, 4> state, Global<bfloat16, 4> numerators,
-                             Global<float, 3> denominators, Gates gates) {
+                             Global<float, 3> denominators, Global<const float, 4> centers,
+                             Gates gates) {
     const auto [head, batch] = unravel(blockIdx.x, q.size(1));
     const int key_head = head / (q.size(1) / gates.heads());
     Walk walk{shared};
@@ -24,6 +25,10 @@ struct FirstQueries {
     walk.walk(state.matrix(batch, key_head), 1, 0, 1);
     walk.for_each_sum([&](int query, int column, float sum) {
       if (query >= q.size(2)) return;
+      if (column < Config::value_size) {
+        sum -=
+            centers.matrix(batch, key_head)[{0, column}] * walk.sum_of(query, Config::value_size);
+      }
       sum *= gates.decay(batch, key_head, {0, query + 1});
       if (column == Config::value_size) denominators.row(batch, head)[{0, query}] = sum;
       else numerators.matrix(batch, head)[{query, column}] = sum;
@@ -40,15 +45,17 @@ struct LastKeys {
   static constexpr int threads = Walk::threads;
 
   static VIDRIAL_FN void run(Shared& shared, Global<const T, 4> k, Global<const T, 4> v,
-                             Global<float, 4> state, Gates gates, int first) {
+                             Global<float, 4> state, Global<const int, 3> starts, Gates gates,
+                             int first) {
     const auto [head, batch] = unravel(blockIdx.x, k.size(1));
-    const int end = k.size(2);
+    const int end = k.size(2), start = starts.row(batch, head)[{0, starts.size(2) - 1}];
+    const float decay = start >= first ? 0 : gates.decay(batch, head, {first, end});
+    first = max(first, start);
     Walk walk{shared};
     walk.load_values(v.matrix(batch, head).from(first),
                      [&](int key) { return gates.decay(batch, head, {first + key + 1, end}); });
     walk.load_tokens(k.matrix(batch, head).from(first), 0, Config::tokens);
-    walk.walk(state.matrix(batch, head), gates.decay(batch, head, {first, end}), blockIdx.y,
-              gridDim.y);
+    walk.walk(state.matrix(batch, head), decay, blockIdx.y, gridDim.y);
   }
 };
 

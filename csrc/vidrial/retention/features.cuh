@@ -105,6 +105,13 @@ struct TransposedBlock {
     });
     unroll<mma_rows / 8>([&](int i) { words[i] = Twin::of<T>(words[i]).word; });
   }
+  // Sets the first `count` tokens to 0.
+  VIDRIAL_FN void clear(int count) {
+    unroll<mma_rows / 8>([&](int i) {
+      const int halves = count - 8 * i - lane_index() % 4 * 2;
+      words[i] &= halves <= 0 ? ~0u : halves == 1 ? 0xffff0000u : 0;
+    });
+  }
   VIDRIAL_FN Twin from_row(int w, int i) const {
     return {__shfl_sync(~0u, words[i], 4 * w + lane_index() % 4)};
   }

@@ -9,6 +9,7 @@ template <class Config>
 class ForwardPass {
   using T = typename Config::dtype;
   using P = Scores::Partition;
+  using ValuePartition = MmaPartition<mma_rows, Config::value_size>;
   static constexpr int degree = Config::degree;
   // Squares fit bfloat16 and float32 as they are.
   static constexpr bool scaled = degree > 2 || is_same_v<T, float16>;
@@ -19,16 +20,18 @@ class ForwardPass {
   struct Tensors {
     const Global<const bfloat16, 4, 8>& numerators;
     const Global<const float, 3>& denominators;
+    const Global<const float, 4, 2>& centers;
     const Global<T, 4, 8>& out;
     const Global<bfloat16, 4, 8>& remainders;  // None, unless a backward follows
     const Global<float, 3>& shifts;
 
     static VIDRIAL_FN Tensors assemble(const Global<const bfloat16, 4, 8>& numerators,
                                        const Global<const float, 3>& denominators,
+                                       const Global<const float, 4, 2>& centers,
                                        const Global<T, 4, 8>& out,
                                        const Global<bfloat16, 4, 8>& remainders,
                                        const Global<float, 3>& shifts) {
-      return {numerators, denominators, out, remainders, shifts};
+      return {numerators, denominators, centers, out, remainders, shifts};
     }
   };
 
@@ -39,7 +42,12 @@ class ForwardPass {
         sums(far_part<Config::value_size>(from.numerators, work, side)) {
     const int row = work.rows.begin - side.span().begin;
     TileRows weight(0), reciprocal;
-    if (row >= 0) weight = load_rows<P>(from.denominators.column(work.batch, work.head).from(row));
+    if (row >= 0) {
+      weight = load_rows<P>(from.denominators.column(work.batch, work.head).from(row));
+      Accumulator<Config::value_size> center;
+      load(center, from.centers.row(work.batch, key_head, work.chunk));
+      for_each_element<ValuePartition>([&](Element e) { sums[e] += weight[e] * center[e]; });
+    }
     for_each_row<P>([&](Element e) {
       const bool none = weight[e] < cuda::std::numeric_limits<float>::min();
       reciprocal[e] = none ? 0 : scaled ? arch::approximate_reciprocal(weight[e]) : 1;
@@ -72,12 +80,14 @@ class ForwardPass {
 
   VIDRIAL_FN void write(Tensors to, const Work& work) {
     const TileRows total = combine_threads<P>(totals, Sum{});
+    const TileRows checksum = reduce_rows(sums, Sum{});
     TileRows reciprocal, shift;
     for_each_row<P>([&](Element e) {
       const bool none = total[e] < cuda::std::numeric_limits<float>::min();
       const float root = (scaled ? __log2f(scale.largest[e]) : 0) + __log2f(total[e]) / degree;
       reciprocal[e] = none ? 0 : arch::approximate_reciprocal(total[e]);
       shift[e] = none ? -infinity : gate_sums[e] - root;
+      if (!isfinite(checksum[e] + total[e])) shift[e] = not_a_number;  // for repair.cuh
     });
     scale_rows(sums, reciprocal);
     const auto out = convert<T>(sums);
@@ -86,8 +96,7 @@ class ForwardPass {
     // v.
     if (to.remainders) {
       const auto rounded = convert<float>(out);
-      for_each_element<typename decltype(sums)::Partition>(
-          [&](Element e) { sums[e] -= rounded[e]; });
+      for_each_element<ValuePartition>([&](Element e) { sums[e] -= rounded[e]; });
       store(to.remainders.matrix(work.batch, work.head).from(work.rows.begin),
             widen(convert<bfloat16>(sums)));
     }

@@ -9,6 +9,8 @@ namespace vidrial::retention {
 // exp2 gives 0 from here down, so a lower gate can count as this one, and no sum is infinite.
 inline constexpr float closed_gate = -160;
 
+VIDRIAL_FN bool is_closed(float log_g, float unit) { return log_g * unit < closed_gate; }
+
 struct Gates {
   const Global<const float, 3>& within;  // up to each token, from the start of its tile
   const Global<const double, 3>& bases;  // before each tile
@@ -50,6 +52,7 @@ struct Gates {
 };
 
 // A warp sums one tile. It puts the total where a running sum turns it into the next tile's base.
+// A gate of NaN or inf makes only its own sum NaN, and so acts as a key of NaN would.
 template <class Config>
 struct SumGates {
   static constexpr int threads = 256;
@@ -62,7 +65,12 @@ struct SumGates {
     if (batch >= within.size(0)) return;
     Fragment<float, P> gates;
     load(gates, log_g.row(batch, head).from(0, tile * mma_rows));
-    for (float& x : gates.values) x = x * unit < closed_gate ? closed_gate : x * unit;
+    bool valid[P::values];
+    unroll<P::values>([&](int i) {
+      float& x = gates.values[i];
+      valid[i] = x * unit <= -closed_gate;
+      x = valid[i] ? fmaxf(x * unit, closed_gate) : 0;
+    });
 
     auto& [first, second] = gates.values;
     second += first;
@@ -70,9 +78,10 @@ struct SumGates {
       const float earlier = __shfl_up_sync(~0u, second, 1 << bit);
       if (lane_index() >= 1 << bit) first += earlier, second += earlier;
     });
-    store(within.row(batch, head).from(0, tile * mma_rows), gates);
     if (lane_index() == warp_threads - 1) totals.row(batch, head)[{0, tile + 1}] = second;
     if (tile == 0) totals.row(batch, head)[{0, 0}] = 0;
+    unroll<P::values>([&](int i) { gates.values[i] = valid[i] ? gates.values[i] : not_a_number; });
+    store(within.row(batch, head).from(0, tile * mma_rows), gates);
   }
 };
 

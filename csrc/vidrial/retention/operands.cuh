@@ -1,5 +1,6 @@
 // What each token's features are multiplied with on their way into a state. For a key that is
-// decay (v, 1). For a query, in the backward, it is decay (d_out, -delta) / denominator.
+// decay (v - center, 1). For a query, in the backward, it is
+// decay (d_out, d_out . center - delta) / denominator.
 #pragma once
 
 #include <vidrial/retention/gates.cuh>
@@ -21,7 +22,8 @@ struct MakeOperands {
   static VIDRIAL_FN void run(Global<const T, 4, 8> x, Global<const T, 4, 8> out,
                              Global<const bfloat16, 4, 8> remainders,
                              Global<const float, 3> saved_shifts, Global<float, 4> statistics,
-                             Global<bfloat16, 4, 8> operands, Gates gates, Side side) {
+                             Global<bfloat16, 4, 8> operands, Global<const float, 4, 4> centers,
+                             Global<const int, 3> starts, Gates gates, Side side) {
     // Heads come first, for in most models they are neighbours in memory.
     const auto [head, tile, batch] =
         unravel(blockIdx.x, x.size(1), ceil_div(side.keys ? side.span().end : x.size(2), mma_rows));
@@ -51,7 +53,22 @@ struct MakeOperands {
     }
     if (row < side.span().begin) return;
 
-    const auto factors = gates.decays(sums, side, batch, key_head, row);
+    const int chunk = side.chunk_of(row);
+    auto factors = gates.decays(sums, side, batch, key_head, row);
+    Fragment<float, P> center;
+    load(center, centers.row(batch, key_head, chunk + side.keys));
+    if (side.keys) {
+      // The keys of an earlier document may hold anything.
+      const int forgotten = starts.row(batch, key_head)[{0, chunk}] - row;
+      for_each_element<P>([&](Element e) {
+        values[e] -= center[e];
+        if (place_of<P>(e).row < forgotten) values[e] = factors[e] = 0;
+      });
+    } else {
+      for_each_element<P>([&](Element e) { center[e] *= values[e]; });
+      const auto along_center = reduce_rows(center, Sum{});
+      for_each_row<P>([&](Element e) { last[e] += along_center[e]; });
+    }
     Last padded;
     for_each_element<typename Last::Partition>([&](Element e) {
       padded[e] = place_of<typename Last::Partition>(e).col == 0 ? last[e] * factors[e] : 0;

@@ -10,7 +10,7 @@ namespace vidrial::retention {
 template <class Config>
 struct ChunkSums : Sizes<Config> {
   using S = Sizes<Config>;
-  using Team = Roles<Config::warpgroups>;
+  using Team = Roles<Config::warpgroups, 32>;
   static constexpr int threads = Team::threads;
 
   // Each accumulator gives a warp two of the eight values of w.
@@ -30,7 +30,8 @@ struct ChunkSums : Sizes<Config> {
 
     VIDRIAL_FN const Stage* view() const { return this; }
   };
-  using Shared = Ring<Stage, Config::stages>;
+  // The note says how many of a stage's tokens belong to an earlier document.
+  using Shared = Ring<Stage, Config::stages, int>;
 
   static constexpr void describe(Facts& facts) {
     facts.number("slices", slices);
@@ -38,10 +39,11 @@ struct ChunkSums : Sizes<Config> {
     facts.layout<Fragment<bfloat16, Stored>>("stored");
   }
 
-  // `sums` is (batch and head, chunk, pair, column, feature).
+  // `sums` is (batch and head, chunk, pair, column, feature). `starts` is None for queries.
   static VIDRIAL_FN void run(Shared& shared, const typename S::Tokens& x,
                              const typename S::Operands& operands,
-                             const Global<bfloat16, 5, 8>& sums, Side side) {
+                             const Global<bfloat16, 5, 8>& sums, const Global<const int, 2>& starts,
+                             Side side) {
     if (threadIdx.x == 0) shared.init(Team::consumer_warps);
     __syncthreads();
     const int group = x.size(0) * x.size(1) / sums.size(0);
@@ -55,13 +57,14 @@ struct ChunkSums : Sizes<Config> {
     };
     const auto produce = [&] {
       RingWriter stages(shared);
-      for_each_job([&](int state, int, int, Range rows) {
+      for_each_job([&](int state, int chunk, int, Range rows) {
+        const int start = starts ? starts.row(state)[{0, chunk}] : 0;
 #pragma unroll 1
         for (int member = 0; member < group; ++member) {
           const auto [head, batch] = unravel(state * group + member, x.size(1));
 #pragma unroll 1
           for (int row = rows.begin; row < rows.end; row += mma_rows) {
-            stages.push(sizeof(Stage), {}, [&](Stage& stage, arch::Barrier& done) {
+            stages.push(sizeof(Stage), start - row, [&](Stage& stage, arch::Barrier& done) {
               x.load(stage.tokens.view(), {batch, head, row, 0}, done);
               operands.load(stage.operands.view(), {batch, head, row - side.span().begin, 0}, done);
             });
@@ -90,8 +93,10 @@ struct ChunkSums : Sizes<Config> {
       for (float& x : each.values) arch::forget(x);
     for (int step = 0; step < steps; ++step) {
       stages.wait();
-      const TransposedBlock<typename S::T> high(stages.tile()->tokens.view(), pair.high);
-      const TransposedBlock<typename S::T> low(stages.tile()->tokens.view(), pair.low);
+      TransposedBlock<typename S::T> high(stages.tile()->tokens.view(), pair.high);
+      TransposedBlock<typename S::T> low(stages.tile()->tokens.view(), pair.low);
+      // Their operands are 0, but 0 x NaN is NaN.
+      if (const int count = stages.note(); count > 0) high.clear(count), low.clear(count);
       const auto operands = stages.tile()->operands.view().template first_cols<S::wide>();
       unroll<accumulators>([&](int i) {
         Features features = features_of(high, low, first_w + 2 * i);

@@ -47,7 +47,8 @@ struct StateWalk {
     }
   }
 
-  // The state must be contiguous, for run-time strides would triple the instructions.
+  // The state must be contiguous, for run-time strides would triple the instructions. At a
+  // decay of 0 it is not read, so it may hold anything.
   template <class Cell>
   VIDRIAL_FN void walk(GlobalView<Cell, 1> state, float decay, int part, int parts) {
     using Own = float[Width];
@@ -65,7 +66,7 @@ struct StateWalk {
       const int live = threadIdx.x < workers ? (rows - first) * columns - cell(0) : 0;
       float cells[depth][Width] = {};
       unroll<depth>([&](int i) {
-        if (i * step < live) arch::load_streaming(cells[i], own + i * step);
+        if (i * step < live && decay != 0) arch::load_streaming(cells[i], own + i * step);
       });
       make_features(first);
       const auto for_each_cell = [&](int vector, auto&& f) {
@@ -104,11 +105,16 @@ struct StateWalk {
 #pragma unroll 1
     for (int i = threadIdx.x; i < Queries * columns; i += threads) {
       const auto [column, query] = unravel(i, columns);
-      float sum = 0;
-      unroll<lines>([&](int line) { sum += shared.sums[query][line * columns + column]; });
-      f(query, column, sum);
+      f(query, column, sum_of(query, column));
     }
     __syncthreads();
+  }
+
+  // For use inside for_each_sum.
+  VIDRIAL_FN float sum_of(int query, int column) const {
+    float sum = 0;
+    unroll<lines>([&](int line) { sum += shared.sums[query][line * columns + column]; });
+    return sum;
   }
 
  private:

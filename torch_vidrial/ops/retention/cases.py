@@ -1,5 +1,6 @@
 """Inputs for the command line and the tests. Each kernel takes its own from one Problem."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from torch_vidrial.ops.retention import chunks, configs, states
 from torch_vidrial.ops.retention.chunks import TILE, Side
+
+_START = 11  # of a document, within a chunk of queries
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,23 @@ class Problem:
         shape = self.batch, self.key_heads, chunks.tiles(self.side.length), TILE
         within = (torch.rand(shape, device=self.device) / -500).cumsum(-1)
         return within.flatten(2), F.pad(within[..., -1].double(), (1, 0)).cumsum(-1)
+
+    def log_g(self) -> Tensor:
+        """With a closed gate in every other chunk of keys. Its sums are not those of `gates`."""
+        log_g = -torch.rand(self.batch, self.key_heads, self.side.length, device=self.device)
+        log_g[..., self.side.size + _START :: 2 * self.side.size] = -math.inf
+        return log_g
+
+    def centers(self) -> Tensor:
+        shape = self.batch, self.key_heads, self.side.chunks + 1, self.sizes.value_size
+        return self.random(*shape, dtype=torch.float32) / 8
+
+    def starts(self) -> Tensor:
+        """Those of `log_g`."""
+        chunk = torch.arange(self.side.chunks, device=self.device, dtype=torch.int32)
+        starts = chunk * self.side.size + _START
+        starts = starts.where((chunk % 2 == 1) & (starts < self.side.length), -1)
+        return starts.repeat(self.batch, self.key_heads, 1)
 
     def statistics(self) -> Tensor:
         """As if each root were divided by 128."""

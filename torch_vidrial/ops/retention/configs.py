@@ -21,6 +21,7 @@ REVISION = 1
 SIZES = (32, 64, 128)
 PAIR_FEATURES = 64
 CASES = [{"head_size": size} for size in SIZES]
+CASES_OF_BOTH_SIDES = [case | {"keys": keys} for case in CASES for keys in (False, True)]
 # Positions, and counts of jobs, are 32-bit in the kernels.
 _LONGEST = 1 << 29
 

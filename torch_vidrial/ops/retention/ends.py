@@ -46,19 +46,23 @@ def _first_formula(
     state: Tensor,
     numerators: Tensor,
     denominators: Tensor,
+    centers: Tensor,
     within: Tensor,
     bases: Tensor,
 ) -> None:
     q, heads = q[:, :, :TOKENS].to(state.dtype), q.shape[1]
     decays = (2 * Gates(within, bases).before(heads)[..., 1 : 1 + q.shape[2], None]).exp2()
     sums = states.read(q, state.repeat_interleave(heads // state.shape[1], 1)) * decays
+    sums[..., :-1] -= sums[..., -1:] * centers[:, :, :1].repeat_interleave(
+        heads // state.shape[1], 1
+    )
     numerators[:, :, :TOKENS], denominators[:, :, :TOKENS] = sums[..., :-1], sums[..., -1]
 
 
 def _first_inputs(problem: cases.Problem) -> tuple[Any, ...]:
     far = problem.spanned(problem.sizes.value_size), problem.spanned(dtype=torch.float32)
     state = problem.user_state() / problem.sizes.head_size  # so that the sums have the scale of q
-    return problem.tokens(problem.heads), state, *far, *problem.gates()
+    return problem.tokens(problem.heads), state, *far, problem.centers(), *problem.gates()
 
 
 @configs.define(
@@ -70,28 +74,35 @@ def first_queries(
     state: Tensor,
     numerators: Tensor,
     denominators: Tensor,
+    centers: Tensor,
     within: Tensor,
     bases: Tensor,
 ) -> Call[None]:
     """Replaces the first rows of the far part."""
     check_contiguous(state)
     spec, blocks = Spec(q.dtype, q.shape[3], state.shape[3] - 1), q.shape[0] * q.shape[1]
-    arguments = q, state, numerators, denominators, within, bases
+    arguments = q, state, numerators, denominators, centers, within, bases
     return Call(None, spec, arguments, lambda tuning, gpu: blocks)
 
 
 def _last_formula(
-    k: Tensor, v: Tensor, state: Tensor, within: Tensor, bases: Tensor, first: int
+    k: Tensor, v: Tensor, state: Tensor, starts: Tensor, within: Tensor, bases: Tensor, first: int
 ) -> None:
     before = Gates(within, bases).before(k.shape[1])[..., first : k.shape[2] + 1]
     decays = (2 * (before[..., -1:] - before)).exp2().to(state.dtype)
+    positions = torch.arange(first - 1, k.shape[2], device=k.device)
+    decays = decays.masked_fill(
+        positions < starts[..., -1:].where(starts[..., -1:] >= first, -1), 0
+    )
     k, v = (x[:, :, first:].to(state.dtype) for x in (k, v))
     state.copy_(states.updated(state, k, states.with_ones(v), decays))
 
 
 def _last_inputs(problem: cases.Problem) -> tuple[Any, ...]:
     k, v = problem.tokens(problem.key_heads), problem.tokens(problem.key_heads, values=True)
-    return k, v, problem.user_state(), *problem.gates(), max(problem.side.length - TOKENS, 0)
+    starts, first = problem.starts(), max(problem.side.length - TOKENS, 0)
+    starts[:, 0, -1] = (first + problem.side.length) // 2
+    return k, v, problem.user_state(), starts, *problem.gates(), first
 
 
 @configs.define(
@@ -99,7 +110,7 @@ def _last_inputs(problem: cases.Problem) -> tuple[Any, ...]:
     example=cases.example_of(_last_inputs),
 )  # fmt: skip
 def last_keys(
-    k: Tensor, v: Tensor, state: Tensor, within: Tensor, bases: Tensor, first: int
+    k: Tensor, v: Tensor, state: Tensor, starts: Tensor, within: Tensor, bases: Tensor, first: int
 ) -> Call[None]:
     """Adds the keys from `first` on to the state."""
 
@@ -108,4 +119,4 @@ def last_keys(
 
     check_contiguous(state)
     spec = Spec(k.dtype, k.shape[3], v.shape[3])
-    return Call(None, spec, (k, v, state, within, bases, first), grid)
+    return Call(None, spec, (k, v, state, starts, within, bases, first), grid)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_vidrial import fallback
 from torch_vidrial.ops import derivatives
-from torch_vidrial.ops.retention import checks, configs, near, reference, states
+from torch_vidrial.ops.retention import checks, configs, documents, near, reference, states
 from torch_vidrial.ops.retention.passes import Passes
 from torch_vidrial.tuning import registration, shortcut
 
@@ -102,7 +102,13 @@ def _gradients_in_pytorch(*inputs: Any) -> list[Tensor]:
         exclude(keys.FuncTorchDynamicLayerBackMode, False),
         exclude(keys.FuncTorchGradWrapper, False),
     ):
-        return list(torch.func.vjp(retain, *(tensors[name] for name in wanted))[1](cotangents))
+        results, pull_back = torch.func.vjp(retain, *(tensors[name] for name in wanted))[:2]
+        if (log_g := tensors["g"]) is None or log_g.numel() == 0:
+            return list(pull_back(cotangents))
+        found = pull_back(tuple(map(documents.zeroed, cotangents)))
+        factors = documents.gradient_factors(log_g, inputs[5], results, cotangents)
+        by_name = dict(zip(_LETTERS, factors, strict=True))
+        return [x * by_name[name].to(x.dtype) for name, x in zip(wanted, found, strict=True)]
 
 
 def _backward(*inputs: Any) -> list[Tensor]:

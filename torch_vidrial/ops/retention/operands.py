@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_vidrial.ops.retention import cases, chunks, configs, states
+from torch_vidrial.ops.retention.centers import forgotten, of_rows
 from torch_vidrial.ops.retention.chunks import TILE, Side
 from torch_vidrial.ops.retention.gates import Gates
 from torch_vidrial.tuning.call import Call
@@ -24,7 +25,7 @@ class Spec:
 
 def _formula(
     x: Tensor, out: Tensor | None, remainders: Tensor | None, shifts: Tensor | None,
-    within: Tensor, bases: Tensor, *rest: Any,
+    centers: Tensor | None, starts: Tensor | None, within: Tensor, bases: Tensor, *rest: Any,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     side, heads, wide = Side(*rest), x.shape[1], x.to(states.dtype_for(x.dtype))
     values, statistics, roots = states.with_ones(wide), within.new_empty((0, 0, 0, 0)), None
@@ -35,13 +36,19 @@ def _formula(
         statistics = torch.stack(planes, 2)
         roots = planes[SHIFTS] - within.repeat_interleave(heads // within.shape[1], 1)
     span = slice(side.span.start, side.span.stop)
-    values = F.pad(values[:, :, span], (0, 7))
-    if side.span:
+    values = values[:, :, span]
+    if side.span and centers is not None and starts is not None:
+        center = of_rows(centers, side, heads)
+        if side.keys:
+            values[..., :-1] -= center
+        else:
+            values[..., -1] += (values[..., :-1] * center).sum(-1)
         exponents = Gates(within, bases).to_states(side, heads)
-        values *= (exponents if roots is None else exponents + 2 * roots[..., span]).exp2()[
-            ..., None
-        ]
-    return values, statistics
+        exponents = exponents if roots is None else exponents + 2 * roots[..., span]
+        values *= exponents.exp2()[..., None]
+        if side.keys:
+            values = values.masked_fill(forgotten(starts, side)[..., None], 0)
+    return F.pad(values, (0, 7)), statistics
 
 
 def _inputs(problem: cases.Problem) -> tuple[Any, ...]:
@@ -50,6 +57,8 @@ def _inputs(problem: cases.Problem) -> tuple[Any, ...]:
     return (
         x,
         *((None,) * 3 if problem.side.keys else (out, out.bfloat16() / 512, shifts)),
+        problem.centers(),
+        problem.starts(),
         *problem.gates(),
         *problem.side,
     )
@@ -64,13 +73,26 @@ def _inputs(problem: cases.Problem) -> tuple[Any, ...]:
 )
 def operands_of(
     x: Tensor, out: Tensor | None, remainders: Tensor | None, shifts: Tensor | None,
-    within: Tensor, bases: Tensor, size: int, count: int, length: int, keys: bool, whole: bool,
+    centers: Tensor | None, starts: Tensor | None, within: Tensor, bases: Tensor,
+    size: int, count: int, length: int, keys: bool, whole: bool,
 ) -> Call[tuple[Tensor, Tensor]]:  # fmt: skip
     """From v, or from d_out and the forward's results. Those give the statistics too."""
     (batch, heads, _, value_size), side = x.shape, Side(size, count, length, keys, whole)
     tiles = chunks.tiles(side.span.stop if keys else length)
     operands = x.new_empty((batch, heads, len(side.span), value_size + 8), dtype=torch.bfloat16)
     statistics = within.new_empty((0, 0, 0, 0) if keys else (batch, heads, 2, tiles * TILE))
-    arguments = x, out, remainders, shifts, statistics, operands, within, bases, *side
+    arguments = (
+        x,
+        out,
+        remainders,
+        shifts,
+        statistics,
+        operands,
+        centers,
+        starts,
+        within,
+        bases,
+        *side,
+    )
     spec, blocks = Spec(x.dtype, value_size), batch * heads * tiles
     return Call((operands, statistics), spec, arguments, lambda tuning, gpu: blocks)

@@ -1,10 +1,12 @@
 """Power Retention in plain PyTorch, a chunk at a time. At degree 2 it is linear in the length."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from torch_vidrial.ops import autocast
-from torch_vidrial.ops.retention import states
+from torch_vidrial.ops.retention import documents, states
 
 _CHUNK = 256
 
@@ -24,13 +26,13 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, sums: Tensor, state: Tensor | None, deg: int
 ) -> Tensor:
     """The queries are the last tokens of the keys, and `state` holds all that came before those."""
-    roots = (q @ k.mT * (sums[..., 1:] / deg).exp()).tril(k.shape[-2] - q.shape[-2])
+    roots = states.decayed(q @ k.mT, (sums[..., 1:] / deg).exp()).tril(k.shape[-2] - q.shape[-2])
     # Any factor of a whole row cancels. This one keeps the powers in range.
     largest = roots.detach().abs().amax(-1, keepdim=True)
     if state is None:
         totals = (roots / largest.where(largest > 0, 1)) ** deg @ v
     else:
-        totals = roots**2 @ v + states.read(q, state) * sums[..., :1].exp()
+        totals = roots**2 @ v + states.decayed(states.read(q, state), sums[..., :1].exp())
     empty = totals[..., -1:] <= 0
     return (totals[..., :-1] / totals[..., -1:].masked_fill(empty, 1)).masked_fill(empty, 0)
 
@@ -48,10 +50,25 @@ def retention(
         nothing = q.sum(3, keepdim=True) + (k.sum() + v.sum(2, keepdim=True))
         return nothing if log_g is None else nothing + log_g.sum().to(dtype), state
 
+    if log_g is None:
+        return _by_chunks(q, k, v, k.new_zeros(k.shape[:3]), state, deg)
+    rows, heads = documents.invalid_results(q, k, v, log_g, state, deg)
+    q, k, v = map(documents.zeroed, (q, k, v))
+    state = None if state is None else documents.zeroed(state)
+    out, state = _by_chunks(q, k, v, log_g.where(log_g < math.inf, 0), state, deg)
+    return out.masked_fill(rows, math.nan), None if state is None else state.masked_fill(
+        heads, math.nan
+    )
+
+
+def _by_chunks(
+    q: Tensor, k: Tensor, v: Tensor, gates: Tensor, state: Tensor | None, deg: int
+) -> tuple[Tensor, Tensor | None]:
+    key_heads, dtype, wide = k.shape[2], q.dtype, states.dtype_for(q.dtype)
+
     def by_head(x: Tensor) -> Tensor:
         return x.to(wide).unflatten(2, (key_heads, -1)).movedim(1, 3)
 
-    gates = k.new_zeros(k.shape[:3]) if log_g is None else log_g
     q, k, v, gates = map(by_head, (q, k, states.with_ones(v), gates))
     state, outputs = None if state is None else state[:, :, None], []
     with autocast.disabled(q.device):

@@ -30,7 +30,13 @@ def read(q: Tensor, state: Tensor) -> Tensor:
     return features(q, of_query=True) @ state
 
 
+def decayed(x: Tensor, decay: Tensor) -> Tensor:
+    """A decay of 0 forgets NaN and inf too."""
+    return x.where(decay != 0, 0) * decay
+
+
 def updated(state: Tensor, k: Tensor, values: Tensor, decays: Tensor) -> Tensor:
     """`values` are `with_ones`. `decays` holds that of the state, and then that of each key."""
-    added = features(k, of_query=False).mT @ (values * decays[..., 1:, None])
-    return state * decays[..., :1, None] + added
+    of_state, of_keys = decays[..., :1, None], decays[..., 1:, None]
+    added = features(k.where(of_keys != 0, 0), of_query=False).mT @ decayed(values, of_keys)
+    return decayed(state, of_state) + added

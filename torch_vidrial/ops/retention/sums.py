@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_vidrial.jit import Target
 from torch_vidrial.ops.retention import cases, chunks, configs, pairs
+from torch_vidrial.ops.retention.centers import forgotten
 from torch_vidrial.ops.retention.chunks import TILE, Side
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.space import choices
@@ -29,8 +30,12 @@ def _heuristic(spec: configs.Sizes, gpu: Target) -> Tuning:
     return next(tuning for tuning in tunings if _valid(spec, tuning, gpu))
 
 
-def _formula(x: Tensor, operands: Tensor, key_heads: int, *rest: Any) -> Tensor:
+def _formula(
+    x: Tensor, operands: Tensor, starts: Tensor | None, key_heads: int, *rest: Any
+) -> Tensor:
     side, sums = Side(*rest), []
+    if side.keys and starts is not None:
+        x = x[:, :, : side.span.stop].masked_fill(forgotten(starts, side)[..., None], 0)
     for rows in map(side.rows, side.active):
         features = pairs.features(x[:, :, rows].to(operands.dtype))
         own = features, operands[:, :, side.in_span(rows), :-7]
@@ -40,7 +45,8 @@ def _formula(x: Tensor, operands: Tensor, key_heads: int, *rest: Any) -> Tensor:
 
 
 def _inputs(problem: cases.Problem) -> tuple[Any, ...]:
-    return problem.tokens(problem.own_heads), problem.operands(), problem.key_heads, *problem.side
+    tensors = problem.tokens(problem.own_heads), problem.operands(), problem.starts()
+    return *tensors, problem.key_heads, *problem.side
 
 
 @configs.define(
@@ -49,7 +55,7 @@ def _inputs(problem: cases.Problem) -> tuple[Any, ...]:
     reference=_formula, example=cases.example_of(_inputs),
 )  # fmt: skip
 def chunk_sums(
-    x: Tensor, operands: Tensor, key_heads: int,
+    x: Tensor, operands: Tensor, starts: Tensor | None, key_heads: int,
     size: int, count: int, length: int, keys: bool, whole: bool,
 ) -> Call[Tensor]:  # fmt: skip
     """As (batch and key head, active chunk, pair, column, feature)."""
@@ -67,4 +73,5 @@ def chunk_sums(
         return min(states * count * slices, gpu.multiprocessors)
 
     sizes = {"states": states * count, "tiles": size // TILE}
-    return Call(sums, spec, (x, operands, sums, *side), grid, sizes)
+    starts = starts.flatten(0, 1) if keys and starts is not None else None
+    return Call(sums, spec, (x, operands, sums, starts, *side), grid, sizes)
