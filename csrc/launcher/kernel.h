@@ -15,8 +15,10 @@ constexpr int max_argument_bytes = 4096;
 
 using Grid = std::array<unsigned, 3>;
 
+static_assert(abi::map_alignment % alignof(CUtensorMap) == 0);
+
 struct Packed {
-  alignas(64) unsigned char bytes[max_argument_bytes];
+  alignas(abi::map_alignment) unsigned char bytes[max_argument_bytes];
 };
 
 class Kernel {

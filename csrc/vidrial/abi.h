@@ -12,7 +12,10 @@ struct Tensor {
   long long stride[max_rank];  // in elements
 };
 
-struct alignas(64) TmaTensor {
+// That of a CUtensorMap, and so of the arguments as a whole.
+inline constexpr int map_alignment = 128;
+
+struct alignas(map_alignment) TmaTensor {
   unsigned char map[128];  // a CUtensorMap
   Tensor tensor;
 };

@@ -18,36 +18,31 @@ class Counter {
   VIDRIAL_FN Counter(const Counters& counters, int index)
       : state(reinterpret_cast<State*>(counters.row(index).origin)) {}
 
+  // Each user calls it first. Those that lose the race wait for one that is running.
   VIDRIAL_FN void open() const {
-    if constexpr (hopper) {
-      const arch::Bits128 found = arch::atomic_load(state);
-      if (found.low != tag) arch::compare_and_set(state, found, {tag, 0});
-    } else {
-      // With atomics of 64 bits it takes two steps. The others wait for a user that is running.
-      for (uint64_t found; (found = arch::load_in_order(&state->tag)) != tag;) {
-        if (found != opening && arch::compare_and_set(&state->tag, found, opening)) {
-          state->tickets = state->departures = 0;
-          return arch::store_in_order(&state->tag, tag);
-        }
+    for (uint64_t found; (found = arch::load_in_order(&state->tag)) != tag;) {
+      if (found != opening && arch::compare_and_set(&state->tag, found, opening)) {
+        state->counts = 0;
+        return arch::store_in_order(&state->tag, tag);
       }
     }
   }
 
   // 0, 1, 2, ..., each to one caller.
-  VIDRIAL_FN unsigned take_ticket() const { return arch::increment(&state->tickets); }
+  VIDRIAL_FN unsigned take_ticket() const { return arch::add(&state->counts, 1); }
 
   // True for the last of all its users, who then sees what the others wrote before they left.
   VIDRIAL_FN bool leave(unsigned users) const {
-    const bool last = arch::increment_in_order(&state->departures) == users - 1;
+    const bool last = arch::add_in_order(&state->counts, departure) / departure == users - 1;
     if (last) state->tag = 0;
     return last;
   }
 
  private:
   static constexpr uint64_t tag = 0xfff9'7fd3'7fa5'ffb7, opening = tag + 2;
+  static constexpr uint64_t departure = 1ull << 32;
   struct State {
-    uint64_t tag;
-    uint32_t tickets, departures;
+    uint64_t tag, counts;  // tickets in the low half, and departures in the high
   };
   State* const state;
 };

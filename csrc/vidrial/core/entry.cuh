@@ -79,8 +79,8 @@ struct ArgumentPack {
     (Argument<Parameter>::write(text, origin + offset(index++)), ...);
   }
 
-  struct alignas(64) Bytes {
-    unsigned char bytes[round_up(offset(count) + 1, 64)];
+  struct alignas(abi::map_alignment) Bytes {
+    unsigned char bytes[round_up(offset(count) + 1, abi::map_alignment)];
   };
 
   template <class F>

@@ -7,7 +7,8 @@
 
 namespace vidrial {
 
-// A matrix from some corner to the tensor's edge. Loads and stores stop at that edge.
+// A matrix from some corner to the tensor's edge. Loads and stores stop at that edge, and the corner
+// may lie past it. Like a pointer, it knows nothing of what lies before: see Tma for such tiles.
 template <class T, int Vector>
 struct GlobalView {
   T* origin;
@@ -61,7 +62,7 @@ struct Global {
   VIDRIAL_FN explicit operator bool() const { return raw.data != nullptr; }
   VIDRIAL_FN int size(int dim) const { return raw.shape[dim]; }
 
-  // The last two dimensions, at these indices into the others.
+  // The last two dimensions, at these indices into the others, which must be in range.
   template <class... Index>
     requires(sizeof...(Index) == Rank - 2)
   VIDRIAL_FN GlobalView<T, Vector> matrix(Index... index) const {

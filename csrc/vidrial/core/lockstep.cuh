@@ -1,6 +1,6 @@
 // A ring that all the warps of a block both fill, by cp.async, and consume. It has the calls of a
 // Ring, but no barriers or notes: the block must `meet_copies` between a push and the tile's use,
-// and again before its stage is pushed anew.
+// and again before its stage is pushed anew. Its tiles come from a Tma of all the block's Warps.
 #pragma once
 
 #include <vidrial/core/pipeline.cuh>
@@ -30,6 +30,7 @@ class RingWriter<LockstepRing<Tile, Stages>> {
 
   template <class From, int Rank, class Note = NoNote>
   VIDRIAL_FN void push(const From& from, const int (&corner)[Rank], const Note& note = {}) {
+    static_assert(From::loading_warps > 1, "a LockstepRing takes a Tma of all the block's warps");
     push(from.bytes, note,
          [&](Tile& tile, arch::Barrier& done) { from.load(tile.view(), corner, done); });
   }

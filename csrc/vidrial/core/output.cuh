@@ -1,5 +1,5 @@
-// The way of a warpgroup's accumulator into a tensor. Both write whole groups of 32 columns,
-// as far as the tensor's edge.
+// The way of a warpgroup's accumulator into a tensor. Both write whole groups of 32 columns, padded
+// with zeros, as far as the tensor's edge.
 #pragma once
 
 #include <vidrial/core/copy.cuh>
@@ -45,6 +45,10 @@ struct StagedOutput {
     const auto tile = shared[warpgroup].view();
     const int warp = warp_index() % (mma_rows / warp_rows);
     store(tile.template first_cols<Cols>(), convert<T>(x));
+    MmaFragment<T, 8> padding;
+    fill(padding, T{});
+    unroll<(padded_cols - Cols) / 8>(
+        [&](int i) { store(tile.template col_group<8>(Cols / 8 + i), padding); });
     arch::fence_shared_for_async();
     __syncwarp();
     int own[Rank];

@@ -7,8 +7,9 @@ namespace vidrial {
 
 // To Hopper's hardware, this tensor has only the rows of one box. A copy with n rows too few starts
 // at row n, and so runs over that edge by n. Two more dimensions then add whatever 64-bit offset
-// puts row n in its place. Nothing checks that offset: every index but the column must be in range.
+// puts row n in its place. Only one end of a box can be cut that way, so a negative row traps.
 //
+// In all else it is a Tma, except that a leading dimension of size 1 is broadcast to any index.
 // A tile may be loaded as several boxes of BoxRows rows, each at least 128 bytes in a panel.
 template <class T, int Rank, int Rows, int Cols, int BoxRows = Rows>
 struct RaggedTma : private Tma<T, Rank, Rows, Cols> {
@@ -33,8 +34,8 @@ struct RaggedTma : private Tma<T, Rank, Rows, Cols> {
           arch::tma_load(address, tensor.raw.map, at, done, reuse);
         });
       } else {
-        TileCopier<Tile, BoxRows, 1, T>(rows_of(tensor.global(), rows).matrix_at(corner))
-            .load({to.origin}, 0);
+        TileCopier<Tile, BoxRows, 1, T>::load({to.origin}, rows_of(tensor.global(), rows), corner,
+                                              has_matrix(corner));
       }
     }
 
@@ -58,12 +59,22 @@ struct RaggedTma : private Tma<T, Rank, Rows, Cols> {
     }
 
    private:
+    VIDRIAL_FN bool has_matrix(const int (&corner)[Rank]) const {
+      if (corner[Rank - 2] < 0) __trap();
+      bool has = true;
+      unroll<Rank - 2>([&](int dim) {
+        has &= unsigned(corner[dim]) < tensor.size(dim) || tensor.size(dim) == 1;
+      });
+      return has;
+    }
+
     template <class View, class F>
     VIDRIAL_FN void for_each_panel(View view, const int (&corner)[Rank], F&& f) const {
       static_assert(Plain::template matches<View>, "the view does not match the tensor's box");
       const auto& stride = tensor.raw.tensor.stride;
       const int row = rows.begin + corner[Rank - 2];
-      const int missing = min(max(row + BoxRows - rows.end, 0), BoxRows);
+      const int missing =
+          has_matrix(corner) ? min(max(row + BoxRows - rows.end, 0), BoxRows) : BoxRows;
       int64_t elements = (row - missing) * stride[Rank - 2];
       unroll<Rank - 2>([&](int dim) { elements += corner[dim] * stride[dim]; });
       const uint64_t offset = elements * sizeof(T);  // a negative one wraps around

@@ -22,11 +22,13 @@ class TileCopier {
   // To a matrix of the same shape and strides. Only one pointer then needs registers.
   VIDRIAL_FN void move_to(GlobalView<T, piece> other) { start = &other[own()]; }
 
-  VIDRIAL_FN void load(View to, int first_row) const {
+  // The matrix begins at `inset` in the tile, which has zeros above it and to its left too.
+  VIDRIAL_FN void load(View to, int first_row, Place inset = {}) const {
     const T* source = start + first_row * matrix.row_stride;
     const auto bytes_at = [&](Place p) {
       const int count = min(max(matrix.cols - p.col, 0), piece);
-      return first_row + p.row < matrix.rows ? count * int(sizeof(T)) : 0;
+      const bool begun = p.row >= inset.row && p.col >= inset.col;
+      return begun && first_row + p.row < matrix.rows ? count * int(sizeof(T)) : 0;
     };
     const auto copy_rows = [&](int row, bool inside) {
       // The swizzle repeats every eight rows, so the rest of an address is a constant.
@@ -50,12 +52,23 @@ class TileCopier {
         arch::copy_piece(to.address(p.row, p.col), source + p.row * matrix.row_stride + p.col,
                          bytes_at(p));
       }
-    } else if (first_row + Rows <= matrix.rows && matrix.cols >= View::cols) [[likely]] {
+    } else if (first_row + Rows <= matrix.rows && matrix.cols >= View::cols && inset.row <= 0 &&
+               inset.col <= 0) [[likely]] {
       unroll<ceil_div(Rows, together)>([&](int i) { copy_rows(i * together, true); });
     } else {
 #pragma unroll 1
       for (int row = 0; row < Rows; row += together) copy_rows(row, false);
     }
+  }
+
+  // The tile at `corner`, which may lie anywhere. Unless the matrix `exists`, it is all zeros.
+  template <int Rank>
+  static VIDRIAL_FN void load(View to, Global<T, Rank, piece> tensor, const int (&corner)[Rank],
+                              bool exists) {
+    const int row = corner[Rank - 2], col = corner[Rank - 1];
+    auto matrix = tensor.matrix_at(corner);
+    if (!exists) matrix.rows = 0;
+    TileCopier(matrix).load(to, 0, {-max(row, -Rows), -max(col, -View::cols)});
   }
 
  private:

@@ -1,5 +1,5 @@
-// Asynchronous copies between a tensor and shared tiles. On Hopper one thread starts each.
-// Elsewhere there are only loads, and every thread of Warps warps has a share in them.
+// Asynchronous copies between a tensor and shared tiles. On Hopper one thread starts each. Elsewhere,
+// or with several Warps, every thread of those warps has a share in a load.
 #pragma once
 
 #include <vidrial/arch/tma.cuh>
@@ -24,14 +24,15 @@ VIDRIAL_FN void for_each_panel(View view, arch::TmaCoordinates& at, F&& f) {
 }  // namespace detail
 
 // A tensor that moves Rows x Cols elements of its last two dimensions at a time; T is const for an
-// input. Past the tensor's edge a load gives zeros and a store writes nothing.
+// input. A corner indexes every dimension, in PyTorch's order, and its last index must be a multiple
+// of 16 bytes. Outside the tensor, in any dimension and on either side, a load gives zeros.
 template <class T, int Rank, int Rows, int Cols, int Warps = 1>
 struct Tma {
   static_assert(2 <= Rank && Rank <= abi::max_rank);
   static_assert(Rows <= 256, "TMA moves at most 256 rows at a time");
   using Tile = SharedTile<remove_const_t<T>, Rows, Cols>;
   using Copier = TileCopier<Tile, Rows, Warps, T>;
-  static constexpr int bytes = Rows * Cols * sizeof(T);
+  static constexpr int bytes = Rows * Cols * sizeof(T), loading_warps = Warps;
   template <class View>
   static constexpr bool matches = View::rows == Rows && View::cols == Cols && View::row_major &&
                                   View::swizzle_bytes == Tile::swizzle_bytes;
@@ -43,18 +44,19 @@ struct Tma {
     if constexpr (hopper) arch::tma_prefetch_map(raw.map);
   }
 
-  // `corner` indexes every dimension, in PyTorch's order. Call it from a RingWriter's push, which
-  // sees to `done`.
+  // Call it from a RingWriter's push, which sees to `done`.
   template <class View>
   VIDRIAL_FN void load(View to, const int (&corner)[Rank], arch::Barrier& done,
                        Reuse reuse = Reuse::likely) const {
-    if constexpr (hopper) {
+    if constexpr (hopper && Warps == 1) {
       for_each_panel(to, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
         arch::tma_load(address, raw.map, at, done, reuse);
       });
     } else {
       static_assert(matches<View>, "the view does not match the tensor's box");
-      Copier(global().matrix_at(corner)).load({to.origin}, 0);
+      bool exists = true;
+      unroll<Rank - 2>([&](int dim) { exists &= unsigned(corner[dim]) < size(dim); });
+      Copier::load({to.origin}, global(), corner, exists);
     }
   }
 
@@ -67,8 +69,9 @@ struct Tma {
     }
   }
 
-  // The tile's writers must call arch::fence_shared_for_async first, and the tile stays in use
-  // until arch::tma_wait_for_store_reads returns.
+  // Only Hopper has it. Past the tensor's edge it writes nothing, and a negative index traps. The
+  // tile's writers must call arch::fence_shared_for_async first, and the tile stays in use until
+  // arch::tma_wait_for_store_reads returns.
   template <class View>
   VIDRIAL_FN void store(const int (&corner)[Rank], View from) const {
     static_assert(!cuda::std::is_const_v<T>, "this tensor is an input");
