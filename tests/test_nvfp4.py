@@ -121,6 +121,15 @@ def test_a_product_is_one_kernel_and_repeats_to_the_bit():
     assert kernels_launched(lambda: tv.nvfp4.matmul(a, *weight)) == ["vidrial_nvfp4_matmul"]
 
 
+@pytest.mark.parametrize("rows", [3, 40])
+@pytest.mark.parametrize(("inputs", "weights"), [(1e-3, 1e5), (1e3, 1e-7)])
+def test_weights_need_not_fit_float16_if_the_result_does(device, rows, inputs, weights):
+    a = (inputs * torch.randn(rows, 256, device=device)).half()
+    weight = tv.nvfp4.quantize(weights * torch.randn(72, 256, device=device))
+    exact = a.double() @ decoded(*weight).T
+    tv.testing.assert_accurate(tv.nvfp4.matmul(a, *weight), exact=exact, plain=exact.half())
+
+
 @pytest.mark.parametrize("shape", [(256,), (2, 3, 256), (0, 256)])
 def test_leading_dimensions(device, shape):
     check(torch.randn(shape, device=device).half(), *weight_of(device, 72, 256))

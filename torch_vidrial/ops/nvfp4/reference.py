@@ -32,5 +32,7 @@ def dequantize(codes: Tensor, scales: Tensor, global_scale: Tensor, dtype: torch
 
 
 def matmul(a: Tensor, codes: Tensor, scales: Tensor, global_scale: Tensor) -> Tensor:
-    wide = global_scale.double() if a.dtype == torch.float64 else global_scale
-    return reference.matmul(a, dequantize(codes, scales, wide, a.dtype).T)
+    """The global scale goes on the sum, for a weight or a sum may not fit a's dtype."""
+    wide = torch.promote_types(a.dtype, torch.float32)
+    unscaled = dequantize(codes, scales, torch.ones_like(global_scale), wide)
+    return (reference.matmul(a.to(wide), unscaled.T) * global_scale.to(wide)).to(a.dtype)
