@@ -91,6 +91,26 @@ def test_one_graph_serves_every_routing(device, form):
 
 
 @every_form
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_counts_for_offsets_raise_where_the_host_can_read_them(form, dtype):
+    with pytest.raises(ValueError, match="offs must not fall, but has 7 at index 0 and then 2"):
+        tv.grouped_matmul(**tensors("cpu", form, [7, 2, 3], 16, 24, 12, dtype=dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
+@every_form
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_offsets_that_fall_on_the_device_give_nan(lenient, form, dtype):
+    for ends in [7, 2, 3], [0, TOTAL, 1], [*range(70), 68]:
+        a, b, offs = tensors("cuda", form, ends, dtype=dtype).values()
+        leaves = a.requires_grad_(), b.requires_grad_()
+        out = tv.grouped_matmul(*leaves, offs=offs)
+        assert out.isnan().all()
+        assert all(x.isnan().any() for x in torch.autograd.grad(out.sum(), leaves))
+
+
+@every_form
 def test_a_nan_stays_in_its_group_and_none_comes_from_past_the_last(device, form):
     given = tensors(device, form)
     clean = tv.grouped_matmul(**given)

@@ -72,10 +72,11 @@ def variations():
     def random(*shape):
         return torch.randn(shape, device="cuda").bfloat16()
 
-    offs = integers([-1, 70, 3, 199, 9999], "cuda")  # they even fall
     weight = tv.nvfp4.quantize(random(333, 2096))
-    trained(tv.grouped_matmul, random(200, 264), random(5, 264, 328), offs=offs)
+    experts = random(200, 264), random(5, 264, 328)
+    trained(tv.grouped_matmul, *experts, offs=integers([-1, 70, 3, 199, 9999], "cuda"))  # NaN
     return [
+        *trained(tv.grouped_matmul, *experts, offs=integers([-1, 3, 70, 199, 9999], "cuda")),
         tv.matmul(random(3, 2056), random(2056, 1000)),
         *trained(tv.dual_matmul, random(200, 264), *random(2, 264, 328)),
         *(tv.nvfp4.matmul(random(rows, 2096), *weight) for rows in (3, 300)),

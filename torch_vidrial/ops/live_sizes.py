@@ -1,5 +1,7 @@
 """What the ops whose sizes live on the device share."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,19 @@ def check_integers(name: str, integers: Tensor, first_name: str, first: Tensor) 
     check_device(name, integers, first_name, first)
     if integers.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be int32 or int64, not {integers.dtype}")
+
+
+def nan_if_falling(name: str, offsets: Tensor, capacity: int) -> Tensor:
+    """A factor for a reference's results: 1, or NaN. Where the host can tell, it raises instead."""
+    falls = offsets.long().clamp(0, capacity).diff() < 0
+    on_host = not torch.compiler.is_compiling() and type(falls) is Tensor and falls.is_cpu
+    if on_host and torch.func.debug_unwrap(offsets) is offsets and falls.any():
+        at = int(falls.nonzero()[0])
+        raise ValueError(
+            f"{name} must not fall, but has {int(offsets[at])} at index {at} and then "
+            f"{int(offsets[at + 1])}. It takes offsets: the running sum of the counts"
+        )
+    return torch.where(falls.any(), math.nan, 1.0)
 
 
 def new_counters(like: Tensor, count: int) -> Tensor:

@@ -7,8 +7,9 @@
 
 namespace vidrial {
 
-// A matrix from some corner to the tensor's edge. Loads and stores stop at that edge, and the corner
-// may lie past it. Like a pointer, it knows nothing of what lies before: see Tma for such tiles.
+// A matrix from some corner to the tensor's edge. Loads and stores stop at that edge, and the
+// corner may lie past it. Like a pointer, it knows nothing of what lies before: see Tma for such
+// tiles.
 template <class T, int Vector>
 struct GlobalView {
   T* origin;
@@ -143,6 +144,17 @@ struct Integers {
   VIDRIAL_FN int live_size(int index, int capacity) const {
     const int64_t size = at(capacity, index);
     return size < 0 ? 0 : size > capacity ? capacity : int(size);
+  }
+
+  // Whether one of the first `count` live sizes is below the one before, as no offset may be. Every
+  // lane of a warp must call it.
+  VIDRIAL_FN bool falls(int count, int capacity) const {
+    bool found = false;
+#pragma unroll 1
+    for (int i = lane_index() + 1; i < count; i += warp_threads) {
+      found |= live_size(i, capacity) < live_size(i - 1, capacity);
+    }
+    return any_lane(found);
   }
 };
 

@@ -42,6 +42,7 @@ struct Gemm {
     if (threadIdx.x == 0) operands.prefetch_maps(), shared.stages().init(Team::consumer_warps);
     __syncthreads();
     if (products.on_device()) arch::wait_for_earlier_kernels();
+    products.validate();
     Team::split([&] { produce(shared, operands, products); },
                 [&](int warpgroup) { consume(shared, epilogue, products, scratch, warpgroup); },
                 [&](int spare) { assist(epilogue, products, scratch, spare); });

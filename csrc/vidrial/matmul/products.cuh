@@ -19,6 +19,11 @@ struct Capacities {
   static VIDRIAL_FN Capacities assemble(int count, int rows, int cols, int depth) {
     return {count, rows, cols, depth};
   }
+
+  // Every warp calls it, before it looks at a product.
+  VIDRIAL_FN void validate() {}
+  // Of the output, where no product writes.
+  VIDRIAL_FN float filler() const { return 0; }
 };
 
 // Products that fill their capacities.
@@ -45,20 +50,22 @@ struct Batch : Capacities {
   }
 };
 
-// Each has a stretch of the rows, or of K.
+// Each has a stretch of the rows, or of K. If their ends fall, all are empty and the output is NaN.
 template <bool AlongK>
 struct Groups : Capacities {
   static constexpr bool stacked = !AlongK;
   const Integers<1>& ends;
+  int capacity;
 
   static VIDRIAL_FN Groups assemble(const Integers<1>& ends, Capacities most) {
-    return {most, ends};
+    return {most, ends, AlongK ? most.depth : most.rows};
   }
+  VIDRIAL_FN void validate() { capacity = ends.falls(count, capacity) ? 0 : capacity; }
+  VIDRIAL_FN float filler() const { return capacity ? 0 : not_a_number; }
   VIDRIAL_FN bool on_device() const { return true; }
   VIDRIAL_FN Product operator[](int i) const {
-    const int capacity = AlongK ? depth : rows;
     const int begin = ends.live_size(max(i - 1, 0), i ? capacity : 0);
-    const Range own{begin, max(begin, ends.live_size(i, capacity))};
+    const Range own{begin, ends.live_size(i, capacity)};
     return {AlongK ? Range{0, rows} : own, cols, AlongK ? own : Range{0, depth}};
   }
 };

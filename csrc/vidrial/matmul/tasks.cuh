@@ -94,7 +94,7 @@ struct EndToEnd {
   }
 };
 
-// Zeros for what no task writes: under each output's tiles, and to their right.
+// Fills what no task writes: under each output's tiles, and to their right.
 template <class Config, class Products, class Output>
 VIDRIAL_FN void clear_the_rest(const Products& products, const Output& out, Worker worker) {
   constexpr int patch_rows = 16, patch_cols = 256;
@@ -113,7 +113,7 @@ VIDRIAL_FN void clear_the_rest(const Products& products, const Output& out, Work
     const auto [col, row] = unravel(job.tile, ceil_div(region(job.problem).cols, patch_cols));
     auto patch = region(job.problem).from(row * patch_rows, col * patch_cols);
     patch.rows = min(patch.rows, patch_rows), patch.cols = min(patch.cols, patch_cols);
-    fill(patch, 0.f);
+    fill(patch, products.filler());
   });
 }
 

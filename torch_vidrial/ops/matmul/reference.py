@@ -1,4 +1,4 @@
-"""The matrix products in plain PyTorch. They read no size on the host."""
+"""The matrix products in plain PyTorch. They never wait for a size on the GPU."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_vidrial.ops import autocast
+from torch_vidrial.ops import autocast, live_sizes
 
 
 class Activation(NamedTuple):
@@ -64,11 +64,12 @@ def grouped_matmul(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     along_k, rows, cols = b.dim() == 2, a.shape[0], b.shape[-1]
     position = torch.arange(b.shape[0] if along_k else rows, device=a.device)
     group_of = (position[:, None] >= offs).sum(1, keepdim=True)
+    factor = live_sizes.nan_if_falling("offs", offs, position.shape[0]).to(a.dtype)
     members = (group_of == group for group in range(len(offs)))
     if along_k:
         products = [matmul(a.where(own.T, 0), b.where(own, 0)) for own in members]
-        return torch.stack(products) if products else a.new_zeros((0, rows, cols))
+        return torch.stack(products) * factor if products else a.new_zeros((0, rows, cols))
     out = a.new_zeros((rows, cols))
     for own, weight in zip(members, b, strict=True):
         out = matmul(a, weight).where(own, out)
-    return out
+    return out * factor
