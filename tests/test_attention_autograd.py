@@ -61,15 +61,17 @@ def test_opcheck_on_every_op(device, extras):
     calls = {torch.ops.vidrial.attention.default: (q, k, v, *options[:3], extras, *rest)}
 
     q, k, v, *options = (x.detach() if torch.is_tensor(x) else x for x in (q, k, v, *options))
-    out, lse, saved = torch.ops.vidrial.attention(q, k, v, *options[:3], True, *options[3:], True)
+    results = torch.ops.vidrial.attention(q, k, v, *options[:3], True, *options[3:], True)
+    out, lse, saved, remainder = results
+    output = out, remainder, torch.finfo(out.dtype).eps
     wanted, d_out = "qkvbs" if extras else "qkv", torch.randn_like(out)
-    statistics = deltas.with_deltas(out, d_out, lse, saved)
-    calls[gradients.op] = (q, k, v, out, lse, saved, d_out, lse, wanted, *options)
-    calls[deltas.with_deltas.op] = (out, d_out, lse, saved)
+    statistics = deltas.with_deltas(*output, d_out, lse, saved)
+    calls[gradients.op] = (q, k, v, out, lse, saved, remainder, d_out, lse, wanted, *options)
+    calls[deltas.with_deltas.op] = (*output, d_out, lse, saved)
     calls[backward.gradient_pass.op] = (
-        (q, k, v, d_out, saved, out, lse, "q", q.shape[1], *options)
+        (q, k, v, d_out, saved, *output, lse, "q", q.shape[1], *options)
         if extras
-        else (q, k, v, d_out, statistics, out, None, "kv", 4, *options)
+        else (q, k, v, d_out, statistics, *output, None, "kv", 4, *options)
     )
     if extras:
         calls[mask_summary.summarize.op] = (mask > 0,)

@@ -164,10 +164,7 @@ def test_every_setting_gives_a_right_kernel():
         {"head_size": 64, "mask": "padding"},
         {},
         {"sinks": True, "softcap": 9.0},
-        pytest.param(
-            {"head_size": 256, "sinks": True, "softcap": 9.0},
-            marks=pytest.mark.xfail(reason="spills up to 40 bytes, outside the loop over keys"),
-        ),
+        {"head_size": 256, "sinks": True, "softcap": 9.0},
         {"page_size": 16},
     ],
 )

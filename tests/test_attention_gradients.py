@@ -16,6 +16,7 @@ from support import (
 )
 
 import torch_vidrial as tv
+from torch_vidrial.ops.attention import reference, remainders
 
 gpu = pytest.mark.gpu
 both_bands = pytest.mark.parametrize("causal", [False, True])
@@ -127,6 +128,47 @@ def test_all_scores_far_from_zero(device, offset):
         assert error < 0.006, name
 
 
+@pytest.mark.parametrize(
+    ("size", "dtype", "causal"),
+    [(64, torch.bfloat16, False), (128, torch.bfloat16, True), (128, torch.float16, False)],
+)
+@pytest.mark.parametrize("offset", [1, 4, 30])
+def test_keys_and_values_with_something_in_common(device, offset, size, dtype, causal):
+    """The error of a rounded output would reach d_q whole, times the keys' 8."""
+    q, k, v = qkv(device, 1, 2, 200, size, keys=4000 if device == "cuda" else 1000, dtype=dtype)
+    k[..., 0] = 8
+    check_training(q, k, v + offset, causal=causal)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(64, torch.bfloat16), (64, torch.float16), (7, torch.bfloat16)]
+)
+def test_the_remainder_restores_seven_more_bits(device, size, dtype):
+    q, k, v = qkv(device, keys=4, size=size, dtype=dtype)
+    out, _, _, remainder = torch.ops.vidrial.attention(q * 0, k, v, for_backward=True)
+    eps, mean = torch.finfo(dtype).eps, v.float().mean(2, keepdim=True).expand(out.shape)
+    restored = remainders.restored(out, remainder, eps)
+    assert remainder.any()
+    torch.testing.assert_close(restored, mean, rtol=eps / 255, atol=1e-7)
+
+
+def test_the_formula_trains_in_linear_memory(monkeypatch):
+    def gradients():
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: sizes.append(x.numel()) or x, lambda x: x
+        ):
+            out = tv.attention(*inputs, causal=True)
+        return sum(sizes), torch.autograd.grad(out, inputs, out)
+
+    inputs = [x.requires_grad_() for x in qkv("cpu", 1, 2, 300, 8, dtype=torch.float32)]
+    _, at_once = gradients()
+    monkeypatch.setattr(reference, "_MOST_SCORES_ON_CPU", 30_000)
+    saved, by_blocks = gradients()
+    assert saved <= 4 * inputs[0].numel()
+    torch.testing.assert_close(by_blocks, at_once)
+
+
 @pytest.mark.parametrize("scale", [1e6, -1e30])
 def test_a_huge_scale_sends_the_gradient_to_the_winners(device, scale):
     q, k, v = qkv(device, rows=200)
@@ -210,6 +252,6 @@ def test_training_takes_three_launches_and_linear_memory():
         return train, peak_bytes(train) / inputs[0].nbytes
 
     (train, short), (_, long) = step(4096), step(131072)
-    assert 4 < short < 4.1 and 4 < long < 4.1  # the output and three gradients
+    assert 4.5 < short < 4.6 and 4.5 < long < 4.6  # the output, its remainder and three gradients
     passes = ["vidrial_attention_gradients"] * 2
     assert kernels_launched(train) == ["vidrial_attention", *passes]

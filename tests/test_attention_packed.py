@@ -81,14 +81,44 @@ def test_with_no_token_in_a_sequence_all_is_zero(device, offsets):
     assert all((x == 0).all() for x in (out, *torch.autograd.grad(out.sum(), leaves)))
 
 
+RISING = [0, 100, 200, 250, 300]
+FALLING = [[70, 20, 30, 80, 100], [0, 290, 10, 1 << 30, -7], [0, 100, 200, 300, 299]]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
+def test_offsets_that_fall_raise_where_the_host_can_read_them(name, dtype):
+    offsets = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), integers(RISING, "cpu"))
+    offsets[name] = integers(FALLING[0], "cpu")
+    for training in (False, True):
+        leaves = [x.requires_grad_(training) for x in tokens("cpu", 300, 300, dtype=dtype)]
+        with pytest.raises(ValueError, match=f"{name} must not fall, but has 70 at index 0"):
+            tv.varlen_attention(*leaves, **offsets)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_offsets_that_fall_on_the_device_give_nan(lenient, dtype):
+    late = [*range(0, 290, 2), 3]  # past what one warp reads at once
+    pairs = [(x, RISING) for x in FALLING] + [(RISING, FALLING[0]), (late, late)]
+    for pair in pairs:
+        leaves = [x.requires_grad_() for x in tokens("cuda", 300, 300, dtype=dtype)]
+        offsets = [integers(x, "cuda") for x in pair]
+        out, lse = tv.varlen_attention(*leaves, *offsets, causal=True, return_lse=True)
+        assert out.isnan().all() and lse.isnan().all()
+        if dtype == torch.bfloat16:
+            assert all(x.isnan().all() for x in torch.autograd.grad(out.sum(), leaves))
+
+
 @pytest.mark.gpu
 def test_offsets_that_fall_stay_in_bounds():
     inputs = [x.transpose(0, 1)[None] for x in tokens("cuda", 300, 300)]
-    offsets = integers([0, 290, 10, 1 << 30, -7, 300], "cuda")
+    offsets = integers(FALLING[1], "cuda")
     with GuardedMemory() as memory:
         call = forward.definition.plan(*inputs, True, q_offsets=offsets, kv_offsets=offsets)
     forward._launch(call, (), 0)
-    assert memory.intact() and call.result[0].isfinite().all()
+    assert memory.intact()
 
 
 def test_one_graph_trains_with_any_offsets(device):

@@ -107,28 +107,16 @@ def check_random_call(device, size, features, seed, dtype=torch.bfloat16):
     check_training(*inputs, **options)
 
 
-A_FEW_DOZEN_WEIGHTS = (*COMBINATIONS[0], 8)
-
-
 @pytest.mark.parametrize(("size", "features"), COMBINATIONS)
 def test_random_shapes_strides_and_features(device, size, features):
     for seed in range(25 if device == "cuda" else 3):
-        if (size, features, seed) != A_FEW_DOZEN_WEIGHTS:
-            check_random_call(device, size, features, seed)
+        check_random_call(device, size, features, seed)
 
 
 @pytest.mark.parametrize(("size", "features"), COMBINATIONS[:2])
 def test_every_feature_in_float16(device, size, features):
     for seed in range(8 if device == "cuda" else 3):
         check_random_call(device, size, features, seed, torch.float16)
-
-
-@gpu
-@pytest.mark.xfail(
-    raises=AssertionError, reason="d_q is 1.13 times the bound: see docs/attention.md"
-)
-def test_a_call_in_which_no_query_has_more_than_two_keys():
-    check_random_call("cuda", *A_FEW_DOZEN_WEIGHTS)
 
 
 @gpu

@@ -116,8 +116,10 @@ def test_a_zeroed_gradient_is_not_replayed():
 @gpu
 def test_a_repeated_result_keeps_its_padding():
     out, saved = qkv("cuda")[0], torch.zeros(2, 4, 2, 150, device="cuda")
+    output = out, out.char(), torch.finfo(out.dtype).eps
     for _ in range(2):
-        assert with_deltas(out, out, None, saved).untyped_storage().nbytes() == 2 * 4 * 3 * 152 * 4
+        statistics = with_deltas(*output, out, None, saved)
+        assert statistics.untyped_storage().nbytes() == 2 * 4 * 3 * 152 * 4
 
 
 @gpu

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torch_vidrial.distributed.ranks import Ranks
-from torch_vidrial.ops.attention import gradients, pytorch, reference, variants
+from torch_vidrial.ops.attention import gradients, pytorch, reference, remainders, variants
 from torch_vidrial.ops.attention.deltas import deltas_of
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.ops.attention.options import Options
@@ -81,19 +82,19 @@ def _on_op(q: Tensor, v: Tensor) -> bool:
 def attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The output, the log-sum-exp, and the statistics that `differentiate` takes."""
+    """The unrounded output, the log-sum-exp, and the statistics that `differentiate` takes."""
     if not _on_op(q, v):
-        return *reference.attention(q, k, v, options), None
-    out, lse, statistics = forward(q, k, v, *options[:3], True, *options[3:], True)
-    return out, lse, statistics
+        return *reference.unrounded_attention(q, k, v, options), None
+    out, lse, statistics, remainder = forward(q, k, v, *options[:3], True, *options[3:], True)
+    return remainders.restored(out, remainder, torch.finfo(out.dtype).eps), lse, statistics
 
 
 def differentiate(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, statistics: Tensor | None, d_out: Tensor,
-    d_lse: Tensor | None, wanted: str, options: Options,
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, statistics: Tensor | None, remainder: Tensor,
+    d_out: Tensor, d_lse: Tensor | None, wanted: str, options: Options,
 ) -> dict[str, Tensor]:  # fmt: skip
     if statistics is None:
-        found = deltas_of(out, d_out, d_lse)
+        found = deltas_of(out, remainder, torch.finfo(out.dtype).eps, d_out, d_lse)
         return reference.gradients(q, k, v, d_out, found, options, k.shape[1])
-    inputs = q, k, v, out, None, statistics, d_out, d_lse, wanted, *options
+    inputs = q, k, v, out, None, statistics, remainder, d_out, d_lse, wanted, *options
     return dict(zip(wanted, gradients.op(*inputs), strict=True))

@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from torch_vidrial.distributed import blocks
 from torch_vidrial.distributed.ranks import Ranks, arrived
-from torch_vidrial.ops.attention import dropout, gradients, variants
+from torch_vidrial.ops.attention import dropout, gradients, remainders, variants
 from torch_vidrial.ops.attention.deltas import deltas_of
 from torch_vidrial.ops.attention.options import Options
 
@@ -68,7 +68,8 @@ class _Ring(torch.autograd.Function):
         total.masked_fill_(total == 0, 1)
         out = variants.new_like(q, q.shape[1], v.shape[3]).copy_(sums.div_(total[..., None]))
 
-        ctx.save_for_backward(q, k, v, sinks, options.mask, out, top, total, *kept)
+        remainder = remainders.of(sums, out.dtype)
+        ctx.save_for_backward(q, k, v, sinks, options.mask, out, remainder, top, total, *kept)
         ctx.ranks, ctx.options = ranks, options._replace(mask=None)
         ctx.set_materialize_grads(False)
         return out, (top + total.log()).float()
@@ -76,14 +77,14 @@ class _Ring(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-        q, k, v, sinks, mask, out, top, total, *rest = ctx.saved_tensors
+        q, k, v, sinks, mask, out, remainder, top, total, *rest = ctx.saved_tensors
         ranks, options, kept = ctx.ranks, ctx.options._replace(mask=mask), iter(rest)
         d_out = torch.zeros_like(out) if d_out is None else d_out
         needed = dict(zip("qkvs", ctx.needs_input_grad[2:], strict=True))
         wanted = "".join(name for name in "qkv" if needed[name])
         found = {}
         if needed["s"]:
-            deltas = deltas_of(out, d_out, d_lse)
+            deltas = deltas_of(out, remainder, torch.finfo(out.dtype).eps, d_out, d_lse)
             found["s"] = gradients.sink_gradient(sinks, top + total.log(), deltas)
         if not wanted:
             return None, None, None, None, None, found["s"]
@@ -99,6 +100,7 @@ class _Ring(torch.autograd.Function):
                 parts = blocks.differentiate(
                     *(q[:, :, rows], keys[:, :, cols], values[:, :, cols], out[:, :, rows]),
                     next(kept),
+                    remainder[:, :, rows],
                     (d_out[:, :, rows] * share[..., None]).to(q.dtype),
                     None if d_lse is None else d_lse[:, :, rows] * share,
                     wanted,

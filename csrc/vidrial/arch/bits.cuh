@@ -12,4 +12,15 @@ VIDRIAL_FN uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t else
   return bits;
 }
 
+// The highest byte of each word, with a's lowest.
+VIDRIAL_FN uint32_t top_bytes(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  return __byte_perm(__byte_perm(a, b, 0x73), __byte_perm(c, d, 0x73), 0x5410);
+}
+
+// x plus a multiple, from 0 to 32,767, of one signed byte of a word, in one instruction.
+VIDRIAL_FN int add_byte(int x, int multiple, uint32_t word, int index) {
+  const int weights = multiple << 16 * (index % 2);
+  return index < 2 ? __dp2a_lo(weights, int(word), x) : __dp2a_hi(weights, int(word), x);
+}
+
 }  // namespace vidrial::arch

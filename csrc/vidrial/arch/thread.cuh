@@ -8,6 +8,7 @@
 namespace vidrial {
 
 using cuda::std::int64_t;
+using cuda::std::int8_t;
 using cuda::std::uint32_t;
 using cuda::std::uint64_t;
 

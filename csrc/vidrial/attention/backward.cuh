@@ -262,12 +262,12 @@ struct Backward : BackwardLayouts<Config> {
   static VIDRIAL_FN void clear_dead_rows(Worker worker, const typename L::Inputs& in,
                                          typename L::Results results, unsigned heads,
                                          const typename L::Policies& policies) {
-    policies.sequences.for_each_dead(worker, heads, [&](int batch, int head, Range rows) {
-      const auto zero = [&](const auto& all) { fill(rows_of(all.matrix(batch, head), rows), 0.f); };
-      if constexpr (L::sums_scored) zero(Scored::Writer::global(results.scored));
-      if constexpr (L::sums_valued) zero(Valued::Writer::global(results.valued));
+    policies.sequences.for_each_dead(worker, heads, [&](int batch, int head, Range rows, float x) {
+      const auto set = [&](const auto& all) { fill(rows_of(all.matrix(batch, head), rows), x); };
+      if constexpr (L::sums_scored) set(Scored::Writer::global(results.scored));
+      if constexpr (L::sums_valued) set(Valued::Writer::global(results.valued));
       if constexpr (!L::rows_are_keys) {
-        fill(rows_of(in.statistics.all.matrix(batch, head).transposed(), rows).transposed(), 0.f);
+        fill(rows_of(in.statistics.all.matrix(batch, head).transposed(), rows).transposed(), x);
       }
     });
   }

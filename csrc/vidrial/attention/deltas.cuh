@@ -11,20 +11,24 @@ struct Deltas {
   using P = WidePartition<mma_rows, Config::value_size>;
   static constexpr int threads = P::threads;
   using T = typename Config::dtype;
-  using Input = Global<const T, 4, Config::aligned ? P::run : 1>;
+  template <class U>
+  using Input = Global<const U, 4, Config::aligned ? P::run : 1>;
 
-  static VIDRIAL_FN void run(Input out, Input d_out, const StatisticsTensors& statistics) {
+  static VIDRIAL_FN void run(Input<T> out, Input<int8_t> remainder, Input<T> d_out,
+                             const StatisticsTensors& statistics) {
     // Heads come first, for in most models they are neighbours in memory.
     const auto [head, tile, batch] =
         unravel(blockIdx.x, out.size(1), ceil_div(out.size(2), P::rows));
     const Work work{batch, head, tile * P::rows};
 
     Fragment<T, P> values, gradients;
+    Fragment<int8_t, P> rest;
     load(values, out.matrix(batch, head).from(work.row));
+    load(rest, remainder.matrix(batch, head).from(work.row));
     load(gradients, d_out.matrix(batch, head).from(work.row));
     statistics.complete<P>(work, AllRows{out.size(2)}, [&] {
       PerRow<float, P> sum(0);
-      return add_row_products(sum, values, gradients), sum;
+      return add_row_products(sum, values, rest, gradients), sum;
     });
   }
 };

@@ -113,7 +113,8 @@ struct Forward : ForwardLayouts<Config> {
   static VIDRIAL_FN void run(typename L::Shared& shared, const typename L::Queries& q,
                              const typename L::Keys& k, const typename L::Values& v,
                              const typename L::Writer::Tensor& out, const Global<float, 3>& lse,
-                             const Global<float, 4>& statistics, const SinkLogits& sinks,
+                             const Global<float, 4>& statistics,
+                             const typename L::Remainder& remainder, const SinkLogits& sinks,
                              const typename L::Policies& policies,
                              const typename L::Source& source) {
     if (threadIdx.x == 0) {
@@ -127,7 +128,7 @@ struct Forward : ForwardLayouts<Config> {
     __syncthreads();
     arch::wait_for_earlier_kernels();
 
-    const typename L::Results results{out, lse, statistics};
+    const typename L::Results results{out, lse, statistics, remainder};
     const auto rows = [&](int group) {
       return ForwardRows<Config>(shared, group, results, policies, {sinks}, source);
     };
@@ -185,16 +186,17 @@ struct Forward : ForwardLayouts<Config> {
   static VIDRIAL_FN void clear_dead_rows(int warp, typename L::Results to, int heads,
                                          const typename L::Policies::Sequences& sequences) {
     const Worker worker = Worker::in_grid(warp, spare_warps - 1);
-    sequences.for_each_dead(worker, heads, [&](int batch, int head, Range rows) {
+    sequences.for_each_dead(worker, heads, [&](int batch, int head, Range rows, float filler) {
       // A column view repeats for ever, so only its first is set.
       const auto set = [&](auto column, float value) {
         fill(rows_of(rows_of(column, rows).transposed(), Range{0, 1}), value);
       };
-      fill(rows_of(L::Writer::global(to.out).matrix(batch, head), rows), 0.f);
-      if (to.lse) set(to.lse.column(batch, head), -infinity);
+      fill(rows_of(L::Writer::global(to.out).matrix(batch, head), rows), filler);
+      if (to.lse) set(to.lse.column(batch, head), filler - infinity);
       if (to.statistics) {
         set(to.statistics.column(batch, head, int(shifts)), 0);
         set(to.statistics.column(batch, head, int(offsets)), -infinity);
+        fill(rows_of(to.remainder.matrix(batch, head), rows), 0);
       }
     });
   }

@@ -40,10 +40,13 @@ struct ForwardLayouts {
                     StagedOutput<T, 4, Config::value_size, Config::warpgroups, Config::ragged>,
                     DirectOutput<T, 4, Config::value_size, Config::aligned_output>>;
 
+  using Remainder = Global<int8_t, 4, Config::aligned_output ? 8 : 1>;
+
   struct Results {
     const typename Writer::Tensor& out;
     const Global<float, 3>& lse;         // or None
-    const Global<float, 4>& statistics;  // or None
+    const Global<float, 4>& statistics;  // None unless a backward follows, as is the next
+    const Remainder& remainder;
   };
 
   using QueryRing =

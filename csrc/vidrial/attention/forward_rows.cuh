@@ -68,11 +68,13 @@ struct ForwardRows {
     auto totals = finished.totals(sums);
     sinks.template join<P>(totals, finished.exponent_scale(), [&](int) { return head; });
     if (results.lse) store_rows<P>(own(results.lse.column(batch, head)), totals.log_sum_exp);
+    for_each_row<P>([&](Element e) { totals.reciprocal[e] *= scoring.dropout.rescale(); });
     if (const auto& statistics = results.statistics) {
+      // It scales the sums itself: a scaled copy that outlived this branch would spill.
+      store_remainder<T>(own(results.remainder.matrix(batch, head)), output, totals.reciprocal);
       store_rows<P>(own(statistics.column(batch, head, int(shifts))), totals.shift);
       store_rows<P>(own(statistics.column(batch, head, int(offsets))), totals.offset);
     }
-    for_each_row<P>([&](Element e) { totals.reciprocal[e] *= scoring.dropout.rescale(); });
     scale_rows(output, totals.reciprocal);
     L::Writer::wait();
     L::Writer::write(rows_of(results.out, rows), {batch, head, work.row, 0}, output,

@@ -77,9 +77,10 @@ class DrawnJobs {
       return Extent{sequences.rows(Work{batch}), sequences.cols(Work{batch})};
     });
     const auto count = [&](int batch) { return heads * described.own(batch).tiles(); };
+    const int batches = sequences.offsets_fall() ? 0 : sequences.batches;
     Numbering numbering;
     draw(shared, sequences, [&](unsigned number) {
-      const Job job = numbering.find(number, sequences.batches, count);
+      const Job job = numbering.find(number, batches, count);
       return job ? assignment(job, described.found(job.problem), heads) : Assignment{};
     });
   }

@@ -61,26 +61,35 @@ struct RaggedSequences {
     return top_left ? 0 : cols(work).size() - rows(work).size();
   }
 
-  // Calls f(batch, head, rows) for this worker's share of the rows that are in no sequence.
+  // Offsets that fall name no sequences, and all results are NaN. A whole warp must ask.
+  VIDRIAL_FN bool offsets_fall() const {
+    return packed && (row_sizes.falls(batches + 1, row_capacity) ||
+                      col_sizes.falls(batches + 1, col_capacity));
+  }
+
+  // Calls f(batch, head, rows, filler) for this worker's share of the rows that are in no sequence.
+  // The filler is zero or NaN.
   template <class F>
   VIDRIAL_FN void for_each_dead(Worker worker, int heads, F&& f) const {
     constexpr int chunk = 32;
+    const int most = offsets_fall() ? 0 : row_capacity;
     const auto gap = [&](int number) {
-      const int edge = row_sizes.live_size(packed && number ? batches : number, row_capacity);
+      const int edge = row_sizes.live_size(packed && number ? batches : number, most);
       return packed && !number ? Range{0, edge} : Range{edge, row_capacity};
     };
     const auto count = [&](int number) { return heads * ceil_div(gap(number).size(), chunk); };
     for_each_dealt(worker, packed ? 2 : batches, count, [&](Job job) {
       const auto [head, index] = unravel(job.tile, heads);
       const auto [begin, end] = gap(job.problem);
-      f(job.problem, head, Range{begin + index * chunk, min(begin + (index + 1) * chunk, end)});
+      f(job.problem, head, Range{begin + index * chunk, min(begin + (index + 1) * chunk, end)},
+        most ? 0 : not_a_number);
     });
   }
 
  private:
   VIDRIAL_FN Range range(const Integers<1>& sizes, int batch, int capacity) const {
     const int begin = packed * sizes.live_size(batch, capacity);
-    return {begin, max(begin, sizes.live_size(batch + packed, capacity))};
+    return {begin, sizes.live_size(batch + packed, capacity)};
   }
 };
 

@@ -1,6 +1,7 @@
 // What the backward knows about each query, and the two ways for it to reach a tile of scores.
 #pragma once
 
+#include <vidrial/attention/remainder.cuh>
 #include <vidrial/attention/walk.cuh>
 #include <vidrial/core.cuh>
 
@@ -12,9 +13,10 @@ namespace vidrial::attention {
 enum Plane { shifts, offsets, deltas, planes };
 
 template <class T, class P>
-VIDRIAL_FN void add_row_products(PerRow<float, P>& sum, const Fragment<T, P>& a,
-                                 const Fragment<T, P>& b) {
-  const auto x = convert<float>(a), y = convert<float>(b);
+VIDRIAL_FN void add_row_products(PerRow<float, P>& sum, const Fragment<T, P>& out,
+                                 const Fragment<int8_t, P>& remainder,
+                                 const Fragment<T, P>& d_out) {
+  const auto x = with_remainder(out, remainder), y = convert<float>(d_out);
   for_each_element<P>([&](Element e) { sum[e] = fmaf(x[e], y[e], sum[e]); });
 }
 
@@ -59,11 +61,15 @@ class RowStatistics {
   using P = MmaPartition<mma_rows, Cols>;
 
  public:
+  using Remainder = Global<const int8_t, 4, Aligned ? 8 : 1>;
+
   struct Tensor : StatisticsTensors {
     const Out& out;
+    const Remainder& remainder;
 
-    static VIDRIAL_FN Tensor assemble(const Out& out, const StatisticsTensors& others) {
-      return {others, out};
+    static VIDRIAL_FN Tensor assemble(const Out& out, const Remainder& remainder,
+                                      const StatisticsTensors& others) {
+      return {others, out, remainder};
     }
   };
   using Shared = NoRing;
@@ -84,6 +90,11 @@ class RowStatistics {
       const auto [plane, group] = unravel(lane_index(), 2);
       const Place p{work.row + group * (mma_rows * 2 / warp_threads), plane};
       if (saved.contains(p)) arch::prefetch(&saved[p]);
+      const auto remainder = rows_of(tensor.remainder.matrix(work.batch, work.head), queries);
+      unroll<mma_rows / warp_threads>([&](int i) {
+        const Place line{work.row + i * warp_threads + lane_index(), 0};
+        if (remainder.contains(line)) arch::prefetch(&remainder[line]);
+      });
     }
   };
 
@@ -95,13 +106,18 @@ class RowStatistics {
     const Global<const T, 4, Aligned ? 8 : 1> outputs{tensor.out.global().raw};
     using Piece = WidePartition<mma_rows, 32>;
     Fragment<T, Piece> out[Size / 32], d_out;
-    const auto own = rows_of(outputs.matrix(work.batch, work.head), queries).from(work.row);
-    unroll<Size / 32>([&](int i) { load(out[i], own.from(0, 32 * i)); });
+    Fragment<int8_t, Piece> remainder[Size / 32];
+    const auto piece = [&](const auto& whole, int i) {
+      return rows_of(whole.matrix(work.batch, work.head), queries).from(work.row, 32 * i);
+    };
+    unroll<Size / 32>([&](int i) {
+      load(out[i], piece(outputs, i)), load(remainder[i], piece(tensor.remainder, i));
+    });
     values = tensor.template complete<Piece>(work, queries, [&] {
       PerRow<float, P> sum(0);
       unroll<Size / 32>([&](int i) {
         load(d_out, d_out_tile.template col_group<32>(i));
-        add_row_products(sum, out[i], d_out);
+        add_row_products(sum, out[i], remainder[i], d_out);
         // Or the compiler loads all the pieces first, and runs out of registers.
         for_each_row<P>([&](Element row) { arch::pin(sum[row]); });
       });

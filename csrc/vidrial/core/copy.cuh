@@ -64,9 +64,9 @@ VIDRIAL_FN void for_each_four_matrices(Word* words, View view, F&& f) {
   const int row = P::origin(P::thread() - lane + (View::row_major ? lane % 8 * 4 : 0)).row;
   const int col = View::row_major ? 0 : lane % 8;
   const Place matrix = P::offset(lane / 8 * 2);
-  unroll<P::values / 8>([&](int i) {
-    f(words + 4 * i, view.address(row + matrix.row, col + matrix.col + P::offset(8 * i).col));
-  });
+  const uint32_t first = view.address(row + matrix.row, col + matrix.col);
+  unroll<P::values / 8>(
+      [&](int i) { f(words + 4 * i, View::block_from(first, 0, P::offset(8 * i).col)); });
 }
 
 }  // namespace detail
@@ -183,27 +183,42 @@ VIDRIAL_FN void fill(GlobalView<T, Vector> to, cuda::std::type_identity_t<T> val
   }
 }
 
+namespace detail {
+
+// Among four neighbouring lanes, one bit of the index at a time.
+VIDRIAL_FN void transpose_four_words(uint32_t* words) {
+  unroll<4>([&](int step) {
+    const int bit = 1 + step / 2, low = step % 2 * (3 - bit), high = low + bit;
+    const bool upper = lane_index() & bit;
+    const uint32_t traded = __shfl_xor_sync(~0u, upper ? words[low] : words[high], bit);
+    words[low] = upper ? traded : words[low];
+    words[high] = upper ? words[high] : traded;
+  });
+}
+
+}  // namespace detail
+
 // The four lanes that share an accumulator's row trade their pairs of columns, so that each holds
-// runs of eight and can store 16 bytes at once. Columns are padded to a multiple of 32 with zeros.
+// runs of eight and can store them at once. Columns are padded to a multiple of 32 with zeros.
 template <class T, class P>
 VIDRIAL_FN auto widen(const Fragment<T, P>& x) {
-  static_assert(sizeof(T) == 2 && is_same_v<P, MmaPartition<P::rows, P::cols>>);
-  constexpr int blocks = ceil_div(P::cols, 32);
-  using PairOfRowOfBlock = Layout<Shape<Int<4>, Ints<2, blocks>>, Stride<Int<2>, Ints<1, 8>>>;
+  static_assert(sizeof(T) <= 2 && is_same_v<P, MmaPartition<P::rows, P::cols>>);
+  // A word holds a pair of one row, or, of bytes, the pairs of both rows.
+  constexpr int blocks = ceil_div(P::cols, 32), words_a_pair = sizeof(T);
+  using PairOfRowOfBlock = Layout<Shape<Int<4>, Ints<words_a_pair, blocks>>,
+                                  Stride<Int<words_a_pair>, Ints<1, 4 * words_a_pair>>>;
   Fragment<T, WidePartition<P::rows, 32 * blocks>> wide;
-  unroll<2 * blocks>([&](int run) {
-    uint32_t* words = wide.words() + 4 * run;
+  unroll<words_a_pair * blocks>([&](int run) {
+    uint32_t words[4];
     unroll<4>([&](int pair) {
       const int source = PairOfRowOfBlock{}(pair, run);
-      words[pair] = source < P::values / 2 ? x.words()[source] : 0;
+      words[pair] = source < sizeof(x.values) / 4 ? x.words()[source] : 0;
     });
-    // A 4 x 4 transpose, one bit of the index at a time.
-    unroll<4>([&](int step) {
-      const int bit = 1 + step / 2, low = step % 2 * (3 - bit), high = low + bit;
-      const bool upper = lane_index() & bit;
-      const uint32_t traded = __shfl_xor_sync(~0u, upper ? words[low] : words[high], bit);
-      words[low] = upper ? traded : words[low];
-      words[high] = upper ? words[high] : traded;
+    detail::transpose_four_words(words);
+    unroll<4>([&](int i) {
+      const uint32_t halves = i < 2 ? 0x5410 : 0x7632;  // the low ones of two words, or the high
+      wide.words()[4 * run + i] =
+          sizeof(T) == 2 ? words[i] : __byte_perm(words[i % 2 * 2], words[i % 2 * 2 + 1], halves);
     });
   });
   return wide;

@@ -76,6 +76,8 @@ VIDRIAL_FN void fill(Fragment<T, P>& x, T value) {
     unsigned short bits;
     memcpy(&bits, &value, sizeof(bits));
     unroll<P::values / 2>([&](int i) { x.words()[i] = bits * 0x10001u; });
+  } else if constexpr (is_same_v<T, int8_t> && P::values % 4 == 0) {
+    unroll<P::values / 4>([&](int i) { x.words()[i] = (value & 0xff) * 0x1010101u; });
   } else {
     for_each_element<P>([&](Element e) { x[e] = value; });
   }

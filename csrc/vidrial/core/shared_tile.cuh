@@ -40,6 +40,13 @@ struct SharedView {
     return origin - within + (Swizzle::apply(uint32_t(bytes_to(row, col))) ^ within);
   }
 
+  // From an address in the first 16 x 16 block, the same element's in the block at (row, col). The
+  // swizzle is an exclusive or within a line, so they differ by constants and need few registers.
+  static VIDRIAL_FN uint32_t block_from(uint32_t first, int row, int col) {
+    const int bytes = bytes_to(row, col), within = bytes % SwizzleBytes;
+    return (first ^ within) + (bytes - within);
+  }
+
   // Group number `index` of Count rows.
   template <int Count>
   VIDRIAL_FN auto row_group(int index) const {

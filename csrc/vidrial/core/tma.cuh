@@ -1,5 +1,5 @@
-// Asynchronous copies between a tensor and shared tiles. On Hopper one thread starts each. Elsewhere,
-// or with several Warps, every thread of those warps has a share in a load.
+// Asynchronous copies between a tensor and shared tiles. On Hopper one thread starts each.
+// Elsewhere, or with several Warps, every thread of those warps has a share in a load.
 #pragma once
 
 #include <vidrial/arch/tma.cuh>
@@ -24,8 +24,9 @@ VIDRIAL_FN void for_each_panel(View view, arch::TmaCoordinates& at, F&& f) {
 }  // namespace detail
 
 // A tensor that moves Rows x Cols elements of its last two dimensions at a time; T is const for an
-// input. A corner indexes every dimension, in PyTorch's order, and its last index must be a multiple
-// of 16 bytes. Outside the tensor, in any dimension and on either side, a load gives zeros.
+// input. A corner indexes every dimension, in PyTorch's order, and its last index must be a
+// multiple of 16 bytes. Outside the tensor, in any dimension and on either side, a load gives
+// zeros.
 template <class T, int Rank, int Rows, int Cols, int Warps = 1>
 struct Tma {
   static_assert(2 <= Rank && Rank <= abi::max_rank);

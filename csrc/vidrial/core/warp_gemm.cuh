@@ -21,9 +21,7 @@ class BlockLoader {
   }
 
   VIDRIAL_FN void load(uint32_t* words, int row, int col) const {
-    // The swizzle is an exclusive or within a line, so blocks differ by constants.
-    const int bytes = View::bytes_to(row, col), within = bytes % View::swizzle_bytes;
-    const uint32_t at = (first ^ within) + (bytes - within);
+    const uint32_t at = View::block_from(first, row, col);
     if (row + 16 > View::rows) arch::load_two_matrices<!View::row_major>(words, at);
     else if constexpr (View::row_major) arch::load_matrices(words, at);
     else arch::load_matrices_transposed(words, at);

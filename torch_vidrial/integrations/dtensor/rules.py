@@ -47,7 +47,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, **rest: Any) -> Rule:
     keys = queries if options.page_table is None else "-h"
     inputs = {"q": queries, "k": keys, "v": keys, "mask": queries, "sinks": "h"}
     inputs |= dict.fromkeys(("seeds", "q_lengths", "kv_lengths", "page_table"), batch)
-    return Rule(inputs, [queries] * 3, shared=("k", "v", "mask"), seeds="seeds")
+    return Rule(inputs, [queries] * 4, shared=("k", "v", "mask"), seeds="seeds")
 
 
 _TOKENS = dict.fromkeys(("q", "k", "v", "log_g"), "b-h")

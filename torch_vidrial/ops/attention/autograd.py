@@ -19,22 +19,22 @@ class Attention(derivatives.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        out, lse, statistics = derivatives.below_autograd(
+        out, lse, *for_backward = derivatives.below_autograd(
             forward, *inputs[:6], True, *inputs[6:], True
         )
         # A caller may change the log-sum-exp in place, so it is kept only where it is needed.
         kept_lse = None if inputs[3 + _SINKS] is None else lse
-        derivatives.save(ctx, (*inputs[:3], out, kept_lse, statistics, *inputs[3:]))
-        ctx.mark_non_differentiable(statistics)
-        return out, lse, statistics
+        derivatives.save(ctx, (*inputs[:3], out, kept_lse, *for_backward, *inputs[3:]))
+        ctx.mark_non_differentiable(*for_backward)
+        return out, lse, *for_backward
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Any, ...]:
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_: None) -> tuple[Any, ...]:
         saved, needed = derivatives.saved(ctx), ctx.needs_input_grad
         names = {0: "q", 1: "k", 2: "v", 3 + _BIAS: "b", 3 + _SINKS: "s"}
         wanted = "".join(name for position, name in names.items() if needed[position])
         d_out = torch.zeros_like(saved[3]) if d_out is None else d_out
-        found = iter(_first_derivatives((*saved[:6], d_out, d_lse, wanted, *saved[6:])))
+        found = iter(_first_derivatives((*saved[:7], d_out, d_lse, wanted, *saved[7:])))
         return tuple(next(found) if need else None for need in needed)
 
 
@@ -81,7 +81,7 @@ def _differentiate(*inputs: Any) -> list[Tensor]:
 
 def _gradients_in_pytorch(*inputs: Any) -> list[Tensor]:
     """The backward op as a formula, which depends on the forward's inputs and not its results."""
-    (d_out, d_lse, wanted), options = inputs[6:9], Options(*inputs[9:])
+    (d_out, d_lse, wanted), options = inputs[7:10], Options(*inputs[10:])
     tensors = gradients.differentiable(inputs)
 
     def attend(*leaves: Tensor) -> tuple[Tensor, Tensor]:

@@ -33,13 +33,15 @@ def _pass_formula(
     d_out: Tensor,
     statistics: Tensor,
     out: Tensor,
+    remainder: Tensor,
+    eps: float,
     d_lse: Tensor | None,
     of: str,
     heads: int,
     *options: Any,
 ) -> list[Tensor]:
     if "q" in of:
-        statistics = deltas.formula(out, d_out, d_lse, statistics)
+        statistics = deltas.formula(out, remainder, eps, d_out, d_lse, statistics)
     delta = statistics[:, :, deltas.DELTAS]
     found = reference.gradients(q, k, v, d_out, delta, Options(*options), heads)
     return [found[name] for name in of] + [statistics] * ("q" in of)
@@ -47,11 +49,11 @@ def _pass_formula(
 
 def _example(device: str, of: str = "q", **case: Any) -> tuple[Any, ...]:
     q, k, v, causal, top_left, scale, _, *rest = cases.example(device, **case)
-    out, _, saved = forward(q, k, v, causal, top_left, scale, True, *rest, True)
-    d_out = torch.randn_like(out)
-    statistics = saved if "q" in of else deltas.with_deltas(out, d_out, None, saved)
+    out, _, saved, remainder = forward(q, k, v, causal, top_left, scale, True, *rest, True)
+    d_out, output = torch.randn_like(out), (out, remainder, torch.finfo(out.dtype).eps)
+    statistics = saved if "q" in of else deltas.with_deltas(*output, d_out, None, saved)
     heads = (q if "q" in of else k).shape[1]
-    return q, k, v, d_out, statistics, out, None, of, heads, causal, top_left, scale, *rest
+    return q, k, v, d_out, statistics, *output, None, of, heads, causal, top_left, scale, *rest
 
 
 # The command line reads the names of a case from this.
@@ -87,6 +89,8 @@ def gradient_pass(
     d_out: Tensor,
     statistics: Tensor,
     out: Tensor,
+    remainder: Tensor,
+    eps: float,
     d_lse: Tensor | None,
     of: str,
     heads: int,
@@ -137,7 +141,7 @@ def gradient_pass(
     gradient_scale, *numbers = call.arguments
     arguments = (
         *operands,
-        *((statistics,) if by_keys else (out, d_lse, statistics, result[-1])),
+        *((statistics,) if by_keys else (out, remainder, d_lse, statistics, result[-1])),
         *gradients,
         heads,
         gradient_scale,

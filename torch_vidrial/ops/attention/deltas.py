@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_vidrial.jit import headers
+from torch_vidrial.ops.attention import remainders
 from torch_vidrial.ops.attention.variants import ROWS_PER_WARPGROUP
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.kernel import kernel
@@ -24,13 +25,17 @@ class Spec:
     aligned: bool
 
 
-def deltas_of(out: Tensor, d_out: Tensor, d_lse: Tensor | None) -> Tensor:
-    found = (out.to(torch.promote_types(out.dtype, torch.float32)) * d_out).sum(-1)
+def deltas_of(
+    out: Tensor, remainder: Tensor, eps: float, d_out: Tensor, d_lse: Tensor | None
+) -> Tensor:
+    found = (remainders.restored(out, remainder, eps) * d_out).sum(-1)
     return found if d_lse is None else found - d_lse
 
 
-def formula(out: Tensor, d_out: Tensor, d_lse: Tensor | None, saved: Tensor) -> Tensor:
-    deltas = deltas_of(out, d_out, d_lse)
+def formula(
+    out: Tensor, remainder: Tensor, eps: float, d_out: Tensor, d_lse: Tensor | None, saved: Tensor
+) -> Tensor:
+    deltas = deltas_of(out, remainder, eps, d_out, d_lse)
     empty = saved[:, :, _OFFSETS, None] == -math.inf
     return torch.cat([saved, deltas[:, :, None]], 2).masked_fill(empty, 0)
 
@@ -45,7 +50,9 @@ def _example(
     device: str, value_size: int = 128, dtype: torch.dtype = torch.bfloat16
 ) -> tuple[Any, ...]:
     out, d_out = torch.randn(2, 4, 16, 4096, value_size, device=device, dtype=dtype)
-    return out, d_out, None, torch.randn(4, 16, 2, 4096, device=device)
+    remainder = torch.randint_like(out, -128, 128, dtype=torch.int8)
+    saved = torch.randn(4, 16, 2, 4096, device=device)
+    return out, remainder, torch.finfo(dtype).eps, d_out, None, saved
 
 
 @kernel(
@@ -59,14 +66,18 @@ def _example(
     example=_example,
     cases=[{"value_size": size} for size in (64, 128, 192, 256)],
 )
-def with_deltas(out: Tensor, d_out: Tensor, d_lse: Tensor | None, saved: Tensor) -> Call[Tensor]:
-    """The forward's statistics with a third plane."""
+def with_deltas(
+    out: Tensor, remainder: Tensor, eps: float, d_out: Tensor, d_lse: Tensor | None, saved: Tensor
+) -> Call[Tensor]:
+    """The forward's statistics with a third plane.
+
+    `eps` is that of `out`, and tells the remainder's unit to a reference that gets it in float64.
+    """
     batch, heads, rows, size = out.shape
     statistics = new_statistics(saved)
     if not isinstance(size, int):  # symbolic
         return Call(statistics)
     spec = Spec(out.dtype, -(-size // 64) * 64, size % 8 == 0)
     blocks = batch * heads * -(-rows // ROWS_PER_WARPGROUP)
-    return Call(
-        statistics, spec, (out, d_out, d_lse, saved, statistics), lambda tuning, gpu: blocks
-    )
+    arguments = out, remainder, d_out, d_lse, saved, statistics
+    return Call(statistics, spec, arguments, lambda tuning, gpu: blocks)

@@ -70,7 +70,10 @@ def forward(
     kv_offsets: Tensor | None = None,
     for_backward: bool = False,
 ) -> Call[list[Tensor]]:
-    """The output. `return_lse` adds the log-sum-exp, and `for_backward` that and statistics."""
+    """The output. `return_lse` adds the log-sum-exp.
+
+    `for_backward` adds that, the rows' statistics and the output's remainder.
+    """
     sizes = checks.check_tensors(q, k, v, page_table)
     batch, heads, rows, keys, head_size, value_size = sizes
     options = Options(
@@ -82,6 +85,7 @@ def forward(
     result = variants.new_results(q, sizes, return_lse or for_backward)
     if for_backward:
         result.append(q.new_empty((batch, heads, 2, rows), dtype=torch.float32))
+        result.append(q.new_empty(result[0].shape, dtype=torch.int8))
     if variants.is_symbolic(sizes, options):
         return Call(result, unsupported=variants.gap(q.dtype, head_size, value_size))
     if batch * heads * rows == 0:
@@ -97,7 +101,8 @@ def forward(
     q, sinks = variants.with_sign_of(scale, q), None if sinks is None else sinks.float()
     kinds, mask = (None, None) if mask is None else variants.mask_arguments(mask, sizes[:4])
     k, v, source = sequences.source_arguments(k, v, page_table)
-    arguments = q, k, v, *(*result, None, None)[:3], sinks, kinds, mask, seeds, *call.arguments
+    results = (*result, None, None, None)[:4]
+    arguments = q, k, v, *results, sinks, kinds, mask, seeds, *call.arguments
     if call.spec.ragged:
         arguments += (*sequences.ragged_arguments(options, q), *source)
     else:
@@ -131,7 +136,7 @@ def _with_no_keys(result: list[Tensor], options: Options, q: Tensor) -> list[Ten
     out, *rest = result
     out.zero_()
     for x in rest:
-        x.fill_(-math.inf)
+        x.fill_(-math.inf if x.is_floating_point() else 0)
     if rest and options.sinks is not None:
         live = positions.of_queries(options, q).live[..., 0]
         rest[0].copy_(options.sinks[:, None].where(live, -math.inf))

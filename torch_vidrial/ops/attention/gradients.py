@@ -17,10 +17,10 @@ library = torch.library.Library("vidrial", "FRAGMENT")
 # `wanted` names the results, in the order "qkvbs": b is the bias, and s the sinks.
 library.define(
     "_attention_backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor? lse, Tensor statistics,"
-    " Tensor d_out, Tensor? d_lse, str wanted, bool causal, bool top_left, float? scale,"
-    " Tensor? mask, SymInt? left, SymInt? right, float? softcap, Tensor? sinks, float dropout_p,"
-    " Tensor? seeds, Tensor? q_lengths, Tensor? kv_lengths, Tensor? page_table, Tensor? q_offsets,"
-    " Tensor? kv_offsets) -> Tensor[]",
+    " Tensor remainder, Tensor d_out, Tensor? d_lse, str wanted, bool causal, bool top_left,"
+    " float? scale, Tensor? mask, SymInt? left, SymInt? right, float? softcap, Tensor? sinks,"
+    " float dropout_p, Tensor? seeds, Tensor? q_lengths, Tensor? kv_lengths, Tensor? page_table,"
+    " Tensor? q_offsets, Tensor? kv_offsets) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
 )
 op = torch.ops.vidrial._attention_backward.default
@@ -28,12 +28,12 @@ op = torch.ops.vidrial._attention_backward.default
 
 def differentiable(inputs: tuple[Any, ...]) -> dict[str, Any]:
     """The op's inputs that may have gradients, by their letters."""
-    options = Options(*inputs[9:])
+    options = Options(*inputs[10:])
     return dict(zip("qkvbs", (*inputs[:3], options.mask, options.sinks), strict=True))
 
 
 def _empty_gradients(*inputs: Any) -> list[Tensor]:
-    wanted = inputs[8]
+    wanted = inputs[9]
     return [
         variants.new_like(x, x.shape[1], x.shape[3]) if name in "qkv" else x.new_empty(x.shape)
         for name, x in differentiable(inputs).items()
@@ -91,8 +91,8 @@ def sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
 
 @replayed
 def run(*inputs: Any) -> list[Tensor]:
-    q, k, v, out, lse, saved, d_out, d_lse, wanted = inputs[:9]
-    options = Options(*inputs[9:])
+    q, k, v, out, lse, saved, remainder, d_out, d_lse, wanted = inputs[:10]
+    options, output = Options(*inputs[10:]), (out, remainder, torch.finfo(out.dtype).eps)
     if out.numel() == 0 or k.shape[2] == 0 or sequences.count(options, 1) == 0:
         zeros = [x.zero_() for x in _empty_gradients(*inputs)]
         if options.sinks is not None and "s" in wanted and d_lse is not None:
@@ -101,10 +101,10 @@ def run(*inputs: Any) -> list[Tensor]:
 
     d_out = jit.aligned(d_out)  # once, and not by the launcher for each kernel
     if "q" in wanted or "b" in wanted:
-        found, statistics = _query_pass((q, k, v, d_out, saved, out, d_lse), wanted, options)
+        found, statistics = _query_pass((q, k, v, d_out, saved, *output, d_lse), wanted, options)
     else:
-        found, statistics = {}, with_deltas(out, d_out, d_lse, saved)
-    found |= _key_passes((q, k, v, d_out, statistics, out, d_lse), wanted, options)
+        found, statistics = {}, with_deltas(*output, d_out, d_lse, saved)
+    found |= _key_passes((q, k, v, d_out, statistics, *output, d_lse), wanted, options)
     if options.sinks is not None and "s" in wanted:
         found["s"] = sink_gradient(options.sinks, lse, statistics[:, :, DELTAS])
     return [found[name] for name in wanted]

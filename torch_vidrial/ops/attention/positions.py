@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_vidrial.ops import live_sizes
 from torch_vidrial.ops.attention.options import Options
 
 
@@ -40,6 +41,14 @@ def of_queries(options: Options, q: Tensor) -> Positions:
 
 def of_keys(options: Options, k: Tensor) -> Positions:
     return _of(k, options.kv_lengths, options.kv_offsets)
+
+
+def nan_if_falling(options: Options, q: Tensor, k: Tensor) -> Tensor | None:
+    """For packed sequences, the factor of `live_sizes.nan_if_falling`."""
+    if options.q_offsets is None or options.kv_offsets is None:
+        return None
+    factor = live_sizes.nan_if_falling("cu_seqlens_q", options.q_offsets, q.shape[2])
+    return factor * live_sizes.nan_if_falling("cu_seqlens_k", options.kv_offsets, k.shape[2])
 
 
 def spoiled_sequences(*sides: tuple[Tensor, Positions]) -> Tensor:

@@ -10,7 +10,7 @@ from torch._functorch import config as functorch_config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_vidrial import fallback
-from torch_vidrial.ops.attention import reference
+from torch_vidrial.ops.attention import reference, remainders
 from torch_vidrial.ops.attention.options import Options
 
 # Not by its public name, which may hold our patch or another library's.
@@ -41,17 +41,18 @@ def _both(mask: Tensor | None, keep: Tensor) -> Tensor:
 def options_among(inputs: tuple[Any, ...]) -> tuple[Options, int]:
     """From the op's arguments after q, k and v: its options, and how many results it has."""
     return_lse, for_backward = any(inputs[3:4]), any(inputs[_END:])
-    return Options(*inputs[:3], *inputs[4:_END]), 3 if for_backward else 1 + return_lse
+    return Options(*inputs[:3], *inputs[4:_END]), 4 if for_backward else 1 + return_lse
 
 
 def formula(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
     options, results = options_among(rest)
-    out, lse = reference.attention(q, k, v, options)
-    lse = lse.float()
-    if results < 3:
+    unrounded, lse = reference.unrounded_attention(q, k, v, options)
+    out, lse = unrounded.to(q.dtype), lse.float()
+    if results <= 2:
         return [out, lse][:results]
     # Of the statistics, the backward's formula asks only whether a row is empty.
-    return [out, lse, torch.stack([torch.zeros_like(lse), lse.detach()], 2)]
+    statistics = torch.stack([torch.zeros_like(lse), lse.detach()], 2)
+    return [out, lse, statistics, remainders.of(unrounded, q.dtype)]
 
 
 def _sdpa_is_right(q: Tensor, k: Tensor, options: Options) -> bool:

@@ -1,22 +1,25 @@
 """Attention in plain PyTorch: the CPU implementation, and the judge of every kernel config.
 
-It reads no size on the host, so it also compiles and captures.
+It never waits for a size on the GPU, so it also compiles and captures.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from torch_vidrial.ops import autocast
 from torch_vidrial.ops.attention import dropout, positions
 from torch_vidrial.ops.attention.options import Options, scale_for
 from torch_vidrial.ops.attention.positions import Positions
+from torch_vidrial.tuning import shortcut
 
 # Queries go a block at a time, so that no more scores than this exist at once.
-_MOST_SCORES = 1 << 27
+_MOST_SCORES, _MOST_SCORES_ON_CPU = 1 << 27, 1 << 22
 
 
 def _known(page_table: Tensor, pages: Tensor) -> Tensor:
@@ -66,10 +69,17 @@ def _widened(x: Tensor) -> Tensor:
 def _row_blocks(q: Tensor, k: Tensor) -> list[slice]:
     rows, scores_per_row = q.shape[2], q.shape[0] * q.shape[1] * k.shape[2]
     symbolic = torch.compiler.is_compiling() or not isinstance(rows * scores_per_row, int)
-    if symbolic or rows * scores_per_row <= _MOST_SCORES:
+    most = _MOST_SCORES_ON_CPU if q.is_cpu else _MOST_SCORES
+    if symbolic or rows * scores_per_row <= most:
         return [slice(None)]
-    step = max(1, _MOST_SCORES // scores_per_row)
+    step = max(1, most // scores_per_row)
     return [slice(start, start + step) for start in range(0, rows, step)]
+
+
+def _can_recompute(*inputs: object) -> bool:
+    """Checkpointing serves plain autograd alone."""
+    transformed = torch._C._are_functorch_transforms_active() or shortcut.in_forward_mode()
+    return shortcut.needs_gradients(inputs) and not transformed
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
@@ -125,11 +135,16 @@ def _weights(
 
 def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """The output in q's dtype, and the log-sum-exp in the working dtype: float32 or wider."""
-    known = None
+    out, lse = unrounded_attention(q, k, v, options)
+    return out.to(q.dtype), lse
+
+
+def unrounded_attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    known, factor = None, positions.nan_if_falling(options, q, k)
     if (table := options.page_table) is not None:
         known = _known(table, k).repeat_interleave(k.shape[2], 1)
         k, v = _unpaged(k, table), _unpaged(v, table)
-    dtype, rows, keys = q.dtype, positions.of_queries(options, q), positions.of_keys(options, k)
+    rows, keys = positions.of_queries(options, q), positions.of_keys(options, k)
     inputs, spoiled = ((q, rows), (k, keys), (v, keys)), None
     if known is not None:
         spoiled = _lacks_a_key(known, options, rows, keys) & rows.live
@@ -137,16 +152,22 @@ def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor
         spoiled = positions.spoiled_sequences(*inputs)[rows.sequence]
     q, k, v = (_cleaned(_widened(x), own, options) for x, own in inputs)
 
-    outs, lses = [], []
-    with autocast.disabled(q.device):
-        for block in _row_blocks(q, k):
+    def attend(block: slice) -> tuple[Tensor, Tensor]:
+        with autocast.disabled(q.device):
             weights = _weights(q, k, block, options, rows, keys)
-            outs.append(_grouped_product(weights.dropped, v))
-            lses.append(weights.lse)
-    out, lse = torch.cat(outs, 2), torch.cat(lses, 2)
+            return _grouped_product(weights.dropped, v), weights.lse
+
+    blocks = _row_blocks(q, k)
+    # Or autograd would keep the scores of every block.
+    if len(blocks) > 1 and _can_recompute(q, k, v, *options):
+        attend = functools.partial(
+            checkpoint, attend, use_reentrant=False, preserve_rng_state=False
+        )
+    out, lse = (torch.cat(parts, 2) for parts in zip(*map(attend, blocks), strict=True))
     if spoiled is not None:
         out, lse = (x.masked_fill(spoiled, math.nan) for x in (out, lse))
-    return (out.where(rows.live, 0) if options.ragged else out).to(dtype), lse.squeeze(-1)
+    out, lse = out.where(rows.live, 0) if options.ragged else out, lse.squeeze(-1)
+    return (out, lse) if factor is None else (out * factor, lse * factor)
 
 
 def gradients(
@@ -183,10 +204,10 @@ def gradients(
             found["k"] += _by_group(d_scores, groups).mT @ _by_group(q[:, :, block], groups) * scale
             dropped = _by_group(rounded(weights.dropped), groups)
             found["v"] += dropped.mT @ _by_group(d_out[:, :, block], groups)
-    if options.q_offsets is not None:
+    if (factor := positions.nan_if_falling(options, q, k)) is not None:
         spoiled = positions.spoiled_sequences(*inputs)
         for name, own in (("q", rows), ("k", keys), ("v", keys)):
-            found[name].masked_fill_(spoiled[own.sequence], math.nan)
+            found[name].masked_fill_(spoiled[own.sequence], math.nan).mul_(factor)
     elif options.ragged:  # a NaN in what is live must not reach past it either
         for name, own in (("q", rows), ("k", keys), ("v", keys)):
             found[name].masked_fill_(~own.live, 0)
