@@ -1,0 +1,255 @@
+// A small kernel for each primitive of the core. test_primitives.py states what each must give.
+#include <vidrial/core.cuh>
+
+using namespace vidrial;
+
+template <class T, class View>
+VIDRIAL_FN void dump(GlobalView<T, 1> to, View from) {
+  for (int i = threadIdx.x; i < View::rows * View::cols; i += blockDim.x) {
+    const Place p{i / View::cols, i % View::cols};
+    to[p] = *detail::shared_pointer<T>(from, p);
+  }
+}
+
+// Each block loads the tile at its corner: through a Ring, a LockstepRing or a RaggedTma.
+template <class Config>
+struct TileLoad {
+  using T = typename Config::dtype;
+  static constexpr int warps = Config::warps, threads = warps * warp_threads;
+  using From = MaybeRaggedTma<Config::ragged, const T, 3, Config::rows, Config::cols, warps>;
+  using Shared = RingFor<warps, typename From::Tile, 1>;
+
+  static VIDRIAL_FN void run(Shared& ring, const From& from, Integers<2> corners, int begin,
+                             int end, Global<T, 3> tiles) {
+    if (threadIdx.x == 0) ring.init(1);
+    __syncthreads();
+    int corner[3];
+    unroll<3>([&](int dim) { corner[dim] = corners.at(0, blockIdx.x, dim); });
+    const auto load = [&](const auto& tensor) {
+      if (threadIdx.x == 0) tensor.prefetch(corner);
+      __syncwarp();
+      RingWriter(ring).push(tensor, corner);
+    };
+    if constexpr (Config::ragged) load(rows_of(from, Range{begin, end}));
+    else load(from);
+    if constexpr (warps > 1) meet_copies();
+    RingReader<Shared> reader(ring);
+    reader.wait();
+    dump(tiles.matrix(blockIdx.x), reader.tile());
+  }
+};
+
+template <class Config>
+struct WordLoad {
+  static constexpr int threads = warp_threads;
+  using Tile = SharedTile<float, 3, 40>;
+  using Shared = Ring<Tile, 1>;
+
+  static VIDRIAL_FN void run(Shared& ring, Global<const float, 2> from, Global<float, 2> to) {
+    if (threadIdx.x == 0) ring.init(1);
+    __syncthreads();
+    RingWriter(ring).push_together(0, {}, [&](Tile& tile, arch::Barrier& done) {
+      load_async(tile.view(), from.matrix(), done);
+    });
+    RingReader<Shared> reader(ring);
+    reader.wait();
+    dump(to.matrix(), reader.tile());
+  }
+};
+
+// Each result is one operation on the 64 x 64 tile at (1, 8) of x.
+template <class Config>
+struct Fragments {
+  using T = typename Config::dtype;
+  using P = conditional_t<Config::mma, MmaPartition<64, 64>, RowMajorPartition<64, 64, 16, 8, 8>>;
+  static constexpr int threads = P::threads;
+  using Shared = SharedTile<T, 64, 64>;
+
+  static VIDRIAL_FN void run(Shared& shared, Global<const T, 4, 8> x, Global<T, 3, 8> tiles,
+                             Global<float, 2> by_row, Global<float, 2, 2> total) {
+    Fragment<T, P> tile, other;
+    const auto view = x.matrix(0, 0).from(1, 8);
+    load(tile, view, T(-2.f));
+    store(tiles.matrix(0), tile);
+    load(other, x.folded(0, Range{1, 3}, 20));
+    store(tiles.matrix(1), other);
+
+    store(shared.view(), tile);
+    __syncthreads();
+    load(other, shared.view());
+    store(tiles.matrix(2), other);
+    load(other, shared.view().transposed());
+    store(tiles.matrix(3), other);
+
+    auto wide = convert<float>(tile);
+    store_rows<P>(by_row.column(0), reduce_rows(wide, Sum{}));
+    store_rows<P>(by_row.column(1), reduce_rows(wide, Max{}));
+    add_to(total.matrix(), wide), add_to(total.matrix(), wide);
+    scale_rows(wide, load_rows<P>(by_row.column(2)));
+    fill_to_column(wide, 7.f, [](int row) { return row - 3; });
+    fill_from_column(wide, 9.f, [](int row) { return row + 5; });
+    store(tiles.matrix(4), convert<T>(wide));
+    if (warp_index() == 0) fill(tiles.matrix(5).from(3, 16), T(1.f));
+  }
+};
+
+// A row that spans the warps of a block.
+template <class Config>
+struct WideReduction {
+  using P = RowMajorPartition<2, 256, 1, 128, 2>;
+  static constexpr int threads = P::threads;
+
+  static VIDRIAL_FN void run(Global<const float, 2> x, Global<float, 2> by_row) {
+    Fragment<float, P> tile;
+    load(tile, x.matrix());
+    store_rows<P>(by_row.column(0), reduce_rows(tile, Sum{}));
+    store_rows<P>(by_row.column(1), reduce_rows(tile, Max{}));
+  }
+};
+
+template <class Config>
+struct Widening {
+  using T = typename Config::dtype;
+  static constexpr int threads = warpgroup_threads;
+
+  static VIDRIAL_FN void run(Global<const T, 2> from, Global<T, 2, 8> to) {
+    MmaFragment<T, 48> tile;
+    load(tile, from.matrix());
+    store(to.matrix(), widen(tile));
+  }
+};
+
+// 40 columns go to (8, 16) of a matrix, or of its first 30 rows.
+template <class Config>
+struct Output {
+  static constexpr int threads = warpgroup_threads, cols = 40;
+  using Writer = conditional_t<Config::staged, StagedOutput<float16, 2, cols, 1, Config::ragged>,
+                               DirectOutput<float16, 2, cols, true>>;
+  struct Shared {
+    typename Writer::Shared tiles;
+  };
+
+  static VIDRIAL_FN void run(Shared& shared, Global<const float, 2> from,
+                             const typename Writer::Tensor& to) {
+    if constexpr (Config::staged) {
+      for (auto& x : shared.tiles[0].data) x = not_a_number;
+      __syncthreads();
+    }
+    Accumulator<cols> sums;
+    load(sums, from.matrix());
+    const int corner[] = {8, 16};
+    if constexpr (Config::ragged) {
+      Writer::write(rows_of(to, Range{0, 30}), corner, sums, shared.tiles, 0);
+    } else {
+      Writer::write(to, corner, sums, shared.tiles, 0);
+    }
+    Writer::wait();
+  }
+};
+
+// Products of parts of tiles: a is the second half of its columns, and b 24 of its rows too.
+template <class Config>
+struct Products {
+  static constexpr int threads = warpgroup_threads;
+  struct Shared {
+    SharedTile<bfloat16, 64, 64> a;
+    SharedTile<bfloat16, 192, 64> b;
+  };
+
+  static VIDRIAL_FN void run(Shared& shared, Global<const bfloat16, 2> a,
+                             Global<const bfloat16, 2> b, Global<float, 3> c) {
+    MmaFragment<bfloat16, 64> part;
+    load(part, a.matrix()), store(shared.a.view(), part);
+    load(part, b.matrix()), store(shared.b.view().template row_group<64>(0), part);
+    arch::fence_shared_for_async();
+    __syncthreads();
+    const auto left = shared.a.view().template col_group<32>(1);
+    const auto right = shared.b.view().template row_group<24>(1).template col_group<32>(1);
+
+    Accumulator<24> sums;
+    fill(sums, not_a_number);
+    gemm(sums, left, right), gemm_wait(sums), store(c.matrix(0), sums);
+    gemm_add(sums, left, right), gemm_wait(sums), store(c.matrix(1), sums);
+    gemm_add_stack<1>([&](int) -> auto& { return sums; }, [&](int) { return left; }, right);
+    store(c.matrix(2), sums);
+    fill(sums, not_a_number);
+    gemm_add(sums, left, right, false), gemm_wait(sums), store(c.matrix(3), sums);
+  }
+};
+
+// Each block takes three tickets. The last to leave adds up what all wrote.
+template <class Config>
+struct Counting {
+  static constexpr int threads = 1;
+
+  static VIDRIAL_FN void run(const Counters& counters, Global<int, 2> tickets,
+                             Global<int, 1> total) {
+    const Counter counter(counters, 1);
+    counter.open();
+    unroll<3>([&](int i) { tickets.matrix()[{int(blockIdx.x), i}] = counter.take_ticket(); });
+    if (!counter.leave(gridDim.x)) return;
+    for (int i = 0; i < 3 * gridDim.x; ++i) total.row()[{0, 0}] += tickets.matrix()[{i / 3, i % 3}];
+  }
+};
+
+// The producer sends numbers, which two consumers deal between them and log in rotation.
+template <class Config>
+struct Rotation {
+  using Team = Roles<2>;
+  using Numbers = Ring<Absent, 2, int>;
+  using Shared = Parts<Absent, Numbers, int>;
+  static constexpr int threads = Team::threads, count = 10;
+  static_assert(sizeof(Shared) == sizeof(Parts<Numbers, int>));
+
+  static VIDRIAL_FN void run(Shared& shared, Global<int, 2> log, Global<int, 1> spares) {
+    Numbers& ring = shared.part<1>();
+    volatile int& logged = shared.part<2>();
+    if (threadIdx.x == 0) ring.init(warpgroup_threads / warp_threads), logged = 0;
+    __syncthreads();
+    const auto produce = [&] {
+      RingWriter numbers(ring);
+      for (int i = 0; i < count; ++i) numbers.push_note(100 + i);
+    };
+    const auto consume = [&](int warpgroup) {
+      RingReader<Numbers, 2> numbers(ring, warpgroup);
+      const Turns<2> turns(warpgroup);
+      for (int i = 0; i < count / 2; ++i) {
+        numbers.wait(), turns.wait();
+        if (threadIdx.x % warpgroup_threads == 0) {
+          log.matrix()[{logged, 0}] = warpgroup, log.matrix()[{logged, 1}] = numbers.note();
+          logged = logged + 1;
+        }
+        numbers.pop(), turns.pass();
+      }
+    };
+    Team::split(produce, consume, [&](int spare) { spares.row()[{0, spare}] = spare; });
+  }
+};
+
+// Counts how often each step of each problem is visited, by either schedule.
+template <class Config>
+struct LiveSchedules {
+  static constexpr int threads = warp_threads, reductions = 2;
+  struct Problem {
+    unsigned size;
+    VIDRIAL_FN unsigned steps() const { return max(size, 1u); }
+  };
+
+  static VIDRIAL_FN void run(Integers<1> sizes, Global<int, 3> visits, Global<int, 1> falls) {
+    const int problems = visits.size(1), capacity = visits.size(2);
+    const auto size = [&](int i) { return unsigned(sizes.live_size(i, capacity)); };
+    const auto visit = [&](int plane, Place p) {
+      if (lane_index() == 0) atomicAdd(&visits.matrix(plane)[p], 1);
+    };
+    for_each_dealt(Worker::in_grid(0, 1), problems, size,
+                   [&](Job job) { visit(0, {job.problem, job.tile}); });
+    const auto describe = [&](int i) { return Problem{size(i)}; };
+    split_evenly(problems, reductions, describe, MergeCost{1, 0.5f}, [&](Piece piece, Problem) {
+      for (int step = piece.steps.begin; step < piece.steps.end; ++step)
+        visit(1 + piece.reduction, {piece.problem, step});
+    });
+    if (blockIdx.x == 0) {
+      for (int i = 0; i < problems; ++i) falls.row()[{0, i}] = sizes.falls(i + 1, capacity);
+    }
+  }
+};
