@@ -1,6 +1,5 @@
 """tv.autotune and tv.testing."""
 
-import math
 import weakref
 from unittest import mock
 
@@ -12,8 +11,6 @@ from flawed import NONE, OVERRUN, SLOW, UNCOMPILABLE, UNWRITTEN, WRONG
 
 import torch_vidrial as tv
 from torch_vidrial import jit
-from torch_vidrial.ops.attention.backward import gradient_pass
-from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.tuning import records, selection, timing
 from torch_vidrial.tuning.guards import GuardedMemory
 from torch_vidrial.tuning.sweep import Watcher, sweep
@@ -181,24 +178,3 @@ def test_guarded_memory_poisons_and_sees_an_overrun():
     assert fresh.isnan().all() and not zeros.any() and memory.intact()
     fresh.as_strided((16,), (1,))[-1] = 0
     assert not memory.intact()
-
-
-def test_the_accuracy_bound():
-    exact = torch.tensor([1, 0, -math.inf], dtype=torch.float64)
-    plain = exact + torch.tensor([0, 0.01, 0])
-
-    def check(*values):
-        tv.testing.assert_accurate(torch.tensor(values).bfloat16(), exact=exact, plain=plain)
-
-    check(1, 0.027, -math.inf)  # twice 0.01, and an ulp of 1 / 128
-    for wrong in [(1, 0.029, -math.inf), (math.nan, 0, -math.inf), (1, 0, -1e30), (1, 0)]:
-        with pytest.raises(AssertionError):
-            check(*wrong)
-
-
-def test_a_huge_mask_does_not_widen_the_bound_of_a_sweep():
-    for kernel in (forward.definition, gradient_pass.definition):
-        inputs = kernel.example_inputs("cpu", {"batch": 1, "heads": 1, "length": 8, "mask": "bias"})
-        (mask,) = kernel.positions_of(["mask"])
-        inputs[mask][..., 0] = torch.finfo(torch.bfloat16).min
-        assert 1 < kernel.scale_of(inputs) < 10

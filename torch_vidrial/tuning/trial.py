@@ -1,5 +1,6 @@
 """One call of a kernel, on which configs can be tried without touching the caller's tensors."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -22,6 +23,29 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
 
 
+def _by_bounds(bounds: Sequence[Bound], effects: list[torch.Tensor]) -> str | None:
+    for position, (bound, actual) in enumerate(zip(bounds, effects, strict=True)):
+        if violation := bound.violation(actual):
+            return f"output {position} is wrong: {violation}"
+    return None
+
+
+def _by_own_check(
+    check: Callable[..., str | None],
+    exact: list[torch.Tensor],
+    inputs: Sequence[Any],
+    effects: list[torch.Tensor],
+) -> str | None:
+    try:
+        reason = check(effects, exact, *inputs)
+    except AssertionError as error:
+        reason = str(error) or "an assertion failed"
+    # A check that returns False for a wrong result must not pass for one that found nothing.
+    if reason is not None and not isinstance(reason, str):
+        raise TypeError(f"a kernel's check must return a reason or None, not {reason!r}")
+    return reason and f"its check says: {reason}"
+
+
 class Trial:
     def __init__(self, kernel: Definition, inputs: Sequence[Any]) -> None:
         inputs = kernel.with_defaults(inputs)
@@ -40,16 +64,17 @@ class Trial:
             copies = _map_tensors(convert, self._inputs)
             return self._effects(kernel.reference(*copies), copies)
 
+        exact = run_reference(_widened)
+        if kernel.check:
+            self._violation = functools.partial(_by_own_check, kernel.check, exact, self._inputs)
+            return
         scale = kernel.scale_of(self._inputs)
-        self._bounds = [
-            Bound(exact, plain, actual.dtype, scale)
-            for exact, plain, actual in zip(
-                run_reference(_widened),
-                run_reference(torch.clone),
-                self._effects(self.call.result, self._scratch_inputs),
-                strict=True,
-            )
+        effects = self._effects(self.call.result, self._scratch_inputs)
+        bounds = [
+            Bound(wide, plain, actual.dtype, scale)
+            for wide, plain, actual in zip(exact, run_reference(torch.clone), effects, strict=True)
         ]
+        self._violation = functools.partial(_by_bounds, bounds)
 
     def _effects(self, result: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
         checked = tensors_in(result)[: self.kernel.checked_results]
@@ -67,10 +92,7 @@ class Trial:
             effects = self._effects(runner(call, self.device), inputs)
         if not memory.intact():
             return "it wrote outside its tensors"
-        for position, (bound, actual) in enumerate(zip(self._bounds, effects, strict=True)):
-            if violation := bound.violation(actual):
-                return f"output {position} is wrong: {violation}"
-        return None
+        return self._violation(effects)
 
     def workload(self, runner: Runner) -> Callable[[], object]:
         return lambda: runner(self.call, self.device)
