@@ -68,7 +68,15 @@ def inputs_of(name, device):
     if name == "_dual_gradients":
         return [random(8, 16), random(2, 8, 16), "silu"]
     if name == "_attention_deltas":
-        return [random(1, 2, 8, 32), random(1, 2, 8, 32), None, random(1, 2, 2, 8).float()]
+        out, d_out = random(2, 1, 2, 8, 32)
+        return [
+            out,
+            d_out.char(),
+            torch.finfo(out.dtype).eps,
+            d_out,
+            None,
+            random(1, 2, 2, 8).float(),
+        ]
     kernel = _KERNELS[name]
     known = inspect.signature(kernel.example).parameters
     case = {key: value for key, value in _SMALL.items() if key in known}

@@ -147,7 +147,7 @@ def test_the_remainder_restores_seven_more_bits(device, size, dtype):
     q, k, v = qkv(device, keys=4, size=size, dtype=dtype)
     out, _, _, remainder = torch.ops.vidrial.attention(q * 0, k, v, for_backward=True)
     eps, mean = torch.finfo(dtype).eps, v.float().mean(2, keepdim=True).expand(out.shape)
-    restored = remainders.restored(out, remainder, eps)
+    restored = remainders.restored(out, remainder)
     assert remainder.any()
     torch.testing.assert_close(restored, mean, rtol=eps / 255, atol=1e-7)
 

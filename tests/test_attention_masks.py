@@ -154,6 +154,23 @@ def test_an_empty_tile_is_never_loaded(dtype):
     torch.testing.assert_close(spoiled, clean, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("by", ["causal", "window", "mask", "bias"])
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_a_hidden_nan_gives_nan_or_changes_nothing(device, name, by):
+    tensors = dict(zip("qkv", qkv(device, rows=300), strict=True))
+    keep = torch.ones(300, 300, dtype=torch.bool, device=device).tril()
+    options = {
+        "causal": {"causal": True},
+        "window": {"window": (40, 9)},
+        "mask": {"mask": keep},
+        "bias": {"mask": keep.bfloat16().log()},
+    }[by]
+    clean = results_and_gradients(lambda **x: tv.attention(**x, **options), tensors)
+    tensors[name][0, :, 200, 3] = math.nan
+    for key, x in results_and_gradients(lambda **x: tv.attention(**x, **options), tensors).items():
+        assert ((x == clean[key]) | x.isnan()).all() and torch.equal(x[1], clean[key][1]), key
+
+
 def test_a_nan_in_a_bias_is_not_skipped(device):
     mask = torch.zeros(150, 150, device=device, dtype=torch.bfloat16)
     mask[7, 100] = math.nan

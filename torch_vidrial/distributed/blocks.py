@@ -80,13 +80,19 @@ def _on_op(q: Tensor, v: Tensor) -> bool:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, options: Options
+    q: Tensor, k: Tensor, v: Tensor, options: Options, training: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The unrounded output, the log-sum-exp, and the statistics that `differentiate` takes."""
+    """The output, the log-sum-exp, and in training the statistics that `differentiate` takes.
+
+    That also needs the merged output's remainder, so in training a block's output is unrounded.
+    """
     if not _on_op(q, v):
         return *reference.unrounded_attention(q, k, v, options), None
-    out, lse, statistics, remainder = forward(q, k, v, *options[:3], True, *options[3:], True)
-    return remainders.restored(out, remainder, torch.finfo(out.dtype).eps), lse, statistics
+    out, lse, *rest = forward(q, k, v, *options[:3], True, *options[3:], training)
+    if not training:
+        return out, lse, None
+    statistics, remainder = rest
+    return remainders.restored(out, remainder), lse, statistics
 
 
 def differentiate(

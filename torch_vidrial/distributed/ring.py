@@ -53,11 +53,12 @@ class _Ring(torch.autograd.Function):
         if sinks is not None:
             top.copy_(sinks[:, None])
         total, sums = _relative(top, top), q.new_zeros((*q.shape[:3], v.shape[3]), dtype=wide)
+        training = any(ctx.needs_input_grad)
         kept: list[Tensor | None] = []
         for keys, values, visible in _visits(ranks, options, q, k, v):
             for rows, cols, own in visible:
                 part, lse, statistics = blocks.attend(
-                    q[:, :, rows], keys[:, :, cols], values[:, :, cols], own
+                    q[:, :, rows], keys[:, :, cols], values[:, :, cols], own, training
                 )
                 higher = torch.maximum(top[:, :, rows], lse)
                 old, new = _relative(top[:, :, rows], higher), _relative(lse, higher)
@@ -68,7 +69,7 @@ class _Ring(torch.autograd.Function):
         total.masked_fill_(total == 0, 1)
         out = variants.new_like(q, q.shape[1], v.shape[3]).copy_(sums.div_(total[..., None]))
 
-        remainder = remainders.of(sums, out.dtype)
+        remainder = remainders.of(sums, out.dtype) if training else None
         ctx.save_for_backward(q, k, v, sinks, options.mask, out, remainder, top, total, *kept)
         ctx.ranks, ctx.options = ranks, options._replace(mask=None)
         ctx.set_materialize_grads(False)

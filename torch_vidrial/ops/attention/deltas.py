@@ -28,7 +28,7 @@ class Spec:
 def deltas_of(
     out: Tensor, remainder: Tensor, eps: float, d_out: Tensor, d_lse: Tensor | None
 ) -> Tensor:
-    found = (remainders.restored(out, remainder, eps) * d_out).sum(-1)
+    found = (remainders.added(out, remainder, eps) * d_out).sum(-1)
     return found if d_lse is None else found - d_lse
 
 

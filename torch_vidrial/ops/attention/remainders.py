@@ -1,30 +1,32 @@
-"""What rounding takes from the output, as csrc/vidrial/attention/remainder.cuh stores it.
-
-`eps` is that of the output's dtype. Only those of 16 bits have a remainder other than zero.
-"""
+"""What rounding takes from the output, as csrc/vidrial/attention/remainder.cuh stores it."""
 
 import torch
 from torch import Tensor
 
-
-def _step(eps: float) -> int:
-    """A 128th of the output's last place, in a float32's last places."""
-    return int(eps / 128 / torch.finfo(torch.float32).eps)
+_BITS_BELOW = {torch.bfloat16: 9, torch.float16: 6}
 
 
 def of(unrounded: Tensor, dtype: torch.dtype) -> Tensor:
-    step = _step(torch.finfo(dtype).eps)
-    if not step:
+    """Zeros, unless the output's `dtype` has 16 bits."""
+    if dtype not in _BITS_BELOW:
         return unrounded.new_zeros(unrounded.shape, dtype=torch.int8)
-    return ((unrounded.detach().view(torch.int32) + step // 2) // step).char().contiguous()
+    bits, shift = unrounded.detach().view(torch.int32), _BITS_BELOW[dtype]
+    return ((bits + 2 ** (shift - 1)) >> shift).char().contiguous()
 
 
-def restored(out: Tensor, remainder: Tensor, eps: float) -> Tensor:
-    """In float32, or wider if `out` is."""
-    step = _step(eps)
-    if not step:
+def restored(out: Tensor, remainder: Tensor) -> Tensor:
+    """In float32 or wider, and detached."""
+    out = out.detach()
+    if out.dtype not in _BITS_BELOW:
         return out
-    bits = out.float().view(torch.int32)
-    steps = remainder - (bits // step).char()  # it wraps around
-    found = bits.add(steps, alpha=step).view(torch.float32).where(out != 0, 0)
-    return found.to(torch.promote_types(out.dtype, torch.float32))
+    steps = remainder - (out.view(torch.int16).char() << 7)  # it wraps around
+    if out.dtype == torch.float16:
+        steps = steps.masked_fill(out == 0, 0)
+    bits = out.float().view(torch.int32).add(steps, alpha=2 ** _BITS_BELOW[out.dtype])
+    return bits.view(torch.float32)
+
+
+def added(out: Tensor, remainder: Tensor, eps: float) -> Tensor:
+    """With a gradient. `out` may have been widened from the dtype that has this `eps`."""
+    dtype = next((x for x in _BITS_BELOW if torch.finfo(x).eps == eps), out.dtype)
+    return out + (restored(out.to(dtype), remainder) - out.detach())
