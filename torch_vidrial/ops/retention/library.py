@@ -96,7 +96,7 @@ def _gradients_in_pytorch(*inputs: Any) -> list[Tensor]:
         return reference.retention(q, k, v, log_g, state, inputs[5])[: len(cotangents)]
 
     # A dispatch mode calls an op with every key above its own turned off, torch.func's among them.
-    keys, exclude = torch.DispatchKey, torch._C._SetExcludeDispatchKeyGuard  # type: ignore[attr-defined]
+    keys, exclude = torch.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with (
         exclude(keys.FuncTorchDynamicLayerFrontMode, False),
         exclude(keys.FuncTorchDynamicLayerBackMode, False),
