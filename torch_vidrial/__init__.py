@@ -8,6 +8,7 @@ from torch_vidrial.fallback import FallbackError, FallbackWarning
 from torch_vidrial.integrations import dtensor as _dtensor
 from torch_vidrial.integrations.patch import patch_sdpa
 from torch_vidrial.jit import CompileError, Target
+from torch_vidrial.ops import flops as _flops
 from torch_vidrial.ops.attention.api import attention, varlen_attention
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
 from torch_vidrial.ops.matmul.api import dual_matmul, grouped_matmul, matmul
@@ -34,6 +35,7 @@ else:
 
 
 _dtensor.install()
+_flops.install()
 
 __version__ = "0.1.0"
 
