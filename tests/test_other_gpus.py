@@ -50,6 +50,7 @@ SAMPLE = [
     ("retention_step", {"key_heads": 1}),
     *((f"retention_{name}", {}) for name in ("far", "gates", "operands", "scan")),
     *((f"retention_{name}", {}) for name in ("first_queries", "last_keys")),
+    *((f"retention_{name}", {}) for name in ("centers", "repair_forward", "repair_backward")),
 ]
 
 

@@ -25,7 +25,18 @@ from torch_vidrial.ops.matmul import dual, dual_gradients, grouped, skinny
 from torch_vidrial.ops.matmul.product import product
 from torch_vidrial.ops.nvfp4 import conversion
 from torch_vidrial.ops.nvfp4.product import product as nvfp4_product
-from torch_vidrial.ops.retention import ends, far, gates, near, operands, scan, step, sums
+from torch_vidrial.ops.retention import (
+    centers,
+    ends,
+    far,
+    gates,
+    near,
+    operands,
+    repair,
+    scan,
+    step,
+    sums,
+)
 from torch_vidrial.tuning import space
 from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.definition import Definition
@@ -47,12 +58,15 @@ BUILT_IN = {
     "nvfp4_matmul": nvfp4_product,
     "nvfp4_quantize": conversion.quantize,
     "retention_backward": near.backward,
+    "retention_centers": centers.find_centers,
     "retention_far": far.far_part,
     "retention_first_queries": ends.first_queries,
     "retention_forward": near.forward,
     "retention_gates": gates.tile_sums,
     "retention_last_keys": ends.last_keys,
     "retention_operands": operands.operands_of,
+    "retention_repair_backward": repair.backward,
+    "retention_repair_forward": repair.forward,
     "retention_scan": scan.scan,
     "retention_step": step.step,
     "retention_sums": sums.chunk_sums,
