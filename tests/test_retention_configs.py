@@ -29,6 +29,7 @@ OTHERS = [
     *((name, {"keys": True}) for name in ("operands", "scan", "repair_backward")),
     *((name, {}) for name in ("centers", "repair_forward", "repair_backward")),
     ("first_queries", {"head_size": 128}),
+    ("step", {"key_heads": 4}),
 ]
 
 

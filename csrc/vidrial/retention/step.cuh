@@ -24,6 +24,7 @@ struct Step {
     const Counter counter(counters, index);
     const bool counts = threadIdx.x == threads - 1;
     if (counts) counter.open();
+    __syncwarp();  // or the walk spills
 
     Walk walk{shared};
     const float decay = log_g ? expf(log_g.row(batch)[{0, head}]) : 1;

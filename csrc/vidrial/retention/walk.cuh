@@ -48,7 +48,7 @@ struct StateWalk {
   }
 
   // The state must be contiguous, for run-time strides would triple the instructions. At a
-  // decay of 0 it is not read, so it may hold anything.
+  // decay of 0 it counts as zeros, whatever it holds.
   template <class Cell>
   VIDRIAL_FN void walk(GlobalView<Cell, 1> state, float decay, int part, int parts) {
     using Own = float[Width];
@@ -66,9 +66,12 @@ struct StateWalk {
       const int live = threadIdx.x < workers ? (rows - first) * columns - cell(0) : 0;
       float cells[depth][Width] = {};
       unroll<depth>([&](int i) {
-        if (i * step < live && decay != 0) arch::load_streaming(cells[i], own + i * step);
+        if (i * step < live) arch::load_streaming(cells[i], own + i * step);
       });
       make_features(first);
+      unroll<depth * Width>([&](int i) {
+        if (decay == 0) cells[i / Width][i % Width] = 0;
+      });
       const auto for_each_cell = [&](int vector, auto&& f) {
         unroll<Width>([&](int w) {
           const float* features = shared.features[vector][cell(w) / columns];
