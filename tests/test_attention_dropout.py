@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from support import check_training, qkv
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -127,9 +128,19 @@ def test_a_memory_budget_keeps_the_mask_of_the_fallback(lenient):
 
 
 @pytest.mark.parametrize("budget", [0.0, 0.5])
-def test_a_memory_budget_keeps_the_mask_in_inductor(device, budget):
-    with torch._functorch.config.patch(activation_memory_budget=budget):
-        assert_one_mask_both_ways(*train(compiled(show), identity(device)))
+@pytest.mark.parametrize("way", ["eager", "checkpoint"])
+def test_a_memory_budget_keeps_the_mask_in_inductor(device, way, budget):
+    """It replaces the random op before the partitioner sees it. Its kernels add only time."""
+    from torch._inductor.compile_fx import compile_fx
+
+    def without_kernels(graph, examples, **options):
+        return make_boxed_func(graph.forward)
+
+    backend = functools.partial(compile_fx, inner_compile=without_kernels)
+    settings = {"activation_memory_budget": budget, "enable_autograd_cache": False}
+    with torch._functorch.config.patch(settings):
+        function = compiled(WAYS[way](), backend=backend if device == "cpu" else "inductor")
+        assert_one_mask_both_ways(*train(function, identity(device)))
 
 
 @pytest.mark.skipif(
@@ -193,3 +204,10 @@ def test_vmap_follows_its_randomness(device):
     assert len(torch.vmap(show, randomness="different")(v).unique(dim=0)) == 3
     with pytest.raises(RuntimeError, match="randomness"):
         torch.vmap(show)(v)
+
+
+def test_a_compiled_vmap_follows_its_randomness(device):
+    v = identity(device).detach().expand(3, -1, -1, -1, -1)
+    for randomness, masks in ("same", 1), ("different", 3):
+        function = compiled(torch.vmap(show, randomness=randomness), backend="aot_eager")
+        assert len(function(v).unique(dim=0)) == masks

@@ -1,53 +1,23 @@
 """tv.patch_sdpa: which calls reach us, and that it leaves nothing behind."""
 
-import contextlib
 import copy
-import functools
+import pickle
 import sys
-import threading
 import types
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_attention, bottom_right, qkv, run_python
+from patching import assert_near, causal, is_routed, patched_if, routed_on_cpu  # noqa: F401
+from support import assert_attention, bottom_right, captured, qkv, run_python
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn.attention.bias import causal_lower_right
-from torch.utils.checkpoint import checkpoint
 from watching import expect_our_op
 
 import torch_vidrial as tv
-from torch_vidrial.integrations import routing
 
 WIDTH, HEADS, LENGTH = 128, 2, 40
-
-
-def state():
-    return (
-        F.scaled_dot_product_attention,
-        F.multi_head_attention_forward,
-        torch.backends.mha.get_fastpath_enabled(),
-    )
-
-
-@pytest.fixture(autouse=True)
-def _leaves_nothing_behind():
-    before = state()
-    torch.compiler.reset()
-    yield
-    assert state() == before
-
-
-def patched_if(routed):
-    return tv.patch_sdpa() if routed else contextlib.nullcontext()
-
-
-def causal(q, k, v):
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
-
-
-def is_routed():
-    return F.scaled_dot_product_attention is routing.routed_sdpa
 
 
 class SelfAttention(nn.Module):
@@ -60,9 +30,13 @@ class SelfAttention(nn.Module):
         return self.attention(x, x, x, need_weights=self.need_weights, **masks)[0]
 
 
-def encoder():
-    layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 64, 0.0, "gelu", batch_first=True)
-    return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+def encoder(activation="gelu", norm_first=False):
+    layer = nn.TransformerEncoderLayer(
+        WIDTH, HEADS, 64, 0.0, activation, batch_first=True, norm_first=norm_first
+    )
+    for parameter in layer.parameters():  # norms and biases start out alike
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    return nn.TransformerEncoder(layer, 2, enable_nested_tensor=not norm_first)
 
 
 def tokens(device):
@@ -72,10 +46,6 @@ def tokens(device):
 def assert_like_stock(out, model, x, **options):
     exact = copy.deepcopy(model).double()(x.double(), **options)
     tv.testing.assert_accurate(out, exact=exact, plain=model(x, **options))
-
-
-def assert_near(actual, expected):
-    assert (actual.float() - expected.float()).norm() < 0.02 * expected.float().norm()
 
 
 def test_the_function_is_routed_until_removal(device):
@@ -93,7 +63,7 @@ def test_patches_nest_and_end_in_any_order():
     with tv.patch_sdpa():
         first.remove()
     first.remove()
-    assert is_routed() and not torch.backends.mha.get_fastpath_enabled()
+    assert is_routed()
     second.remove()
     assert not is_routed()
     with tv.patch_sdpa():
@@ -109,19 +79,11 @@ def test_an_error_ends_the_patch():
     assert not is_routed()
 
 
-def test_a_fast_path_that_was_off_stays_off():
-    torch.backends.mha.set_fastpath_enabled(False)
-    tv.patch_sdpa().remove()
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(True)
-    assert not enabled
-
-
 @pytest.mark.parametrize("imported_under_patch", [False, True])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_module_that_imported_the_function(monkeypatch, imported_under_patch, compiled):
-    module = types.ModuleType("a_model")
-    monkeypatch.setitem(sys.modules, "a_model", module)
+    module = types.ModuleType(f"model_{imported_under_patch}")  # Dynamo caches modules by name
+    monkeypatch.setitem(sys.modules, module.__name__, module)
     source = """if True:
         from torch.nn.functional import scaled_dot_product_attention as sdpa
         def attend(q, k, v): return sdpa(query=q, key=k, value=v)
@@ -145,6 +107,14 @@ def test_a_causal_bias(device):
         assert_attention(out, q, k, v, bottom_right(q, k))
 
 
+def test_a_compiled_call_with_a_causal_bias_through_an_older_reference():
+    (q, k, v), bias = qkv("cpu", rows=20, keys=50), causal_lower_right(20, 50)
+    held = F.scaled_dot_product_attention
+    with tv.patch_sdpa():
+        out = torch.compile(lambda: held(q, k, v, bias), backend="aot_eager", fullgraph=True)()
+    assert_attention(out, q, k, v, bottom_right(q, k))
+
+
 @pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
 def test_the_fallback_does_not_come_back_to_us(device, lenient):
     q, k, v = qkv(device, dtype=torch.float32)
@@ -162,14 +132,28 @@ def test_jagged_tensors_come_to_us():
     torch.testing.assert_close(out.values(), F.scaled_dot_product_attention(x, x, x).values())
 
 
-@pytest.mark.parametrize("build", [SelfAttention, encoder])
+@pytest.mark.parametrize("build", [SelfAttention, encoder, lambda: encoder("relu", True)])
 @torch.no_grad()
-def test_modules_leave_their_inference_fast_path(device, build):
+def test_the_inference_fast_path_comes_to_us(device, build):
     model, x = build().to(device, torch.bfloat16).eval(), tokens(device)
     with tv.patch_sdpa(), expect_our_op():
         out = model(x)
     with expect_our_op(False):
         assert_like_stock(out, model, x)
+    assert out.stride() == model(x).stride()
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("build", [SelfAttention, encoder, lambda: encoder("relu", True)])
+@torch.no_grad()
+def test_the_fast_path_keeps_its_result_with_padding(device, build):
+    """An encoder gives zeros at padded positions."""
+    model, x = build().to(device, torch.bfloat16).eval(), tokens(device)
+    padding = torch.arange(LENGTH, device=device) >= torch.tensor([[LENGTH], [25]], device=device)
+    mask = {"key_padding_mask" if build is SelfAttention else "src_key_padding_mask": padding}
+    with tv.patch_sdpa():
+        out = model(x, **mask)
+    assert torch.equal(out, model(x, **mask))
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -242,6 +226,7 @@ def test_dynamo_may_first_start_under_the_patch():
     """It lists PyTorch's functions by name, once."""
     script = """if True:
         import torch, torch_vidrial as tv
+        tv.integrations.routing.DEVICE_TYPES = ("cpu",)
         model, x = torch.nn.MultiheadAttention(8, 2).requires_grad_(False), torch.randn(5, 1, 8)
         run = torch.compile(
             lambda x: model(x, x, x, need_weights=False)[0], backend="aot_eager", fullgraph=True
@@ -258,65 +243,57 @@ def test_dynamo_may_first_start_under_the_patch():
     assert "routed: True False" in run_python("-c", script)
 
 
-def dropping(q, k, v):
-    return F.scaled_dot_product_attention(q, k, v, dropout_p=0.5).tanh()
-
-
-@pytest.mark.parametrize("kind", ["plain", "reentrant", "nested", "around a compiled block"])
-@pytest.mark.parametrize("in_backward", [False, True])
-@pytest.mark.parametrize("in_forward", [False, True])
-def test_a_checkpoint_recomputes_as_its_forward_ran(device, in_forward, in_backward, kind):
-    inputs, block = qkv(device, rows=40), dropping
-    if kind == "around a compiled block":
-        block = torch.compile(dropping, backend="aot_eager", fullgraph=True)
-
-    def checkpointed(*leaves):
-        inner = functools.partial(checkpoint, block, use_reentrant=False)
-        reentrant = kind in ("reentrant", "nested")
-        return checkpoint(inner if kind == "nested" else block, *leaves, use_reentrant=reentrant)
-
-    def gradients(run):
-        leaves = [x.clone().requires_grad_() for x in inputs]
-        torch.manual_seed(1)
-        with patched_if(in_forward):
-            out = run(*leaves)
-        with patched_if(in_backward):
-            with expect_our_op(in_forward) if run is checkpointed else contextlib.nullcontext():
-                out.sum().backward()
-            assert is_routed() == in_backward
-        return [x.grad for x in leaves]
-
-    for actual, expected in zip(gradients(checkpointed), gradients(block), strict=True):
-        assert_near(actual, expected)  # with another dropout mask, they are unrelated
-
-
-def test_threads_cannot_recompute_both_ways_at_once():
-    errors = []
-
-    def other_backward():
-        try:
-            stock.backward()
-        except RuntimeError as error:
-            errors.append(str(error))
-
-    def block(x):
-        if torch.is_grad_enabled():  # a reentrant checkpoint is recomputing
-            thread = threading.Thread(target=other_backward)
-            thread.start()
-            thread.join()
-        return x.sin()
-
-    x = torch.ones((), requires_grad=True)
-    stock = checkpoint(torch.sin, x, use_reentrant=True)
-    with tv.patch_sdpa():
-        checkpoint(block, x, use_reentrant=True).backward()
-    assert len(errors) == 1 and "two threads" in errors[0]
-
-
-def test_unknown_checkpoint_internals_are_refused(monkeypatch):
-    monkeypatch.delattr(torch.utils.checkpoint, "_CheckpointFrame")
-    with pytest.raises(RuntimeError, match="cannot follow the activation checkpoints"):
-        tv.patch_sdpa()
+def test_cpu_tensors_stay_with_pytorch(monkeypatch):
     monkeypatch.undo()
-    tv.patch_sdpa().remove()
-    assert not is_routed()
+    inputs, model = [x.requires_grad_() for x in qkv("cpu", rows=20, keys=50)], encoder()
+
+    def results():
+        bias = causal_lower_right(20, 50)
+        outputs = [causal(*inputs), F.scaled_dot_product_attention(*inputs, bias)]
+        compiled = torch.compile(causal, backend="aot_eager", fullgraph=True)(*inputs)
+        x = torch.linspace(-1, 1, 6 * WIDTH).view(2, 3, WIDTH)
+        with torch.no_grad():
+            inferred = model.eval()(x)
+        gradients = torch.autograd.grad(sum(outputs).sum(), inputs)
+        return *outputs, compiled, *gradients, inferred, model.train()(x)
+
+    with tv.patch_sdpa(), expect_our_op(False):
+        actual = results()
+    assert all(map(torch.equal, actual, results()))
+
+
+class Causal(nn.Module):
+    def forward(self, q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_an_export_holds_our_op_for_cuda_tensors(monkeypatch, device, strict):
+    monkeypatch.undo()
+    with FakeTensorMode():
+        inputs = tuple(torch.empty(2, 4, 40, 64, device=device, dtype=torch.half) for _ in "qkv")
+    with tv.patch_sdpa():
+        program = torch.export.export(Causal(), inputs, strict=strict)
+    assert ("vidrial.attention" in str(program.graph)) == (device == "cuda")
+
+
+def test_torchscript_gets_pytorch_s_attention():
+    model, x = encoder(), tokens("cpu").float()
+    with tv.patch_sdpa(), expect_our_op(False):
+        out = torch.jit.script(model)(x)
+    torch.testing.assert_close(out, model(x))
+
+
+def test_a_model_that_holds_the_function_can_be_copied():
+    with tv.patch_sdpa():
+        held = F.scaled_dot_product_attention
+    assert pickle.loads(pickle.dumps(held)) is copy.deepcopy(held) is held
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_keeps_our_kernel():
+    q, k, v = qkv("cuda")
+    with tv.patch_sdpa():
+        replay = captured(lambda: causal(q, k, v))
+    assert torch.equal(replay(), tv.scaled_dot_product_attention(q, k, v, is_causal=True))

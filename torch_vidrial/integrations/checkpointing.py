@@ -13,29 +13,34 @@ from typing import Any
 import torch
 from torch.utils import checkpoint
 
-Pin = Callable[[bool], contextlib.AbstractContextManager[None]]
+from torch_vidrial.integrations import state
+
+Pin = Callable[[int], contextlib.AbstractContextManager[None]]
 
 
 @dataclass
 class _Pinned:
     function: Callable[..., Any]
     pin: Pin
-    routed: bool
+    calls: int
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self.pin(self.routed):
+        with self.pin(self.calls):
             return self.function(*args, **kwargs)
+
+
+def _pinned(function: Callable[..., Any], pin: Pin, calls: int) -> _Pinned:
+    return function if isinstance(function, _Pinned) else _Pinned(function, pin, calls)
 
 
 def _pinning(name: str, pin: Pin) -> property:
     def store(owner: object, function: Callable[..., Any]) -> None:
         # It stays pinned in the object when the descriptor has gone.
-        vars(owner)[name] = _Pinned(function, pin, routed=True)
+        vars(owner)[name] = _pinned(function, pin, state.taken())
 
     def fetch(owner: object) -> _Pinned:
         # What is not pinned yet was stored while routing was off.
-        function = vars(owner)[name]
-        return function if isinstance(function, _Pinned) else _Pinned(function, pin, routed=False)
+        return _pinned(vars(owner)[name], pin, state.NONE)
 
     return property(fetch, store)
 
@@ -57,9 +62,18 @@ def _attributes() -> list[tuple[type, str]]:
 
 @contextlib.contextmanager
 def followed(pin: Pin) -> Iterator[None]:
-    """Is to be held exactly while routing is on. `pin(routed)` surrounds each recomputation."""
+    """Is to be held exactly while the names are bound. `pin` surrounds each recomputation."""
+    reentrant: Any = checkpoint.CheckpointFunction
+
+    def apply(cls: Any, function: Callable[..., Any], *rest: Any) -> Any:
+        # Its forward is pinned too, or it would be taken for a checkpoint that we cannot follow.
+        return super(reentrant, cls).apply(_Pinned(function, pin, state.taken()), *rest)
+
     with contextlib.ExitStack() as undo:
         for owner, name in _attributes():
             setattr(owner, name, _pinning(name, pin))
             undo.callback(delattr, owner, name)
+        if "apply" not in vars(reentrant):
+            reentrant.apply = classmethod(apply)
+            undo.callback(delattr, reentrant, "apply")
         yield

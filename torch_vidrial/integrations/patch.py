@@ -4,65 +4,53 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from torch_vidrial.integrations import checkpointing, routing
+from torch_vidrial.integrations import checkpointing, names, state
 
 
 class _Switch:
-    """Routing is on while a patch is held, unless a recomputing checkpoint says otherwise."""
+    """The names are bound while a patch is held, or a checkpoint made under one recomputes."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._patches: set[SdpaPatch] = set()
-        self._pins: list[tuple[int, bool]] = []  # thread and state, the innermost last
-        self._aliases: list[routing.Alias] = []
+        self._recomputing = 0
+        self._aliases: list[names.Alias] = []
         self._undo: contextlib.ExitStack | None = None
 
     def add(self, patch: "SdpaPatch") -> None:
         with self._lock:
             if self._undo is None:
-                self._aliases = routing.find_aliases()
-            self._patches.add(patch)
-            try:
-                self._settle()
-            except BaseException:
-                self._patches.remove(patch)
-                raise
+                self._aliases = names.find_aliases()
+            self._bind()
+            state.patches.add(patch)
 
     def discard(self, patch: "SdpaPatch") -> None:
         with self._lock:
-            self._patches.discard(patch)
-            self._settle()
-
-    def holds(self, patch: "SdpaPatch") -> bool:
-        return patch in self._patches
+            state.patches.discard(patch)
+            self._release()
 
     @contextlib.contextmanager
-    def _pinned(self, routed: bool) -> Iterator[None]:
-        pin = threading.get_ident(), routed
+    def _pinned(self, calls: int) -> Iterator[None]:
         with self._lock:
-            if any(thread != pin[0] and state != routed for thread, state in self._pins):
-                raise RuntimeError(
-                    "two threads are recomputing checkpoints at once, one made under patch_sdpa "
-                    "and one not. Keep the patch on for both forwards, or for neither."
-                )
-            self._pins.append(pin)
+            if calls != state.NONE:
+                self._bind()
+            self._recomputing += 1
         try:
-            with self._lock:
-                self._settle()
-            yield
+            with state.pinned(calls):
+                yield
         finally:
             with self._lock:
-                del self._pins[max(i for i, held in enumerate(self._pins) if held is pin)]
-                self._settle()
+                self._recomputing -= 1
+                self._release()
 
-    def _settle(self) -> None:
-        wanted = self._pins[-1][1] if self._pins else bool(self._patches)
-        if wanted and self._undo is None:
+    def _bind(self) -> None:
+        if self._undo is None:
             with contextlib.ExitStack() as undo:
                 undo.enter_context(checkpointing.followed(self._pinned))
-                undo.enter_context(routing.routed(self._aliases))
+                undo.enter_context(names.bound(self._aliases))
                 self._undo = undo.pop_all()
-        elif not wanted and self._undo is not None:
+
+    def _release(self) -> None:
+        if self._undo is not None and not state.patches and not self._recomputing:
             self._undo.close()
             self._undo = None
 
@@ -73,23 +61,31 @@ _switch = _Switch()
 class SdpaPatch:
     """What `patch_sdpa` returns. As a context manager, it removes itself on exit."""
 
+    def __init__(self) -> None:
+        self._blocks: list[contextlib.AbstractContextManager[None]] = []
+
     def remove(self) -> None:
         """Routing ends when every patch is removed, in any order. A second call does nothing."""
         _switch.discard(self)
 
     def __enter__(self) -> "SdpaPatch":
-        if not _switch.holds(self):
+        if self not in state.patches:
             raise RuntimeError("this patch has been removed: call patch_sdpa() for a new one")
+        self._blocks.append(state.within_block())
+        self._blocks[-1].__enter__()
         return self
 
     def __exit__(self, *error: object) -> None:
+        if self._blocks:
+            self._blocks.pop().__exit__(None, None, None)
         self.remove()
 
 
 def patch_sdpa() -> SdpaPatch:
-    """Routes the process's calls of PyTorch's SDPA to ours, from now until the patch is removed.
+    """Routes the process's SDPA calls on CUDA tensors to ours, until the patch is removed.
 
-    That includes `nn.MultiheadAttention` and compiled models. docs/integrations.md has the limits.
+    That includes `nn.MultiheadAttention` and compiled models. docs/integrations.md lists the calls
+    that stay with PyTorch.
     """
     patch = SdpaPatch()
     _switch.add(patch)

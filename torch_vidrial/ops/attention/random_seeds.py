@@ -14,8 +14,12 @@ _LEAST_BUDGET = 1e-12
 
 
 def draw(count: int, device: torch.device) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return _draw(count, device)
     # Dynamo records the op, whose body then runs where the graph to be partitioned is traced.
-    return _op(count, device) if torch.compiler.is_compiling() else _draw(count, device)
+    # Given a tensor, it runs above a checkpoint's mode, which would overwrite what it marks.
+    seeds: Tensor = _op(count, torch.empty(0, device=device))
+    return seeds
 
 
 def _draw(count: int, device: torch.device) -> Tensor:
@@ -62,8 +66,9 @@ def _save_in_selective_checkpoints(seeds: Tensor) -> Tensor:
 
 _library = torch.library.Library("vidrial", "FRAGMENT")
 _library.define(
-    "dropout_seeds(SymInt count, Device device) -> Tensor",
+    "dropout_seeds(SymInt count, Tensor on_device) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.nondeterministic_seeded),
 )
-_library.impl("dropout_seeds", _draw, "CompositeImplicitAutograd")
+for _key in "CompositeImplicitAutograd", "FuncTorchVmapMode":  # vmap must see the random op
+    _library.impl(_NAME, lambda count, x: _draw(count, x.device), _key)
 _op = torch.ops.vidrial.dropout_seeds.default

@@ -1,0 +1,104 @@
+"""Which of this thread's SDPA calls the patch takes."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+
+from torch_vidrial.integrations import interceptors
+from torch_vidrial.ops.attention import pytorch
+
+NONE, WITHOUT_DROPOUT, ALL = range(3)
+
+patches: set[object] = set()
+
+
+class _Pin(NamedTuple):
+    calls: int
+    ignored: list[Any]  # the interceptors that were there already
+    graph_task: int
+
+
+class _Thread(threading.local):
+    pin: _Pin | None = None
+
+
+_thread = _Thread()
+
+
+def _ambient() -> list[Any]:
+    bound = vars(F)["scaled_dot_product_attention"]
+    return interceptors.ambient() + ([] if bound == pytorch.sdpa else [bound])  # another's patch
+
+
+def _can_follow(graph_task: int) -> bool:
+    """Another library's checkpoint runs a block in an autograd.Function's forward, where forward
+    mode is off, and again within a backward. Either run may lie outside the patch."""
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not in_function and torch._C._current_graph_task_id() == graph_task
+
+
+def _taken() -> int:
+    """All that Dynamo cannot trace."""
+    calls, ignored, graph_task = _thread.pin or (ALL if patches else NONE, [], -1)
+    if calls == NONE or any(x not in ignored for x in _ambient()):
+        return NONE
+    return calls if _can_follow(graph_task) else WITHOUT_DROPOUT
+
+
+@contextlib.contextmanager
+def _pinned(calls: int, ignored: list[Any]) -> Iterator[None]:
+    outer, _thread.pin = _thread.pin, _Pin(calls, ignored, torch._C._current_graph_task_id())
+    try:
+        # With forward mode on, an autograd.Function within the block differs from one around it.
+        with forward_ad._set_fwd_grad_enabled(not torch.is_inference_mode_enabled()):
+            yield
+    finally:
+        _thread.pin = outer
+
+
+def pinned(calls: int) -> contextlib.AbstractContextManager[None]:
+    """Repeats an earlier `taken()` in this thread, whatever has begun or ended since."""
+    return _pinned(calls, _ambient() + interceptors.function_modes())
+
+
+def within_block() -> contextlib.AbstractContextManager[None]:
+    """For a `with patch_sdpa()`. Any checkpoint around it will run that statement again too."""
+    pin, hooks = _thread.pin, interceptors.pack_hooks()
+    if pin is None and not hooks and _can_follow(-1):
+        return contextlib.nullcontext()
+    return _pinned(ALL, hooks + (pin.ignored if pin else []))
+
+
+def _taken_while_tracing(guarded: int) -> int:
+    """Unlike `guarded`, it sees an `sdpa_kernel` within the compiled function."""
+    return _taken()
+
+
+_taken_while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def __getattr__(name: str) -> int:
+    """Dynamo guards on a module's attribute by reading it again before each compiled call."""
+    if name == "guarded":
+        return _taken()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_this_module = sys.modules[__name__]
+
+
+def taken() -> int:
+    """The calls to take now, if their tensors allow it."""
+    if torch.compiler.is_dynamo_compiling():
+        calls = _taken_while_tracing(_this_module.guarded)
+        return NONE if interceptors.function_modes() else calls
+    for mode in interceptors.function_modes():
+        if _thread.pin is None or mode not in _thread.pin.ignored:
+            return NONE
+    return _taken()
