@@ -1,5 +1,6 @@
 """Bool masks and bias, forward and backward."""
 
+import functools
 import math
 
 import pytest
@@ -165,9 +166,10 @@ def test_a_hidden_nan_gives_nan_or_changes_nothing(device, name, by):
         "mask": {"mask": keep},
         "bias": {"mask": keep.bfloat16().log()},
     }[by]
-    clean = results_and_gradients(lambda **x: tv.attention(**x, **options), tensors)
+    attend = functools.partial(tv.attention, **options)
+    clean = results_and_gradients(attend, tensors)
     tensors[name][0, :, 200, 3] = math.nan
-    for key, x in results_and_gradients(lambda **x: tv.attention(**x, **options), tensors).items():
+    for key, x in results_and_gradients(attend, tensors).items():
         assert ((x == clean[key]) | x.isnan()).all() and torch.equal(x[1], clean[key][1]), key
 
 
