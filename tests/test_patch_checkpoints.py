@@ -138,6 +138,29 @@ def test_another_library_s_checkpoint_around_a_compiled_block(device, kind):
         assert_one_mask(functools.partial(CHECKPOINTS[kind], block), device, *states)
 
 
+class Forward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, v):
+        return show(v)
+
+
+@pytest.mark.parametrize("within_backward", [False, True])
+@pytest.mark.parametrize("first_run", [Forward.apply, torch.no_grad()(show), show])
+def test_a_replay_under_the_patch_keeps_the_mask(device, first_run, within_backward):
+    v, runs = torch.ones(2, 2, 64, 64, device=device, dtype=torch.bfloat16, requires_grad=True), []
+    restored, trigger = random_state_now(v), torch.ones((), requires_grad=True)
+
+    def replay(*_):
+        with restored(), torch.enable_grad():
+            runs.append(show(v))
+
+    trigger.register_hook(replay)
+    with tv.patch_sdpa():
+        first = first_run(v)
+        trigger.backward() if within_backward else replay()
+    assert_near(runs[0], first)
+
+
 def test_another_library_s_checkpoint_runs_ours_without_dropout(device):
     q, k, v = qkv(device)
     with tv.patch_sdpa(), expect_our_op():

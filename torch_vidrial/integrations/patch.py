@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from torch_vidrial.integrations import checkpointing, names, state
+from torch_vidrial.integrations import checkpointing, names, replays, state
 
 
 class _Switch:
@@ -26,6 +26,8 @@ class _Switch:
     def discard(self, patch: "SdpaPatch") -> None:
         with self._lock:
             state.patches.discard(patch)
+            if not state.patches:
+                replays.forget()
             self._release()
 
     @contextlib.contextmanager

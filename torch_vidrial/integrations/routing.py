@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_vidrial.integrations import interceptors, stand_in, state
+from torch_vidrial.integrations import interceptors, replays, stand_in, state
 from torch_vidrial.ops.attention import pytorch
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
 
@@ -27,7 +27,11 @@ def _is_ours(
     dropout_p: Any = 0.0, *rest: Any, **named: Any,
 ) -> bool:  # fmt: skip
     calls = calls_taken(query, key, value, attn_mask)
-    return calls == state.ALL or (calls == state.WITHOUT_DROPOUT and dropout_p == 0)
+    if not isinstance(query, Tensor) or dropout_p == 0:
+        return calls != state.NONE
+    if torch.compiler.is_compiling() or query.device.type not in DEVICE_TYPES:
+        return calls == state.ALL
+    return replays.is_ours(calls, query.device)
 
 
 def _sdpa(*args: Any, **kwargs: Any) -> Any:

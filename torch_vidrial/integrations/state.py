@@ -51,6 +51,12 @@ def _taken() -> int:
     return calls if _can_follow(graph_task) else WITHOUT_DROPOUT
 
 
+def in_checkpoint() -> bool:
+    """Whether a pin, or one that saved-tensor hooks may lead to, holds this call to `taken()`."""
+    autograd: Any = torch._C._autograd
+    return _thread.pin is not None or bool(autograd._top_saved_tensors_default_hooks(True))
+
+
 @contextlib.contextmanager
 def _pinned(calls: int, ignored: list[Any]) -> Iterator[None]:
     outer, _thread.pin = _thread.pin, _Pin(calls, ignored, torch._C._current_graph_task_id())
