@@ -26,6 +26,19 @@ DECODER = {**SIZES, "vocab_size": WORDS, "num_key_value_heads": 1, "head_dim": 6
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 MODELS = {
     "llama": ("LlamaForCausalLM", DECODER),
+    "mistral": ("MistralForCausalLM", {**DECODER, "sliding_window": 8}),
+    "gemma4": (
+        "Gemma4ForCausalLM",
+        {
+            **DECODER,
+            "num_hidden_layers": 4,
+            "num_kv_shared_layers": 2,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "global_head_dim": 64,
+            "vocab_size_per_layer_input": WORDS,
+            "hidden_size_per_layer_input": 8,
+        },
+    ),
     "gemma2": (
         "Gemma2ForCausalLM",
         {
@@ -157,6 +170,37 @@ def test_packed_sequences_stay_apart(device):
     assert_as_accurate(packed.view(2, LENGTH, -1), plain(ids).logits, exact(ids).logits)
 
 
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("kept", [1, 3])
+@torch.no_grad()
+def test_layers_that_drop_their_earlier_queries(device, kept, static):
+    """Gemma 4 does, from transformers 5.23 on."""
+    ids = text(device, "none")["input_ids"]
+
+    def logits(model):
+        cache = transformers.StaticCache(config=model.config, max_cache_len=64) if static else None
+        return model(ids, past_key_values=cache, logits_to_keep=kept).logits
+
+    assert_as_accurate(*map(logits, build("gemma4", device)))
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@torch.no_grad()
+def test_a_plain_prefill_needs_no_mask(name, static, monkeypatch):
+    seen = []
+
+    def spy(q, k, v, **options):
+        seen.append((k.shape[2], options["mask"], options["causal"]))
+        return tv.attention(q, k, v, **options)
+
+    monkeypatch.setattr("torch_vidrial.integrations.transformers.attention", spy)
+    model = build(name, "cpu")[0]
+    cache = transformers.StaticCache(config=model.config, max_cache_len=64) if static else None
+    model(**text("cpu", "none"), past_key_values=cache)
+    assert seen[-1] == (LENGTH, None, True)
+
+
 OTHER_MODELS = {
     "sinks": lambda **chosen: transformers.GptOssForCausalLM(
         transformers.GptOssConfig(
@@ -200,7 +244,7 @@ def test_a_window_and_a_bias_without_a_mask(causal, rows, keys):
     out, _ = attention_function(
         nn.Module(), q, k, v, None, is_causal=causal, sliding_window=3, position_bias=bias
     )
-    behind = (torch.arange(rows)[:, None] if rows > 1 else keys - 1) - torch.arange(keys)
+    behind = torch.arange(keys - rows, keys)[:, None] - torch.arange(keys)
     keep = (behind.abs() < 3) & ((behind >= 0) | (not causal))
     expected = math_sdpa(q, k, v, bias.where(keep, -math.inf), enable_gqa=True)
     torch.testing.assert_close(out, expected.transpose(1, 2))
@@ -231,13 +275,30 @@ def test_dropout_acts_only_in_training():
         {"output_attentions": True},
         {"indices": torch.zeros(1)},
         {"block_indices": torch.zeros(1)},
-        {"cu_seq_lens_q": torch.tensor([0, 20, LENGTH])},
+        {"head_mask": torch.ones(2)},
+        {"block_table": torch.zeros(1)},
     ],
     ids=lambda option: next(iter(option)),
 )
 def test_what_cannot_be_honoured_is_refused(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         build("llama", "cpu")[0](**text("cpu", "none"), **option)
+
+
+def eager_attention_forward(module, query, key, value, attention_mask, slopes=None, **kwargs):
+    """Stands beside `SlopedAttention`, as in a model's file."""
+
+
+class SlopedAttention(nn.Module):
+    is_causal = False
+
+
+def test_an_argument_that_only_the_model_s_eager_attention_reads_is_refused():
+    arguments = SlopedAttention(), *qkv("cpu", rows=9), None
+    with pytest.raises(ValueError, match="`slopes`"):
+        attention_function(*arguments, slopes=torch.ones(4))
+    out, _ = attention_function(*arguments, slopes=None, num_items_in_batch=7)
+    assert torch.equal(out, attention_function(*arguments)[0])
 
 
 def test_a_model_with_its_own_attention_is_refused():

@@ -1,0 +1,196 @@
+"""Keeps apart the documents that `cu_seq_lens_q` or restarting `position_ids` pack into a row.
+
+transformers itself masks them only by `position_ids`, and only with no cache and no padding.
+"""
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers.utils.import_utils import is_tracing
+
+from torch_vidrial.integrations.transformers import models
+from torch_vidrial.integrations.transformers.refusals import refusal, refuse_if
+
+# A graph needs offsets of a fixed size, and the kernels' scheduler walks the unused ones too.
+MOST_RESTARTS_IN_A_GRAPH = 1024
+_HIDDEN = -1e4  # the mildest number with which float masks hide a key
+
+
+class _Tokens(NamedTuple):
+    """This call's tokens. They stand among the keys, and the last of them are the queries."""
+
+    first_key: Tensor | int
+    live: Tensor  # (B, tokens): is not padding
+    sees_previous: Tensor  # (B, tokens): attends to the live token before it
+
+
+def _tokens(mask: Tensor | None, shape: tuple[int, ...], count: int, like: Tensor) -> _Tokens:
+    batch, rows, keys = shape
+    index = torch.arange(count, device=like.device).expand(batch, count)
+    if mask is None:
+        return _Tokens(keys - count, index >= 0, index > 0)
+    visible = mask if mask.dtype == torch.bool else mask > _HIDDEN
+    visible = visible[(None,) * (4 - visible.dim())]
+    visible = (visible[:, 0] if visible.shape[1] == 1 else visible.any(1)).expand(shape)
+    seen, dropped = visible.any(1), count - rows
+    first_key: Tensor | int = 0
+    if keys > count:  # a cache: of earlier tokens, of empty slots, or of both
+        sees_any, from_the_end = visible.flip(2).max(2)
+        lead = (keys - 1 - from_the_end - index[:, dropped:]).where(sees_any, 0).amax()
+        first_key = lead.clamp(0, keys - count) * seen[:, count:].any()
+    live = seen.gather(1, index + first_key)
+    previous = F.pad(index.where(live, -1).cummax(1).values[:, :-1], (1, 0), value=-1)
+    sees = visible.gather(2, (previous[:, dropped:, None] + first_key).clamp(min=0))[..., 0]
+    sees = F.pad(sees, (dropped, 0), value=True)
+    return _Tokens(first_key, live, live & (previous >= 0) & sees)
+
+
+def only_rise(positions: Tensor) -> bool:
+    """The quick answer for the usual call. A graph cannot know."""
+    return not is_tracing(positions) and bool((positions.diff() > 0).all())
+
+
+def restarts(positions: Tensor, live: Tensor) -> Tensor:
+    """Padding often has position 0, and some models count from 2."""
+    positions = positions.to(live.device)
+    return positions == positions.where(live, positions.amax()).amin(1, keepdim=True)
+
+
+def of_keys(starts: Tensor, first_key: Tensor | int, keys: int) -> Tensor:
+    """Each key's document. The keys of earlier calls belong to that of the first token."""
+    token = torch.arange(keys, device=starts.device) - first_key
+    return starts.cumsum(1)[:, token.clamp(0, starts.shape[1] - 1)]
+
+
+def check_chunks(config: object, starts: Tensor, keys: int) -> None:
+    """Chunks that are counted from the start of the row would cut a later document wrongly."""
+    if (size := getattr(config, "attention_chunk_size", None)) and keys > size:
+        refuse_if(starts.any(), "packed documents in a row longer than attention_chunk_size")
+
+
+def _named_starts(offsets: Tensor, key_offsets: Tensor | None, live: Tensor) -> Tensor:
+    offsets = offsets.to(live.device)
+    if key_offsets is not None:
+        what = "a cu_seq_lens_k that differs from cu_seq_lens_q"
+        if key_offsets.shape != offsets.shape:
+            raise refusal(what)
+        refuse_if((key_offsets.to(live.device) != offsets).any(), what)
+    # Offsets that end early are clear only if all that they leave out is one row's right padding.
+    padded = live[0, 0] & (offsets[-1] < live.numel()) & (live.shape[0] == 1)
+    fits = (
+        (offsets[0] == 0) & (offsets.diff() >= 0).all() & (padded | (offsets[-1] == live.numel()))
+    )
+    refuse_if(~fits, "a cu_seq_lens_q that does not rise from 0 to the number of tokens")
+    starts = live.new_zeros(live.numel() + 1)
+    return starts.index_fill(0, offsets.long().clamp(0, live.numel()), True)[:-1].view(live.shape)
+
+
+def _as_offsets(starts: Tensor, most_restarts: int) -> Tensor:
+    numbers = F.pad(starts[:, 1:], (1, 0), value=True).flatten().cumsum(0)
+    if is_tracing(starts):
+        count = starts.shape[0] + most_restarts
+        what = f"over {MOST_RESTARTS_IN_A_GRAPH} packed documents in a graph without cu_seq_lens_q"
+        refuse_if(numbers[-1] > count, what)
+    else:
+        count = int(numbers[-1])
+    wanted = torch.arange(1, count + 2, device=starts.device)
+    return torch.searchsorted(numbers, wanted, out_int32=True)
+
+
+def _as_mask(
+    starts: Tensor, first_key: Tensor | int, mask: Tensor | None, rows: int, keys: int
+) -> Tensor:
+    same = (
+        starts.cumsum(1)[:, None, -rows:, None] == of_keys(starts, first_key, keys)[:, None, None]
+    )
+    if mask is None:
+        return same
+    return mask & same if mask.dtype == torch.bool else mask.where(same, -math.inf)
+
+
+class _Found(NamedTuple):
+    finder: int
+    mask: Callable[[], Tensor | None]
+    version: int | None
+    result: Tensor | None
+
+
+_found = WeakIdKeyDictionary()
+
+
+def _once_per_forward(
+    module: nn.Module, source: Tensor, mask: Tensor | None, sizes: object, find: Callable[[], Any]
+) -> Any:
+    """The layers share their arguments, so only the first waits for the device.
+
+    That layer looks again each time, since an inference tensor does not count its changes.
+    """
+    if is_tracing(source) or (mask is not None and mask.requires_grad):
+        return find()
+    known = _found.setdefault(source, {})
+    version = None if source.is_inference() else source._version
+    key = id(mask), id(getattr(module, "config", module)), sizes
+    old = known.get(key)
+    if old is None or old.finder == id(module) or old.mask() is not mask or old.version != version:
+        held = (lambda: None) if mask is None else weakref.ref(mask, lambda _: known.pop(key, None))
+        old = known[key] = _Found(id(module), held, version, find())
+    return old.result
+
+
+def separation(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    as_offsets: bool,
+    options: dict[str, Any],
+) -> Tensor | None:
+    """Offsets into the flattened batch, or a mask to use instead. None if nothing is packed."""
+    positions, offsets = options.get("position_ids"), options.get("cu_seq_lens_q")
+    shape = batch, rows, keys = query.shape[0], query.shape[2], key.shape[2]
+    if offsets is not None and len(offsets) <= 2:
+        offsets = None
+    # Other shapes are coordinates in an image. A model may have dropped its earlier queries.
+    if not (
+        isinstance(positions, Tensor)
+        and positions.dim() == 2
+        and positions.shape[0] in (1, batch)
+        and max(rows, 2) <= positions.shape[1] <= keys
+        and (causal or (rows == keys and models.attends_within_text(module)))
+    ):
+        positions = None
+    source = positions if offsets is None else offsets
+    if source is None or not query.numel():
+        return None
+    if rows > keys or (not causal and rows != keys):
+        raise refusal("cu_seq_lens_q in cross-attention")
+
+    def find() -> Tensor | None:
+        if offsets is None and only_rise(source):
+            return None
+        tokens = _tokens(mask, shape, rows if positions is None else positions.shape[1], query)
+        if offsets is None:
+            # A mask that already cuts at a restart is left to say what else the token sees: it may
+            # be the caller's own, for a tree of drafts or a shared prefix.
+            starts = restarts(source, tokens.live) & tokens.sees_previous
+        else:
+            starts = _named_starts(offsets, options.get("cu_seq_lens_k"), tokens.live)
+            starts = F.pad(starts[:, 1:], (1, 0))
+        if not is_tracing(starts) and not starts.any():
+            return None
+        check_chunks(getattr(module, "config", None), starts & tokens.sees_previous, keys)
+        if as_offsets:
+            return _as_offsets(
+                starts, MOST_RESTARTS_IN_A_GRAPH if offsets is None else len(offsets)
+            )
+        return _as_mask(starts, tokens.first_key, mask, rows, keys)
+
+    result: Tensor | None = _once_per_forward(module, source, mask, (shape, as_offsets), find)
+    return result

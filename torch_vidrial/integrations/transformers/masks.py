@@ -1,0 +1,84 @@
+"""The masks that transformers builds for the back end: the cheapest that a model cannot misread."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+from torch_vidrial.integrations.transformers import documents, models
+from torch_vidrial.integrations.transformers.refusals import NAME, refusal
+
+# Later releases count chunks from the start of each document that they find themselves.
+_CHUNKS_FOLLOW_DOCUMENTS = hasattr(masking_utils, "remap_positions_for_packed_sequence")
+
+
+def mask_function(
+    batch_size: int, q_length: int, kv_length: int, *, config: object = None, **options: Any
+) -> Tensor | None:
+    """A bool mask, an empty one for causality alone, None, or else eager attention's own."""
+    support = models.support(type(config))
+    if support == "none":
+        raise refusal(f"the models of {type(config).__name__}, which have their own attention")
+    if (numbers := options.get("attention_mask")) is not None and numbers.dtype == torch.int32:
+        options["mask_function"] = masking_utils.and_masks(
+            options["mask_function"], masking_utils.packed_sequence_mask_function(numbers)
+        )
+        options["attention_mask"] = numbers > 0
+        options["allow_is_causal_skip"] = options["allow_is_bidirectional_skip"] = False
+    if support in ("eager", "unknown"):
+        return masking_utils.eager_mask(batch_size, q_length, kv_length, config=config, **options)
+    implied = support != "fused" and q_length == kv_length and not models.may_deny_causality(config)
+    if support == "sdpa" and q_length > 1 and not implied:
+        options["allow_is_causal_skip"] = False  # it may read the mask, so an empty one will not do
+    mask = masking_utils.sdpa_mask(batch_size, q_length, kv_length, config=config, **options)
+    if mask is not None or q_length == 1 or implied or options.get("allow_is_bidirectional_skip"):
+        return mask
+    # None would not say that a static cache's further slots are empty, since a model that drops
+    # queries has more keys than queries too. Unlike a tag, a shape outlasts a slice or a copy.
+    shape = batch_size, q_length, q_length, 0
+    return torch.empty(shape, dtype=torch.bool, device=options.get("device"))
+
+
+def filled_keys(mask: Tensor) -> int | None:
+    """A mask of (B, n, L, 0) stands for causal attention to the first n keys."""
+    return mask.shape[1] if mask.dim() == 4 and mask.shape[3] == 0 else None
+
+
+def with_documents(preprocess: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the step in which transformers looks for documents, if there is no cache or padding.
+
+    Some models give `position_ids` to nothing else. For our back end, the padding mask becomes
+    int32: 0 for padding, and otherwise the number of the key's document.
+    """
+
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        result = preprocess(*arguments, **options)
+        if len(arguments) < 5 or arguments[0]._attn_implementation != NAME or result[0]:
+            return result
+        config, embeddings, _, cache, positions = arguments[:5]
+        _, live, packed, rows, keys, first_key, key_offset = result
+        if positions is None or positions.shape[1:] != (rows,) or rows == 1:
+            return result
+        keys += key_offset
+        if live is None and cache is None:
+            if packed is not None and not _CHUNKS_FOLLOW_DOCUMENTS:
+                documents.check_chunks(config, packed > 0, keys)
+            return result
+        if documents.only_rise(positions):
+            return result
+        if live is None:
+            live = embeddings.new_ones((embeddings.shape[0], keys), dtype=torch.bool)
+        live = F.pad(live, (0, max(keys - live.shape[1], 0)))
+        own = live[:, torch.arange(rows, device=live.device) + first_key]
+        starts = documents.restarts(positions, own) & own & (own.cumsum(1) > 1)
+        if not is_tracing(starts) and not starts.any():
+            return result
+        documents.check_chunks(config, starts, keys)
+        numbers = (documents.of_keys(starts, first_key, live.shape[1]) + 1) * live
+        return result[0], numbers.int(), *result[2:]
+
+    return wrapped
