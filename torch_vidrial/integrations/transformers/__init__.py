@@ -37,9 +37,11 @@ def attention_function(
     check_options(module, options)
     mask, rows = attention_mask, query.shape[2]
     is_causal = models.is_causal(module, is_causal)
-    if mask is not None and (filled := masks.filled_keys(mask)) is not None:
-        mask, is_causal, key, value = None, True, key[:, :, :filled], value[:, :, :filled]
-        position_bias = None if position_bias is None else position_bias[..., :filled]
+    if (filled := masks.causal_keys(mask)) is not None:
+        mask, is_causal = None, True
+        if filled.stop is not None:
+            key, value = key[:, :, filled], value[:, :, filled]
+            position_bias = None if position_bias is None else position_bias[..., filled]
     keys, causal, window = key.shape[2], False, None
     # A mask says it all. Only it knows where a cache's keys stand, and which tokens see ahead.
     if mask is None:

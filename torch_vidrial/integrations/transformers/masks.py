@@ -31,21 +31,26 @@ def mask_function(
         options["allow_is_causal_skip"] = options["allow_is_bidirectional_skip"] = False
     if support in ("eager", "unknown"):
         return masking_utils.eager_mask(batch_size, q_length, kv_length, config=config, **options)
-    implied = support != "fused" and q_length == kv_length and not models.may_deny_causality(config)
-    if support == "sdpa" and q_length > 1 and not implied:
+    # None leaves causality to the modules' `is_causal`, which several stock models have wrong.
+    # It cannot say either that a static cache's further slots are empty, since a model that drops
+    # queries has more keys than queries too.
+    trusted = support == "sdpa" or (support == "both" and not models.is_stock(type(config)))
+    implied = q_length == 1 or (trusted and q_length == kv_length)
+    if support == "sdpa" and not implied:
         options["allow_is_causal_skip"] = False  # it may read the mask, so an empty one will not do
     mask = masking_utils.sdpa_mask(batch_size, q_length, kv_length, config=config, **options)
-    if mask is not None or q_length == 1 or implied or options.get("allow_is_bidirectional_skip"):
+    if mask is not None or implied or options.get("allow_is_bidirectional_skip"):
         return mask
-    # None would not say that a static cache's further slots are empty, since a model that drops
-    # queries has more keys than queries too. Unlike a tag, a shape outlasts a slice or a copy.
-    shape = batch_size, q_length, q_length, 0
+    # Unlike an attribute, a shape outlasts a slice of the rows, a copy and a trace.
+    shape = batch_size, 0 if q_length == kv_length else q_length, q_length, 0
     return torch.empty(shape, dtype=torch.bool, device=options.get("device"))
 
 
-def filled_keys(mask: Tensor) -> int | None:
-    """A mask of (B, n, L, 0) stands for causal attention to the first n keys."""
-    return mask.shape[1] if mask.dim() == 4 and mask.shape[3] == 0 else None
+def causal_keys(mask: Tensor | None) -> slice | None:
+    """A mask of (B, n, L, 0) stands for causal attention to the first n keys, or to all for 0."""
+    if mask is None or mask.dim() != 4 or mask.shape[3] != 0:
+        return None
+    return slice(mask.shape[1] or None)
 
 
 def with_documents(preprocess: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 Support = Literal[
     "sdpa",  # takes bool masks, and its modules' `is_causal` can stand in for a causal one
     "fused",  # supports FlashAttention or FlexAttention, so it hands on a mask without reading it
-    "both",
+    "both",  # of the above
     "eager",  # may add the mask to anything, and never needed a true `is_causal`
     "unknown",  # no model class names its config, or it calls some fused attention itself
     "none",  # has eager attention of its own, and would never call ours
@@ -20,6 +20,8 @@ _HONOURED = {"dropout", "scaling", "is_causal", "sliding_window", "softcap", "s_
 _HONOURED |= {"position_bias", "output_attentions"}
 # These declare `is_causal`, though they attend both ways in eager attention.
 _NOT_CAUSAL = {"Phi4MultimodalVisionAttention", "Phi4MultimodalAudioAttention"}
+# In transformers 5.17 it declares SDPA, but builds a bias in place of a missing causal mask.
+_READS_ITS_MASK = {"DogeModel"}
 
 _support: dict[type, Support] = {}
 _eager_arguments: dict[type, tuple[str, ...]] = {}
@@ -36,14 +38,28 @@ def _namespaces(kind: type) -> list[dict[str, object]]:
     return [vars(sys.modules[base.__module__]) for base in own if base.__module__ in sys.modules]
 
 
-def _declared_by(models: list[type]) -> Support:
+def _configs_of(model: Any) -> tuple[object, object]:
+    """A tower may inherit the whole model's `config_class`."""
+    return model.config_class, getattr(model.__init__, "__annotations__", {}).get("config")
+
+
+def _uses_the_registry(model: type) -> bool:
+    files = _namespaces(model)
+    if not is_stock(model):  # it may be made of stock layers
+        classes = [x for names in files for x in list(names.values()) if isinstance(x, type)]
+        files += [names for x in classes if is_stock(x) for names in _namespaces(x)]
+    return any("ALL_ATTENTION_FUNCTIONS" in names for names in files)
+
+
+def _declared_by(models: list[Any]) -> Support:
     sdpa, flash, flex = (
         all(getattr(model, f"_supports_{name}", False) for model in models)
         for name in ("sdpa", "flash_attn", "flex_attn")
     )
-    files = [names for model in models for names in _namespaces(model)]
-    if not any("ALL_ATTENTION_FUNCTIONS" in names for names in files):
+    if not any(map(_uses_the_registry, models)):
         return "unknown" if sdpa or flash or flex else "none"
+    if any(model.__name__ in _READS_ITS_MASK for model in models):
+        return "eager"
     if flash or flex:
         return "both" if sdpa else "fused"
     return "sdpa" if sdpa else "eager"
@@ -54,7 +70,7 @@ def support(config_class: type) -> Support:
     if config_class not in _support:
         known = _descendants(PreTrainedModel)
         bases = (base for base in config_class.__mro__ if base not in PreTrainedConfig.__mro__)
-        users = ([x for x in known if getattr(x, "config_class", None) is base] for base in bases)
+        users = ([x for x in known if base in _configs_of(x)] for base in bases)
         _support[config_class] = next(map(_declared_by, filter(None, users)), "unknown")
     return _support[config_class]
 
@@ -77,9 +93,9 @@ def further_eager_arguments(module_class: type) -> tuple[str, ...]:
 
 
 @torch.compiler.assume_constant_result
-def is_stock(module_class: type) -> bool:
+def is_stock(kind: type) -> bool:
     """In transformers' own models, eager attention hides only what the mask hides."""
-    return module_class.__module__.startswith("transformers.models.")
+    return kind.__module__.startswith("transformers.models.")
 
 
 def is_causal(module: nn.Module, passed: bool | None) -> bool:
@@ -89,13 +105,6 @@ def is_causal(module: nn.Module, passed: bool | None) -> bool:
     if stock and (eager_only or type(module).__name__ in _NOT_CAUSAL):
         return False
     return getattr(module, "is_causal", not stock) if passed is None else passed
-
-
-def may_deny_causality(config: object) -> bool:
-    """Its modules say that they are not causal, yet a wrapper may ask for a causal mask."""
-    has_a_decoder = getattr(config, "is_encoder_decoder", False)
-    encoder = not has_a_decoder and not getattr(config, "is_decoder", True)
-    return encoder or bool(getattr(config, "use_bidirectional_attention", False))
 
 
 def attends_within_text(module: nn.Module) -> bool:
