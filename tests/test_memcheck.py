@@ -73,10 +73,10 @@ def variations():
         return torch.randn(shape, device="cuda").bfloat16()
 
     weight = tv.nvfp4.quantize(random(333, 2096))
-    experts = random(200, 264), random(5, 264, 328)
-    trained(tv.grouped_matmul, *experts, offs=integers([-1, 70, 3, 199, 9999], "cuda"))  # NaN
+    falling = integers([-1, 70, 3, 199, 9999], "cuda")  # their results are NaN
+    trained(tv.grouped_matmul, random(200, 264), random(5, 264, 328), offs=falling)
     return [
-        *trained(tv.grouped_matmul, *experts, offs=integers([-1, 3, 70, 199, 9999], "cuda")),
+        *trained(tv.grouped_matmul, random(200, 264), random(5, 264, 328), offs=falling.sort()[0]),
         tv.matmul(random(3, 2056), random(2056, 1000)),
         *trained(tv.dual_matmul, random(200, 264), *random(2, 264, 328)),
         *(tv.nvfp4.matmul(random(rows, 2096), *weight) for rows in (3, 300)),

@@ -7,14 +7,8 @@ from support import HOPPER
 
 from torch_vidrial import jit
 from torch_vidrial.cli.naming import BUILT_IN
-from torch_vidrial.ops.retention import centers, repair
 from torch_vidrial.tuning import selection
 
-KERNELS = BUILT_IN | {
-    "retention_centers": centers.find_centers,
-    "retention_repair_forward": repair.forward,
-    "retention_repair_backward": repair.backward,
-}
 SMALL = {"batch": 2, "heads": 4, "key_heads": 2, "length": 700, "chunk_size": 256}
 TUNED = [
     ("sums", {"keys": True}),
@@ -34,7 +28,7 @@ OTHERS = [
 
 
 def kernel_and_inputs(name, case):
-    kernel = KERNELS[f"retention_{name}"]
+    kernel = BUILT_IN[f"retention_{name}"]
     return kernel, *kernel.definition.example_inputs("cuda", SMALL | case)
 
 
@@ -43,7 +37,7 @@ WIDEST = [(name, case | {"head_size": 128, "dtype": torch.float16}) for name, ca
 
 @pytest.mark.parametrize(("name", "case"), TUNED + WIDEST + OTHERS, ids=str)
 def test_default_configs_compile_cleanly(name, case):
-    kernel = KERNELS[f"retention_{name}"].definition
+    kernel = BUILT_IN[f"retention_{name}"].definition
     call = planned(kernel, **SMALL | case)
     tuning = selection.choose(kernel, call, HOPPER).tuning
     binary = jit.build(kernel.template.program(HOPPER, call.spec, tuning))

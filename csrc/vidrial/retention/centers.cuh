@@ -73,7 +73,7 @@ struct FindCenters {
       if (is_closed(log_g[{0, row}], unit)) start = row;
     }
     start = __reduce_max_sync(~0u, start);
-    if (lane_index() == 0) shared.starts[warp_index()] = start;
+    if (lane_index() == 0) shared.starts[threadIdx.x / warp_threads] = start;
     __syncthreads();
     unroll<warps>([&](int i) { start = max(start, shared.starts[i]); });
     return start;
