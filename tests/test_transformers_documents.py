@@ -83,6 +83,18 @@ def test_compiled(device, part):
     assert_as_accurate(ours(ids, use_cache=False).logits, plain(ids).logits, exact(ids).logits)
 
 
+@torch.no_grad()
+def test_exported_for_any_length():
+    ours, plain, exact = build("llama", "cpu")
+    ids, length = row("cpu"), {1: torch.export.Dim("length", min=2, max=100)}
+    batch = flattened(ids) | {"attention_mask": torch.ones_like(ids)}
+    shapes = dict.fromkeys(batch, length) | {"use_cache": None}
+    short = {name: x[0, :10][None].clone() for name, x in batch.items()} | {"use_cache": False}
+    program = torch.export.export(ours, (), short, dynamic_shapes=shapes).module()
+    logits = program(**batch, use_cache=False).logits
+    assert_as_accurate(logits, one_by_one(plain, ids), one_by_one(exact, ids))
+
+
 @pytest.mark.parametrize("static", [False, True])
 @torch.no_grad()
 def test_a_document_that_starts_after_cached_tokens(device, static):

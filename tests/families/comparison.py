@@ -72,7 +72,8 @@ def _with_our_attention(eager):
         ours.set_attn_implementation(NAME)
     ours.load_state_dict(eager.state_dict())
     for own, buffer in zip(ours.buffers(), eager.buffers(), strict=True):
-        own.copy_(buffer)
+        if own.shape == buffer.shape:  # otherwise it is a table of positions that a run has grown
+            own.copy_(buffer)
     return ours
 
 

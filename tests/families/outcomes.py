@@ -63,6 +63,7 @@ READS_PADDING = {
     "MiniMaxModel",
     "MusicgenForCausalLM",
     "MusicgenMelodyForCausalLM",
+    "Nemotron3_5TranscribeForConditionalGeneration",
     "OwlViTModel",
     "Owlv2Model",
     "PeAudioModel",

@@ -12,7 +12,7 @@ MOST_PARAMETERS = 40_000_000
 LAYERS = r"(\w+_)?(num_\w*layers|n_layers?|(en|de)coder_layers)|depth|layers|num_blocks"
 # The first pattern that matches a name decides. "keep" leaves the default.
 SIZES = {
-    r"num_(kv_shared|mtp|nextn_predict)_layers|qk_\w+|index\w*_dim|v_head_dim": "keep",
+    r"num_(kv_shared|mtp|nextn_predict|feat_extract)_layers|qk_\w+|index\w*_dim|v_head_dim": "keep",
     r"linear_num_\w*heads": 2,
     r"linear_\w*head_dim|mamba_d_state|ssm_state_size|(mamba_)?chunk_size": 16,
     r"(linear|mamba|ssm)_\w+|\w*mamba_heads|\w*conv_\w+|backbone_\w+": "keep",
@@ -31,7 +31,7 @@ SIZES = {
     r"(\w+_)?sliding_window(_size)?|attention_chunk_size|local_attention": WINDOW,
     r"num_filters|base_channels|upsample_initial_channel": 32,
     r"num_queries": 12,
-    r"max_source_positions": 32,
+    r"max_source_positions": 128,
 }
 # Defaults leave these to a checkpoint's config, and no model can be built without them.
 REQUIRED = r"head_dim|num_key_value_heads|vocab_size|\w*experts(_per_tok)?|moe_intermediate_size"

@@ -30,6 +30,11 @@ class _Tokens(NamedTuple):
     sees_previous: Tensor  # (B, tokens): attends to the live token before it
 
 
+def _but_first(x: Tensor, first: int) -> Tensor:
+    """Replaces the first column. A slice would make torch.export rule out a length of 2."""
+    return x.masked_fill(torch.arange(x.shape[1], device=x.device) == 0, first)
+
+
 def _tokens(mask: Tensor | None, shape: tuple[int, ...], count: int, like: Tensor) -> _Tokens:
     batch, rows, keys = shape
     index = torch.arange(count, device=like.device).expand(batch, count)
@@ -43,9 +48,9 @@ def _tokens(mask: Tensor | None, shape: tuple[int, ...], count: int, like: Tenso
     if keys > count:  # a cache: of earlier tokens, of empty slots, or of both
         sees_any, from_the_end = visible.flip(2).max(2)
         lead = (keys - 1 - from_the_end - index[:, dropped:]).where(sees_any, 0).amax()
-        first_key = lead.clamp(0, keys - count) * seen[:, count:].any()
+        first_key = lead.clamp(0, keys - count) * (seen & (torch.arange(keys, device=seen.device) >= count)).any()
     live = seen.gather(1, index + first_key)
-    previous = F.pad(index.where(live, -1).cummax(1).values[:, :-1], (1, 0), value=-1)
+    previous = _but_first(index.where(live, -1).cummax(1).values.roll(1, 1), -1)
     sees = visible.gather(2, (previous[:, dropped:, None] + first_key).clamp(min=0))[..., 0]
     sees = F.pad(sees, (dropped, 0), value=True)
     return _Tokens(first_key, live, live & (previous >= 0) & sees)
@@ -92,7 +97,7 @@ def _named_starts(offsets: Tensor, key_offsets: Tensor | None, live: Tensor) -> 
 
 
 def _as_offsets(starts: Tensor, most_restarts: int) -> Tensor:
-    numbers = F.pad(starts[:, 1:], (1, 0), value=True).flatten().cumsum(0)
+    numbers = _but_first(starts, True).flatten().cumsum(0)
     if is_tracing(starts):
         count = starts.shape[0] + most_restarts
         what = f"over {MOST_RESTARTS_IN_A_GRAPH} packed documents in a graph without cu_seq_lens_q"
@@ -162,7 +167,8 @@ def separation(
         isinstance(positions, Tensor)
         and positions.dim() == 2
         and positions.shape[0] in (1, batch)
-        and max(rows, 2) <= positions.shape[1] <= keys
+        and positions.shape[1] > 1
+        and rows <= positions.shape[1] <= keys
         and (causal or (rows == keys and models.attends_within_text(module)))
     ):
         positions = None
@@ -182,7 +188,7 @@ def separation(
             starts = restarts(source, tokens.live) & tokens.sees_previous
         else:
             starts = _named_starts(offsets, options.get("cu_seq_lens_k"), tokens.live)
-            starts = F.pad(starts[:, 1:], (1, 0))
+            starts = _but_first(starts, False)
         if not is_tracing(starts) and not starts.any():
             return None
         check_chunks(getattr(module, "config", None), starts & tokens.sees_previous, keys)

@@ -77,7 +77,8 @@ def with_documents(preprocess: Callable[..., Any]) -> Callable[..., Any]:
             return result
         if live is None:
             live = embeddings.new_ones((embeddings.shape[0], keys), dtype=torch.bool)
-        live = F.pad(live, (0, max(keys - live.shape[1], 0)))
+        elif live.shape[1] < keys:  # a static cache
+            live = F.pad(live, (0, keys - live.shape[1]))
         own = live[:, torch.arange(rows, device=live.device) + first_key]
         starts = documents.restarts(positions, own) & own & (own.cumsum(1) > 1)
         if not is_tracing(starts) and not starts.any():
