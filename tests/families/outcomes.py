@@ -2,6 +2,8 @@
 
 import transformers
 
+OLDEST = transformers.__version__.startswith("5.17.")
+
 SPARSE = [
     "axk2",
     "deepseek_v32",
@@ -13,7 +15,7 @@ SPARSE = [
     "qwen4",
     "qwen4_moe",
 ]
-if not transformers.__version__.startswith("5.17."):  # which puts their selection into the mask
+if not OLDEST:  # which puts their selection into the mask
     SPARSE += ["glm5_next", "qwen4_exp"]
 
 # A part of the message with which the family's language model is refused.
@@ -27,6 +29,8 @@ UNBUILDABLE = {
     "esmfold2": "its inputs are the features of a protein's atoms, which no config gives",
     "weathernext2": "its graph of the globe comes from a checkpoint",
 }
+if OLDEST and not transformers.utils.is_timm_available():
+    UNBUILDABLE["pe_audio_video"] = "its config needs timm"
 
 # Attention classes, in families that otherwise agree, which no run brings to our function.
 UNREACHED = {
