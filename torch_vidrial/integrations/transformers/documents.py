@@ -48,7 +48,8 @@ def _tokens(mask: Tensor | None, shape: tuple[int, ...], count: int, like: Tenso
     if keys > count:  # a cache: of earlier tokens, of empty slots, or of both
         sees_any, from_the_end = visible.flip(2).max(2)
         lead = (keys - 1 - from_the_end - index[:, dropped:]).where(sees_any, 0).amax()
-        first_key = lead.clamp(0, keys - count) * (seen & (torch.arange(keys, device=seen.device) >= count)).any()
+        has_earlier = (seen & (torch.arange(keys, device=seen.device) >= count)).any()
+        first_key = lead.clamp(0, keys - count) * has_earlier
     live = seen.gather(1, index + first_key)
     previous = _but_first(index.where(live, -1).cummax(1).values.roll(1, 1), -1)
     sees = visible.gather(2, (previous[:, dropped:, None] + first_key).clamp(min=0))[..., 0]
