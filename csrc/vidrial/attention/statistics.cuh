@@ -91,10 +91,11 @@ class RowStatistics {
       const Place p{work.row + group * (mma_rows * 2 / warp_threads), plane};
       if (saved.contains(p)) arch::prefetch(&saved[p]);
       const auto remainder = rows_of(tensor.remainder.matrix(work.batch, work.head), queries);
-      unroll<mma_rows / warp_threads>([&](int i) {
-        const Place line{work.row + i * warp_threads + lane_index(), 0};
+#pragma unroll 1
+      for (Place line{work.row + lane_index(), 0}; line.row < work.row + mma_rows;
+           line.row += warp_threads) {
         if (remainder.contains(line)) arch::prefetch(&remainder[line]);
-      });
+      }
     }
   };
 
