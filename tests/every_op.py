@@ -64,7 +64,7 @@ def inputs_of(name, device):
     if name == "_attention_backward":
         return _of_backward(name, "attention", device)
     if name == "dropout_seeds":
-        return [2, torch.device(device)]
+        return [2, random(0)]
     if name == "_dual_gradients":
         return [random(8, 16), random(2, 8, 16), "silu"]
     if name == "_attention_deltas":
