@@ -1,5 +1,6 @@
 import functools
 import os
+import random
 import shutil
 import tempfile
 from pathlib import Path
@@ -14,7 +15,7 @@ pytest.register_assert_rewrite("config_checks", "products", "retention_formula")
 
 
 def pytest_addoption(parser):
-    help_text = "compile every default config for every GPU, and run all the shipped ones"
+    help_text = "run every case of the sampled tests, and compile and run every default config"
     parser.addoption("--every-config", action="store_true", help=help_text)
 
 
@@ -29,8 +30,25 @@ def pytest_configure(config):
             config.add_cleanup(functools.partial(shutil.rmtree, cache, ignore_errors=True))
 
 
+def left_out_of_samples(items):
+    cases = {}
+    for item in items:
+        if marker := item.get_closest_marker("sampled"):
+            cases.setdefault((item.path.name, item.originalname, *marker.args), []).append(item)
+    for (_, name, count), found in cases.items():
+        yield from random.Random(name).sample(found, len(found))[count:]
+
+
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--every-config"):
+        left_out = list(left_out_of_samples(items))
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
+    start_with_the_slow(items)
+
+
+def start_with_the_slow(items):
     """Each worker starts with an equal stretch of the tests, so the slow ones go at their heads."""
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     slow = [item for item in items if item.get_closest_marker("slow")]

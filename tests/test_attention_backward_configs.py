@@ -30,6 +30,7 @@ table_specs = pytest.mark.parametrize(
 
 
 @table_specs
+@pytest.mark.sampled(4)
 def test_the_configs_of_long_causal_calls_compile_cleanly(size, of):
     assert_choice_compiles_cleanly(KERNEL, head_size=size, of=of, causal=True)
 
@@ -45,6 +46,7 @@ def test_the_configs_of_long_causal_calls_compile_cleanly(size, of):
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_variants_compile_cleanly(case):
     assert_choice_compiles_cleanly(forward.definition, **case)
     for of in ("q", "kv"):

@@ -168,6 +168,7 @@ def test_every_setting_gives_a_right_kernel():
         {"page_size": 16},
     ],
 )
+@pytest.mark.sampled(2)
 def test_default_configs_compile_cleanly(case):
     call = planned(decode.definition, **case)
     tuning = selection.choose(decode.definition, call, HOPPER).tuning

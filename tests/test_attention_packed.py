@@ -192,6 +192,7 @@ def test_jagged_keys_and_values_must_share_their_offsets():
 
 
 @pytest.mark.parametrize(("size", "causal"), [(64, True), (128, False)])
+@pytest.mark.sampled(1)
 def test_packed_configs_compile_cleanly(size, causal):
     case = {"head_size": size, "causal": causal, "packed": True}
     assert_choice_compiles_cleanly(forward.definition, **case)

@@ -20,6 +20,7 @@ EXAMPLES = [strided_copy.copy_, softmax.softmax, rms_norm.rms_norm, rms_norm.rms
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("kernel", EXAMPLES, ids=lambda kernel: kernel.definition.name)
+@pytest.mark.sampled(4)
 def test_examples_compile_cleanly(kernel, arch):
     kernel, target = kernel.definition, jit.target_named(arch)
     spec = kernel.plan(*kernel.example_inputs("meta", {})).spec

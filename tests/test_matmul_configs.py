@@ -29,6 +29,7 @@ def ragged_inputs(case):
 
 
 @both_kinds
+@pytest.mark.sampled(1)
 def test_shipped_configs_compile_cleanly(case):
     spec = planned(KERNEL, **case).spec
     for tuning in selection.reachable(KERNEL, spec, HOPPER):
@@ -44,6 +45,7 @@ def test_shipped_configs_compile_cleanly(case):
     + [("nvfp4_matmul", {"m": m}) for m in (1, 128)],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_the_variations_compile_cleanly(name, case):
     kernel = BUILT_IN[name].definition
     call = planned(kernel, **case)
