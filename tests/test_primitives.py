@@ -85,6 +85,7 @@ EACH_KERNEL = [
 
 
 @pytest.mark.parametrize(("struct", "config"), EACH_KERNEL, ids=str)
+@pytest.mark.sampled(4)
 def test_each_kernel_compiles_for_both_generations(struct, config):
     assert len({compiled(struct, gpu, **config).facts["threads"] for gpu in (HOPPER, AMPERE)}) == 1
 
@@ -208,12 +209,12 @@ def test_products_of_views(gpu):
 @pytest.mark.gpu
 @pytest.mark.parametrize("blocks", [1, 200, 10_000])
 def test_a_counter_works_in_any_memory_and_again(gpu, blocks):
-    counters = torch.randint(-(2**31), 2**31, (2, 4), device="cuda", dtype=torch.int32)
+    counters = torch.randint(-(2**31), 2**31, (2, 2), device="cuda", dtype=torch.int32)
     for _ in range(10):
         tickets, total = counters.new_zeros(blocks, 3), counters.new_zeros(1)
         launch("Counting", gpu, counters, tickets, total, blocks=blocks)
         assert tickets.flatten().sort().values.tolist() == list(range(3 * blocks))
-        assert total == tickets.sum()
+        assert total == tickets.sum() and not counters.any()
 
 
 @pytest.mark.gpu

@@ -184,10 +184,10 @@ struct Counting {
 
   static VIDRIAL_FN void run(const Counters& counters, Global<int, 2> tickets,
                              Global<int, 1> total) {
-    const Counter counter(counters, 1);
-    counter.open();
-    unroll<3>([&](int i) { tickets.matrix()[{int(blockIdx.x), i}] = counter.take_ticket(); });
-    if (!counter.leave(gridDim.x)) return;
+    const Counter queue(counters, 0, 3 * gridDim.x), users(counters, 1, gridDim.x);
+    queue.open(), users.open();
+    unroll<3>([&](int i) { tickets.matrix()[{int(blockIdx.x), i}] = queue.take_ticket(); });
+    if (!users.leave()) return;
     for (int i = 0; i < 3 * gridDim.x; ++i) total.row()[{0, 0}] += tickets.matrix()[{i / 3, i % 3}];
   }
 };

@@ -37,4 +37,4 @@ def nan_if_falling(name: str, offsets: Tensor, capacity: int) -> Tensor:
 
 def new_counters(like: Tensor, count: int) -> Tensor:
     """For csrc/vidrial/core/counter.cuh, which needs no zeros in them."""
-    return like.new_empty((count, 4), dtype=torch.int32)
+    return like.new_empty((count, 2), dtype=torch.int32)

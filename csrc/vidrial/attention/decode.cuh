@@ -29,7 +29,7 @@ struct DecodeConsumer {
   VIDRIAL_FN void run(const DecodeTask& task) {
     MmaFragment<T, Config::head_size> folded;  // no tensor map can fold any number of heads
     load(folded, q.folded(task.batch, task.heads, task.queries));
-    const Counter counter(tasks.sequences.counters, task.piece.first_block);
+    const Counter counter(tasks.sequences.counters, task.piece.first_block, task.piece.parts);
     const bool split = task.piece.parts > 1, leader = P::thread() == 0;
     if (split && leader) counter.open();
     const bool spoiled = source.template lacks_any<8>(
@@ -50,7 +50,7 @@ struct DecodeConsumer {
     store_rows<P>(part.from(0, Config::value_size), sums.anchor);
     store_rows<P>(part.from(0, Config::value_size + 1), sums.total);
     meet_warpgroup(0);
-    if (!meet_warpgroup(0, leader && counter.leave(task.piece.parts))) return;
+    if (!meet_warpgroup(0, leader && counter.leave())) return;
     const int rows = task.heads.size() * q.size(2);
     for (int row = 0; row < rows; row += L::Merged::Partition::rows) merge(task, row);
   }

@@ -21,6 +21,7 @@ class DealtJobs {
         schedule(problems, tiles, blockIdx.x, gridDim.x) {}
 
   VIDRIAL_FN Work next() { return work_of(schedule.next()); }
+  VIDRIAL_FN unsigned count() const { return problems * tiles; }
   VIDRIAL_FN Work for_ticket(unsigned number) const {
     return work_of(dearest_first(number, problems, tiles, gridDim.x));
   }
@@ -65,7 +66,8 @@ class DrawnJobs {
   static VIDRIAL_FN void hand_out(Shared& shared, const DenseSequences& sequences, unsigned heads) {
     DealtJobs<Rows, Balanced, RowsAreKeys> dealt({}, sequences, heads);
     if (sequences.counters) {
-      return draw(shared, sequences, [&](unsigned number) { return dealt.for_ticket(number); });
+      return draw(shared, sequences, dealt.count(),
+                  [&](unsigned number) { return dealt.for_ticket(number); });
     }
     RingWriter jobs(shared);
     for (Work work{.row = 0}; work;) jobs.push_note(work = dealt.next());
@@ -77,34 +79,40 @@ class DrawnJobs {
       return Extent{sequences.rows(Work{batch}), sequences.cols(Work{batch})};
     });
     const auto count = [&](int batch) { return heads * described.own(batch).tiles(); };
-    const int batches = sequences.offsets_fall() ? 0 : sequences.batches;
+    bool falls = false;
+    const Census jobs = census(sequences.batches, [&](int batch) {
+      return falls |= described.own(batch).falls(), count(batch);
+    });
+    const int batches = any_lane(falls) ? 0 : sequences.batches;
     Numbering numbering;
-    draw(shared, sequences, [&](unsigned number) {
+    draw(shared, sequences, jobs.total, [&](unsigned number) {
       const Job job = numbering.find(number, batches, count);
       return job ? assignment(job, described.found(job.problem), heads) : Assignment{};
     });
   }
 
  private:
+  // A block draws one ticket after each of its jobs.
   template <class F>
-  static VIDRIAL_FN void draw(Shared& shared, const Sequences& sequences, F&& for_ticket) {
-    const Counter counter(sequences.counters, 0);
+  static VIDRIAL_FN void draw(Shared& shared, const Sequences& sequences, unsigned job_count,
+                              F&& for_ticket) {
+    const Counter counter(sequences.counters, 0, job_count);
     RingWriter jobs(shared);
     for (unsigned number = blockIdx.x;;) {
       const Assignment job = for_ticket(number);
       jobs.push_note(job);
-      if (number == blockIdx.x && lane_index() == 0) counter.open();
       if (!job) break;
+      if (number == blockIdx.x && lane_index() == 0) counter.open();
       jobs.free_stage();
       number = gridDim.x + uniform(lane_index() == 0 ? counter.take_ticket() : 0);
     }
-    if (lane_index() == 0) counter.leave(gridDim.x);
   }
 
   struct Extent {
     Range rows, cols;
 
     VIDRIAL_FN unsigned tiles() const { return ceil_div(rows.size(), Rows); }
+    VIDRIAL_FN bool falls() const { return min(rows.size(), cols.size()) < 0; }
   };
 
   // The dearest tiles come first, among just enough heads to fill the grid twice.

@@ -6,45 +6,42 @@
 
 namespace vidrial {
 
-// Python passes an empty int32 tensor of (counters, 4).
-using Counters = Global<int, 2, 4>;
+// Python passes an empty int32 tensor of (counters, 2).
+using Counters = Global<int, 2, 2>;
 
-// The first user to come finds no tag, and sets the counter up. The last to leave removes the tag,
-// so memory holds it only while a kernel runs. It reads as NaNs in every float type of 16 bits or
-// more, and random bytes match it once in 2^64. A user's calls come from one thread, or from
-// two with a barrier between them.
+// One word, which holds a tag plus the count. The first user to come finds no tag and writes it,
+// and whoever takes the last ticket removes it, so memory holds it only while a kernel runs. It
+// reads as NaNs in every float type of 16 bits or more, and random bytes match it once in 2^64
+// tickets. A user's calls come from one thread, or from two with a barrier between them.
 class Counter {
  public:
-  VIDRIAL_FN Counter(const Counters& counters, int index)
-      : state(reinterpret_cast<State*>(counters.row(index).origin)) {}
+  // Its users must take exactly `tickets` between them, and each at least one.
+  VIDRIAL_FN Counter(const Counters& counters, int index, unsigned tickets)
+      : word(reinterpret_cast<uint64_t*>(counters.row(index).origin)), tickets(tickets) {}
 
-  // Each user calls it first. Those that lose the race wait for one that is running.
+  // Each user calls it first.
   VIDRIAL_FN void open() const {
-    for (uint64_t found; (found = arch::load_in_order(&state->tag)) != tag;) {
-      if (found != opening && arch::compare_and_set(&state->tag, found, opening)) {
-        state->counts = 0;
-        return arch::store_in_order(&state->tag, tag);
-      }
-    }
+    const uint64_t found = arch::atomic_load(word);
+    if (found - tag >= tickets) arch::compare_and_set(word, found, tag);
   }
 
   // 0, 1, 2, ..., each to one caller.
-  VIDRIAL_FN unsigned take_ticket() const { return arch::add(&state->counts, 1); }
+  VIDRIAL_FN unsigned take_ticket() const { return ticket_of(arch::increment(word)); }
 
-  // True for the last of all its users, who then sees what the others wrote before they left.
-  VIDRIAL_FN bool leave(unsigned users) const {
-    const bool last = arch::add_in_order(&state->counts, departure) / departure == users - 1;
-    if (last) state->tag = 0;
-    return last;
-  }
+  // Takes a ticket. True for the last, whose taker sees what the others wrote before they left.
+  VIDRIAL_FN bool leave() const { return ticket_of(arch::increment_in_order(word)) == tickets - 1; }
 
  private:
-  static constexpr uint64_t tag = 0xfff9'7fd3'7fa5'ffb7, opening = tag + 2;
-  static constexpr uint64_t departure = 1ull << 32;
-  struct State {
-    uint64_t tag, counts;  // tickets in the low half, and departures in the high
-  };
-  State* const state;
+  static constexpr uint64_t tag = 0xfff9'7fd3'7fa5'ffb7;
+
+  VIDRIAL_FN unsigned ticket_of(uint64_t found) const {
+    const unsigned ticket = found - tag;
+    if (ticket == tickets - 1) *word = 0;
+    return ticket;
+  }
+
+  uint64_t* const word;
+  const unsigned tickets;
 };
 
 }  // namespace vidrial

@@ -39,7 +39,7 @@ struct Scratch {
   VIDRIAL_FN bool report(Fragment<float, P>& sums, const Task& task, int warpgroup) const {
     const Counter own = counter(task, threadIdx.x / warp_threads % Warps);
     __syncwarp();
-    if (!any_lane(lane_index() == 0 && own.leave(task.parts))) return false;
+    if (!any_lane(lane_index() == 0 && own.leave())) return false;
     __syncwarp();
 
     constexpr int together = Schedule::parts_together;
@@ -57,7 +57,7 @@ struct Scratch {
   static constexpr int barrier = 1;
 
   VIDRIAL_FN Counter counter(const Task& task, int warp) const {
-    return {counters, int(blockIdx.x - task.part) * Warps + warp};
+    return Counter(counters, (blockIdx.x - task.part) * Warps + warp, task.parts);
   }
 
   VIDRIAL_FN auto slot(const Task& task, int part, int warpgroup) const {

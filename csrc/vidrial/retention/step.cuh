@@ -21,7 +21,7 @@ struct Step {
     const int parts = partial.size(1);
     const auto [part, index] = unravel(blockIdx.x, parts);
     const auto [head, batch] = unravel(index, k.size(1));
-    const Counter counter(counters, index);
+    const Counter counter(counters, index, parts);
     const bool counts = threadIdx.x == threads - 1;
     if (counts) counter.open();
     __syncwarp();  // or the walk spills
@@ -35,7 +35,7 @@ struct Step {
     walk.for_each_sum([&](int member, int column, float sum) {
       partial.matrix(index, part)[{member, column}] = sum;
     });
-    if (__syncthreads_or(counts && counter.leave(parts))) {
+    if (__syncthreads_or(counts && counter.leave())) {
       // Found anew, for the walk has no register to keep them in.
       const auto [head, batch] = unravel(uniform(index), k.size(1));
       finish(shared, partial, index, decay, out.matrix(batch).from(head * group));
