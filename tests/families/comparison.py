@@ -136,6 +136,8 @@ def compare(eager, inputs, device, dtype, reached):
     ours, exact, plain = _with_our_attention(eager).to(device), eager.to(device), None
     if dtype != torch.float32:
         ours, plain = ours.to(dtype), copy.deepcopy(exact).to(dtype)
+    elif hasattr(eager.config, "num_queries"):  # a random detector's proposals tie in float32
+        ours, exact = ours.double(), exact.double()
 
     def target(scenario):
         expected = _run(scenario, exact, inputs)
