@@ -1,15 +1,17 @@
 // Logic on the bits of a word.
 #pragma once
 
-#include <vidrial/arch/thread.cuh>
+#include <vidrial/arch/types.cuh>
 
 namespace vidrial::arch {
 
-// One instruction, which the compiler cannot take apart again to fold in a later mask.
-VIDRIAL_FN uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
-  uint32_t bits;
-  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(where_set), "r"(elsewhere));
-  return bits;
+template <class T>
+VIDRIAL_FN float unpack(uint32_t word, bool high) {
+  if constexpr (cuda::std::is_same_v<T, bfloat16>) {
+    return __uint_as_float(high ? word & 0xffff0000u : word << 16);
+  } else {
+    return __half2float(__ushort_as_half(high ? word >> 16 : word));
+  }
 }
 
 // The highest byte of each word, with a's lowest.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cuda/std/type_traits>
-#include <vidrial/arch/thread.cuh>
+#include <vidrial/arch/types.cuh>
 
 namespace vidrial::arch {
 

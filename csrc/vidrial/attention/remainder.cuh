@@ -6,7 +6,6 @@
 // whether the output was rounded up or down, even at a tie, and the other seven by how much.
 #pragma once
 
-#include <vidrial/arch/bits.cuh>
 #include <vidrial/core/copy.cuh>
 
 namespace vidrial::attention {

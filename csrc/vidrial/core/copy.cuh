@@ -1,9 +1,6 @@
 // load(fragment, memory) and store(memory, fragment), as wide as the layouts on both sides allow.
 #pragma once
 
-#include <vidrial/arch/async_copy.cuh>
-#include <vidrial/arch/matrix_copy.cuh>
-#include <vidrial/arch/vector_store.cuh>
 #include <vidrial/core/fragment.cuh>
 #include <vidrial/core/global.cuh>
 #include <vidrial/core/shared_tile.cuh>
@@ -44,6 +41,7 @@ VIDRIAL_FN void write_vector(T* memory, const T* registers) {
 
 template <class T, class View>
 VIDRIAL_FN T* shared_pointer(View view, Place p) {
+  arch::check_index("row", p.row, View::rows), arch::check_index("column", p.col, View::cols);
   return static_cast<T*>(__cvta_shared_to_generic(view.address(p.row, p.col)));
 }
 

@@ -1,7 +1,6 @@
 // A counter through which the blocks of one launch meet, in memory that nobody has to zero.
 #pragma once
 
-#include <vidrial/arch/atomic.cuh>
 #include <vidrial/core/global.cuh>
 
 namespace vidrial {

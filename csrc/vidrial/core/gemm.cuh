@@ -1,7 +1,7 @@
 // Matrix products on the tensor cores, for one warpgroup. Only Hopper's are asynchronous.
 #pragma once
 
-#include <vidrial/arch/wgmma.cuh>
+#include <vidrial/arch/descriptor.cuh>
 #include <vidrial/core/warp_gemm.cuh>
 
 namespace vidrial {

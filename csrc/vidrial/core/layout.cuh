@@ -5,7 +5,8 @@
 #include <cuda/std/array>
 #include <cute/layout.hpp>
 #include <cute/swizzle.hpp>
-#include <vidrial/arch/math.cuh>
+#include <vidrial/arch/bits.cuh>
+#include <vidrial/arch/instructions.cuh>
 
 namespace vidrial {
 

@@ -1,7 +1,6 @@
 // Warp specialisation: one warp loads, and whole warpgroups compute.
 #pragma once
 
-#include <vidrial/arch/async_copy.cuh>
 #include <vidrial/core/layout.cuh>
 
 namespace vidrial {

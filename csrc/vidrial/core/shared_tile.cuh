@@ -52,6 +52,7 @@ struct SharedView {
   VIDRIAL_FN auto row_group(int index) const {
     static_assert(Rows % Count == 0 && Count % (row_major ? 8 : panel) == 0,
                   "a group must hold whole swizzle patterns");
+    arch::check_index("row group", index, Rows / Count);
     return SharedView<T, Count, Cols, Offsets, SwizzleBytes>{origin + bytes_to(index * Count, 0)};
   }
 
@@ -65,6 +66,7 @@ struct SharedView {
   template <int Count>
   VIDRIAL_FN auto col_group(int index) const {
     static_assert(Cols % Count == 0 && (row_major ? panel % Count == 0 : Count % 8 == 0));
+    arch::check_index("column group", index, Cols / Count);
     return SharedView<T, Rows, Count, Offsets, SwizzleBytes>{origin + bytes_to(0, index * Count)};
   }
 
@@ -72,6 +74,7 @@ struct SharedView {
   template <int Count>
   VIDRIAL_FN auto repeated_row(int row) const {
     static_assert(SwizzleBytes == no_swizzle && row_major);
+    arch::check_index("row", row, Rows);
     using Repeated = Layout<Ints<Count, Cols>, Ints<0, 1>>;
     return SharedView<T, Count, Cols, Repeated, no_swizzle>{origin + bytes_to(row, 0)};
   }

@@ -1,7 +1,6 @@
 // What TMA's load does, by cp.async: whole warps copy a tile in pieces of 16 bytes.
 #pragma once
 
-#include <vidrial/arch/async_copy.cuh>
 #include <vidrial/core/global.cuh>
 #include <vidrial/core/shared_tile.cuh>
 

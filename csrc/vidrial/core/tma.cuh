@@ -2,7 +2,6 @@
 // Elsewhere, or with several Warps, every thread of those warps has a share in a load.
 #pragma once
 
-#include <vidrial/arch/tma.cuh>
 #include <vidrial/core/tile_copy.cuh>
 
 namespace vidrial {

@@ -1,8 +1,6 @@
 // Matrix products by mma.sync. Each warp of a warpgroup takes its 16 rows, and all of b.
 #pragma once
 
-#include <vidrial/arch/matrix_copy.cuh>
-#include <vidrial/arch/mma.cuh>
 #include <vidrial/core/fragment.cuh>
 #include <vidrial/core/shared_tile.cuh>
 

@@ -3,7 +3,6 @@
 
 #include <cuda_fp8.h>
 
-#include <vidrial/arch/bits.cuh>
 #include <vidrial/core.cuh>
 
 namespace vidrial::nvfp4 {

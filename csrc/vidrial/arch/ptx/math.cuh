@@ -1,24 +1,9 @@
-// Number types and the special-function unit.
+// The special-function unit, and arithmetic on whole registers.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <cuda/std/limits>
-#include <cuda/std/type_traits>
-#include <vidrial/arch/thread.cuh>
+#include <vidrial/arch/types.cuh>
 
 namespace vidrial {
-
-using bfloat16 = __nv_bfloat16;
-using float16 = __half;
-
-template <class T>
-inline constexpr bool is_half =
-    cuda::std::is_same_v<T, bfloat16> || cuda::std::is_same_v<T, float16>;
-
-inline constexpr float infinity = cuda::std::numeric_limits<float>::infinity();
-inline constexpr float not_a_number = cuda::std::numeric_limits<float>::quiet_NaN();
 
 // One instruction. Results under 2^-126 become zero.
 VIDRIAL_FN float fast_exp2(float x) {
@@ -70,15 +55,6 @@ VIDRIAL_FN uint32_t pack(float low, float high) {
   return word;
 }
 
-template <class T>
-VIDRIAL_FN float unpack(uint32_t word, bool high) {
-  if constexpr (cuda::std::is_same_v<T, bfloat16>) {
-    return __uint_as_float(high ? word & 0xffff0000u : word << 16);
-  } else {
-    return __half2float(__ushort_as_half(high ? word >> 16 : word));
-  }
-}
-
 // Of two registers of bfloat16.
 VIDRIAL_FN uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   uint32_t product;
@@ -97,6 +73,19 @@ VIDRIAL_FN uint32_t repeat_half(uint32_t word, bool high) {
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
   asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(halves[high]));
   return word;
+}
+
+// One instruction, which the compiler cannot take apart again to fold in a later mask.
+VIDRIAL_FN uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
+  uint32_t bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(where_set), "r"(elsewhere));
+  return bits;
+}
+
+VIDRIAL_FN uint64_t join_words(uint32_t low, uint32_t high) {
+  uint64_t bits;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "r"(low), "r"(high));
+  return bits;
 }
 
 }  // namespace arch

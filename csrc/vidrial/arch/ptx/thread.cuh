@@ -1,42 +1,9 @@
-// Threads, warps and warpgroups: who am I, and how we meet.
+// Barriers among warps, and a thread's registers.
 #pragma once
 
-#include <cuda/std/cstdint>
+#include <vidrial/arch/types.cuh>
 
-#define VIDRIAL_FN __device__ __forceinline__
-
-namespace vidrial {
-
-using cuda::std::int64_t;
-using cuda::std::int8_t;
-using cuda::std::uint32_t;
-using cuda::std::uint64_t;
-
-// The kernels come in two generations. Hopper's has WGMMA and TMA. That of every other GPU has
-// mma.sync and cp.async, and uses nothing newer than sm_80.
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-inline constexpr bool hopper = true;
-#else
-inline constexpr bool hopper = false;
-#endif
-
-inline constexpr int warp_threads = 32;
-inline constexpr int warpgroup_threads = 128;
-
-// Lane 0's value. The compiler then knows that a branch on it cannot split the warp.
-VIDRIAL_FN int uniform(int value) { return __shfl_sync(~0u, value, 0); }
-VIDRIAL_FN bool any_lane(bool condition) { return __any_sync(~0u, condition); }
-VIDRIAL_FN uint32_t lanes_where(bool condition) { return __ballot_sync(~0u, condition); }
-
-VIDRIAL_FN int lane_index() { return threadIdx.x % warp_threads; }
-VIDRIAL_FN int warp_index() { return uniform(threadIdx.x / warp_threads); }
-VIDRIAL_FN int warpgroup_index() { return uniform(threadIdx.x / warpgroup_threads); }
-
-namespace arch {
-
-VIDRIAL_FN uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
+namespace vidrial::arch {
 
 // True in one lane of a converged warp, the same lane every time.
 VIDRIAL_FN bool elect_one() {
@@ -91,11 +58,13 @@ VIDRIAL_FN void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory");
 // Leaves the register with an unspecified value, at no cost.
 VIDRIAL_FN void forget(float& value) { asm volatile("" : "=f"(value)::"memory"); }
 
+// The emulator reports an index that lies outside a shared tile. A GPU does nothing.
+VIDRIAL_FN void check_index(const char* /*what*/, int /*index*/, int /*limit*/) {}
+
 VIDRIAL_FN uint64_t nanoseconds() {
   uint64_t time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
   return time;
 }
 
-}  // namespace arch
-}  // namespace vidrial
+}  // namespace vidrial::arch

@@ -1,7 +1,7 @@
 // The synchronous matrix product: a warp computes D (16 x 8) += A (16 x 16) B (16 x 8).
 #pragma once
 
-#include <vidrial/arch/math.cuh>
+#include <vidrial/arch/types.cuh>
 
 namespace vidrial::arch {
 

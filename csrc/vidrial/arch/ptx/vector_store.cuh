@@ -2,7 +2,7 @@
 // large kernel it may fail to join them again.
 #pragma once
 
-#include <vidrial/arch/thread.cuh>
+#include <vidrial/arch/types.cuh>
 
 namespace vidrial::arch {
 

@@ -1,7 +1,7 @@
 // Hopper's asynchronous matrix product: a warpgroup computes D (64 x N) += A (64 x 16) B (16 x N).
 #pragma once
 
-#include <vidrial/arch/math.cuh>
+#include <vidrial/arch/types.cuh>
 
 namespace vidrial::arch {
 
@@ -13,26 +13,6 @@ template <int Pending>
 VIDRIAL_FN void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
-
-// An operand in swizzled shared memory. The address has the low bits, so adding bytes / 16 moves
-// it.
-struct MatrixDescriptor {
-  uint32_t low, high;
-
-  VIDRIAL_FN MatrixDescriptor(uint32_t address, int leading_bytes, int stride_bytes,
-                              int swizzle_bytes)
-      : low((address & 0x3ffff) / 16 | leading_bytes / 16 << 16),
-        high(stride_bytes / 16 | (swizzle_bytes == 128  ? 1u
-                                  : swizzle_bytes == 64 ? 2u
-                                                        : 3u)
-                                     << 30) {}
-
-  VIDRIAL_FN uint64_t at(int byte_offset) const {
-    uint64_t bits;
-    asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "r"(low + byte_offset / 16), "r"(high));
-    return bits;
-  }
-};
 
 template <class T>
 struct WgmmaTypes;

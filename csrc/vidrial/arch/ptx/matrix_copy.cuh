@@ -2,7 +2,7 @@
 // Lane l gives the address of row l % 8 of matrix l / 8.
 #pragma once
 
-#include <vidrial/arch/thread.cuh>
+#include <vidrial/arch/types.cuh>
 
 namespace vidrial::arch {
 

@@ -1,7 +1,7 @@
 // A barrier in shared memory that counts both arrivals and the bytes of TMA loads.
 #pragma once
 
-#include <vidrial/arch/thread.cuh>
+#include <vidrial/arch/ptx/thread.cuh>
 
 namespace vidrial::arch {
 

@@ -1,7 +1,7 @@
 // Asynchronous copies from global to shared memory, where TMA is missing or cannot reach.
 #pragma once
 
-#include <vidrial/arch/mbarrier.cuh>
+#include <vidrial/arch/ptx/mbarrier.cuh>
 
 namespace vidrial::arch {
 

@@ -1,16 +1,9 @@
 // The tensor memory accelerator. Coordinates run from the innermost dimension outwards.
 #pragma once
 
-#include <vidrial/abi.h>
-
-#include <vidrial/arch/mbarrier.cuh>
+#include <vidrial/arch/ptx/mbarrier.cuh>
 
 namespace vidrial::arch {
-
-// The launcher pads every map to the largest rank, so one form of each instruction serves all.
-using TmaCoordinates = int[abi::max_rank];
-
-enum class Reuse { likely, never };
 
 // The cache policy for memory that is read once.
 VIDRIAL_FN uint64_t evict_first() {

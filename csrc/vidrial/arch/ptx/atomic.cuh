@@ -2,7 +2,7 @@
 // memory model orders two accesses only if they have the same size.
 #pragma once
 
-#include <vidrial/arch/thread.cuh>
+#include <vidrial/arch/types.cuh>
 
 namespace vidrial::arch {
 

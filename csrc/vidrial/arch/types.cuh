@@ -1,0 +1,63 @@
+// The number types, and where a thread is in its block.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <vidrial/abi.h>
+
+#include <cuda/std/cstdint>
+#include <cuda/std/limits>
+#include <cuda/std/type_traits>
+
+#define VIDRIAL_FN __device__ __forceinline__
+
+namespace vidrial {
+
+using cuda::std::int64_t;
+using cuda::std::int8_t;
+using cuda::std::uint32_t;
+using cuda::std::uint64_t;
+
+using bfloat16 = __nv_bfloat16;
+using float16 = __half;
+
+template <class T>
+inline constexpr bool is_half =
+    cuda::std::is_same_v<T, bfloat16> || cuda::std::is_same_v<T, float16>;
+
+inline constexpr float infinity = cuda::std::numeric_limits<float>::infinity();
+inline constexpr float not_a_number = cuda::std::numeric_limits<float>::quiet_NaN();
+
+// The kernels come in two generations. Hopper's has WGMMA and TMA. That of every other GPU has
+// mma.sync and cp.async, and uses nothing newer than sm_80.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool hopper = true;
+#else
+inline constexpr bool hopper = false;
+#endif
+
+inline constexpr int warp_threads = 32;
+inline constexpr int warpgroup_threads = 128;
+
+// Lane 0's value. The compiler then knows that a branch on it cannot split the warp.
+VIDRIAL_FN int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+VIDRIAL_FN bool any_lane(bool condition) { return __any_sync(~0u, condition); }
+VIDRIAL_FN uint32_t lanes_where(bool condition) { return __ballot_sync(~0u, condition); }
+
+VIDRIAL_FN int lane_index() { return threadIdx.x % warp_threads; }
+VIDRIAL_FN int warp_index() { return uniform(threadIdx.x / warp_threads); }
+VIDRIAL_FN int warpgroup_index() { return uniform(threadIdx.x / warpgroup_threads); }
+
+namespace arch {
+
+VIDRIAL_FN uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The launcher pads every map to the largest rank, so one form of each instruction serves all.
+using TmaCoordinates = int[abi::max_rank];
+
+enum class Reuse { likely, never };
+
+}  // namespace arch
+}  // namespace vidrial
