@@ -24,7 +24,7 @@ def python_packages() -> list[str]:
 
 
 def header_packages() -> list[str]:
-    folders = {p.parent.relative_to("csrc") for p in Path("csrc/vidrial").rglob("*.cuh")}
+    folders = {p.parent.relative_to("csrc") for p in Path("csrc/vidrial").rglob("*.*h")}
     return [".".join(("torch_vidrial", "include", *folder.parts)) for folder in sorted(folders)]
 
 

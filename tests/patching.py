@@ -40,7 +40,7 @@ def patched_names():
 @pytest.fixture(autouse=True)
 def routed_on_cpu(monkeypatch):
     """In a module that imports this, the patch takes CPU tensors too, and must leave no trace."""
-    monkeypatch.setattr(routing, "DEVICE_TYPES", ("cuda", "cpu"))
+    monkeypatch.setattr(routing, "on_gpu", lambda x: x.is_cuda or x.is_cpu)
     before = patched_names()
     torch.compiler.reset()
     yield

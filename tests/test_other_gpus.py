@@ -87,7 +87,7 @@ def test_every_architecture_that_nvrtc_knows_is_a_target(request):
 def test_a_gpu_that_nvrtc_does_not_know_falls_back(monkeypatch):
     monkeypatch.setattr(fallback, "toolchain_gap", lambda: None)
     monkeypatch.setattr(jit, "target_of", lambda device: jit.Target("New", 990, 100, 1 << 17))
-    assert "NVRTC does not know sm_990" in BUILT_IN["matmul"]._find_device_gap(0)
+    assert "NVRTC does not know sm_990" in BUILT_IN["matmul"].device_gap(0)
 
 
 def test_the_sample_has_every_kernel():

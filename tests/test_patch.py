@@ -226,7 +226,7 @@ def test_dynamo_may_first_start_under_the_patch():
     """It lists PyTorch's functions by name, once."""
     script = """if True:
         import torch, torch_vidrial as tv
-        tv.integrations.routing.DEVICE_TYPES = ("cpu",)
+        tv.integrations.routing.on_gpu = lambda x: True
         model, x = torch.nn.MultiheadAttention(8, 2).requires_grad_(False), torch.randn(5, 1, 8)
         run = torch.compile(
             lambda x: model(x, x, x, need_weights=False)[0], backend="aot_eager", fullgraph=True

@@ -46,7 +46,7 @@ def test_pytorch_s_context_parallel(mesh):
         return context_parallel(mesh, buffers=buffers, buffer_seq_dims=[2, 2, 2])
 
     with (
-        mock.patch.object(routing, "DEVICE_TYPES", ("cpu",)),
+        mock.patch.object(routing, "on_gpu", lambda x: True),
         mock.patch.object(_attention._cp_options, "enable_load_balance", False),
     ):
         for _ in both_orders(split):

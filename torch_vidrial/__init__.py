@@ -7,7 +7,7 @@ from torch_vidrial import nn, nvfp4, testing
 from torch_vidrial.fallback import FallbackError, FallbackWarning
 from torch_vidrial.integrations import dtensor as _dtensor
 from torch_vidrial.integrations.patch import patch_sdpa
-from torch_vidrial.jit import CompileError, Target
+from torch_vidrial.jit import CompileError, EmulatorError, Target, emulate
 from torch_vidrial.ops import flops as _flops
 from torch_vidrial.ops.attention.api import attention, varlen_attention
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
@@ -42,6 +42,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Call",
     "CompileError",
+    "EmulatorError",
     "FallbackError",
     "FallbackWarning",
     "Kernel",
@@ -52,6 +53,7 @@ __all__ = [
     "autotune",
     "choices",
     "dual_matmul",
+    "emulate",
     "grouped_matmul",
     "kernel",
     "matmul",

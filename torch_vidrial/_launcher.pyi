@@ -46,6 +46,7 @@ class Kernel:
     def launch(
         self, device: int, stream: int, grid: tuple[int, ...], arguments: tuple[Any, ...]
     ) -> list[int]: ...
+    def pack_for_emulator(self, arguments: tuple[Any, ...]) -> tuple[list[int], bytes]: ...
 
 class Launch:
     def __init__(

@@ -48,5 +48,14 @@ def keep_dir() -> Path | None:
     return _folder("TORCH_VIDRIAL_KEEP")
 
 
+def emulator_debug() -> bool:
+    """Whether emulated kernels are built unoptimised, with their variables, for gdb."""
+    return _switch("TORCH_VIDRIAL_EMULATOR_DEBUG")
+
+
+def host_compiler() -> str:
+    return os.environ.get("CXX", "").strip() or "g++"
+
+
 def toolkit_dir() -> Path:
     return _folder("CUDA_HOME") or Path("/usr/local/cuda")

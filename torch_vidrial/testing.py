@@ -51,6 +51,8 @@ def check_configs(kernel: Kernel, *inputs: Any, tunings: Iterable[Any] | None = 
 
 def poison_free_memory(megabytes: int = 256) -> None:
     """Leaves NaNs in the CUDA allocator's free blocks. Fresh memory hides a missing write as 0."""
+    if not torch.cuda.is_available():  # in the emulator, all new memory holds them
+        return
 
     def poisoned(size: int) -> torch.Tensor:
         return torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")

@@ -70,8 +70,9 @@ inline abi::Tensor read_tensor(const Parameter& parameter, py::handle tensor, in
                          ", not " + text_of(dtype.is_none() ? py::type::of(tensor) : dtype));
   }
   if (call_method(tensor, names.get_device).cast<int>() != device) {
-    throw py::value_error(parameter.label + " must be on cuda:" + std::to_string(device) +
-                          ", not on " + text_of(tensor.attr("device")));
+    const std::string place = device < 0 ? "the CPU" : "cuda:" + std::to_string(device);
+    throw py::value_error(parameter.label + " must be on " + place + ", not on " +
+                          text_of(tensor.attr("device")));
   }
   const py::tuple shape = py::getattr(tensor, names.shape);
   const py::tuple stride = call_method(tensor, names.stride);
@@ -115,23 +116,33 @@ inline bool fits(const Parameter& parameter, const abi::Tensor& raw) {
   return rows_are_aligned(parameter, raw, parameter.vector * parameter.item_bytes);
 }
 
-inline void write_tma(const Parameter& parameter, abi::TmaTensor& tma) {
-  const abi::Tensor& raw = tma.tensor;
-  cuuint64_t sizes[abi::max_rank], strides[abi::max_rank];
-  cuuint32_t box[abi::max_rank], steps[abi::max_rank];
+inline abi::TensorMap map_of(const Parameter& parameter, const abi::Tensor& raw) {
+  abi::TensorMap map{.data = raw.data,
+                     .item_bytes = parameter.item_bytes,
+                     .box_cols = parameter.box_cols,
+                     .box_rows = parameter.box_rows,
+                     .swizzle_bytes = parameter.swizzle_bytes};
+  auto &sizes = map.sizes, &strides = map.strides;
   for (int axis = 0; axis < abi::max_rank; ++axis) {
-    const int dim = parameter.rank - 1 - axis;  // TMA counts from the innermost dimension
+    const int dim = parameter.rank - 1 - axis;
     sizes[axis] = dim >= 0 ? raw.shape[dim] : 1;
     strides[axis] = dim >= 0 ? raw.stride[dim] * parameter.item_bytes : 0;
-    box[axis] = steps[axis] = 1;
   }
-  box[0] = parameter.box_cols;
-  box[1] = parameter.box_rows;
   if (parameter.kind == Kind::ragged_tma) {
     sizes[1] = parameter.box_rows, sizes[2] = sizes[3] = 1ull << abi::ragged_bits, sizes[4] = 1;
     strides[2] = 1ull << abi::ragged_low_shift, strides[3] = 1ull << abi::ragged_high_shift;
     strides[4] = 0;
   }
+  return map;
+}
+
+inline void encode_map(const Parameter& parameter, abi::TmaTensor& tma) {
+  const abi::TensorMap map = map_of(parameter, tma.tensor);
+  cuuint64_t sizes[abi::max_rank], strides[abi::max_rank];
+  std::ranges::copy(map.sizes, sizes), std::ranges::copy(map.strides, strides);
+  const cuuint32_t box[abi::max_rank] = {cuuint32_t(map.box_cols), cuuint32_t(map.box_rows), 1, 1,
+                                         1};
+  const cuuint32_t steps[abi::max_rank] = {1, 1, 1, 1, 1};
 
   // Copies only move bits, so any type of the right width will do.
   const CUtensorMapDataType type = parameter.item_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
@@ -149,7 +160,7 @@ inline void write_tma(const Parameter& parameter, abi::TmaTensor& tma) {
       wide ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const Driver& driver = Driver::get();
   driver.check(driver.cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(tma.map), type,
-                                             abi::max_rank, raw.data, sizes, strides + 1, box,
+                                             abi::max_rank, map.data, sizes, strides + 1, box,
                                              steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                              promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
                "make a tensor map for", parameter.label);

@@ -45,6 +45,18 @@ class Kernel {
     return {};
   }
 
+  // The positions that `launch` would return, and the bytes that the emulator's kernel reads.
+  std::pair<std::vector<int>, py::bytes> pack_for_emulator(const py::tuple& arguments) const {
+    Packed packed{};
+    const std::vector<int> misfits = pack(-1, arguments, packed);
+    for (const Parameter& parameter : parameters) {
+      if (!parameter.has_map()) continue;
+      auto& tma = *reinterpret_cast<abi::TmaTensor*>(packed.bytes + parameter.offset);
+      new (tma.map) abi::TensorMap(map_of(parameter, tma.tensor));
+    }
+    return {misfits, py::bytes(reinterpret_cast<const char*>(packed.bytes), sizeof(packed))};
+  }
+
   // Writes all but the tensor maps.
   std::vector<int> pack(int device, const py::tuple& arguments, Packed& packed) const {
     if (arguments.size() != parameters.size()) {
@@ -69,7 +81,7 @@ class Kernel {
   void write_maps(Packed& packed) const {
     for (const Parameter& parameter : parameters) {
       if (!parameter.has_map()) continue;
-      write_tma(parameter, *reinterpret_cast<abi::TmaTensor*>(packed.bytes + parameter.offset));
+      encode_map(parameter, *reinterpret_cast<abi::TmaTensor*>(packed.bytes + parameter.offset));
     }
   }
 

@@ -28,7 +28,8 @@ PYBIND11_MODULE(_launcher, module) {
       .def(py::init<std::string, std::string, int, bool, int, int, std::vector<Parameter>>(),
            "name"_a, "cubin"_a, "threads"_a, "starts_early"_a, "shared_bytes"_a, "argument_bytes"_a,
            "parameters"_a)
-      .def("launch", &Kernel::launch);
+      .def("launch", &Kernel::launch)
+      .def("pack_for_emulator", &Kernel::pack_for_emulator);
 
   py::class_<Launch>(module, "Launch")
       .def(py::init<py::object, int, Grid, py::tuple, std::vector<int>>(), "kernel"_a, "device"_a,

@@ -20,6 +20,16 @@ struct alignas(map_alignment) TmaTensor {
   Tensor tensor;
 };
 
+// What a CUtensorMap encodes, from the innermost dimension outwards. The emulator reads it as it
+// is.
+struct TensorMap {
+  void* data;
+  unsigned long long sizes[max_rank], strides[max_rank];  // strides in bytes
+  int item_bytes, box_cols, box_rows, swizzle_bytes;
+};
+
+static_assert(sizeof(TensorMap) <= sizeof(TmaTensor::map));
+
 // The map of a RaggedTma has four dimensions: the columns, the rows of one box, and two that add
 // the low and the high bits of a 64-bit byte offset to the address.
 inline constexpr int ragged_low_shift = 4, ragged_high_shift = 34, ragged_bits = 30;

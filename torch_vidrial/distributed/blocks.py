@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_vidrial import jit
 from torch_vidrial.distributed.ranks import Ranks
 from torch_vidrial.ops.attention import gradients, pytorch, reference, remainders, variants
 from torch_vidrial.ops.attention.deltas import deltas_of
@@ -73,7 +74,7 @@ def between(
 
 def _on_op(q: Tensor, v: Tensor) -> bool:
     """Otherwise the formula runs, and keeps a float64 log-sum-exp that the op would round."""
-    other_gpu = forward.device_gap(q.get_device()) if q.is_cuda else None
+    other_gpu = forward.device_gap(q.get_device()) if jit.on_gpu(q) else None
     if reason := other_gpu or variants.gap(q.dtype, q.shape[3], v.shape[3]):
         pytorch.announce(q, reason)
     return not reason

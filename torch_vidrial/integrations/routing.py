@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_vidrial.integrations import interceptors, replays, stand_in, state
+from torch_vidrial.jit import on_gpu
 from torch_vidrial.ops.attention import pytorch
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
 
-DEVICE_TYPES = ("cuda",)
 _multi_head_attention = F.multi_head_attention_forward
 
 
@@ -19,7 +19,7 @@ def calls_taken(first: Any, *others: Any) -> int:
     """`state.taken()`, if the first argument is on a GPU and none is of an unknown subclass."""
     if not isinstance(first, Tensor) or interceptors.subclasses((first, *others)):
         return state.NONE
-    return state.taken() if first.device.type in DEVICE_TYPES else state.NONE
+    return state.taken() if on_gpu(first) else state.NONE
 
 
 def _is_ours(
@@ -29,7 +29,7 @@ def _is_ours(
     calls = calls_taken(query, key, value, attn_mask)
     if not isinstance(query, Tensor) or dropout_p == 0:
         return calls != state.NONE
-    if torch.compiler.is_compiling() or query.device.type not in DEVICE_TYPES:
+    if torch.compiler.is_compiling() or not on_gpu(query):
         return calls == state.ALL
     return replays.is_ours(calls, query.device)
 
@@ -71,7 +71,7 @@ def pinned_multi_head_attention(calls: int, *args: Any, **kwargs: Any) -> Any:
 def _traced_or_plain_multi_head_attention(*args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         query, arguments = args[0] if args else kwargs["query"], (*args, *kwargs.values())
-        if query.device.type in DEVICE_TYPES and not interceptors.handlers(arguments):
+        if on_gpu(query) and not interceptors.handlers(arguments):
             return pinned_multi_head_attention(calls_taken(query), *args, **kwargs)
     return _multi_head_attention(*args, **kwargs)
 

@@ -10,13 +10,17 @@ except ModuleNotFoundError as error:
 
 from torch_vidrial.jit.binary import Binary
 from torch_vidrial.jit.build import CompileError, build, build_many
+from torch_vidrial.jit.devices import on_gpu, on_host, target_of
+from torch_vidrial.jit.emulator.context import emulate
+from torch_vidrial.jit.emulator.reports import EmulatorError
 from torch_vidrial.jit.launch import Launcher, aligned
 from torch_vidrial.jit.program import Program, Template
-from torch_vidrial.jit.target import Target, target_named, target_of
+from torch_vidrial.jit.target import Target, target_named
 
 __all__ = [
     "Binary",
     "CompileError",
+    "EmulatorError",
     "LaunchError",
     "Launcher",
     "Program",
@@ -25,6 +29,9 @@ __all__ = [
     "aligned",
     "build",
     "build_many",
+    "emulate",
+    "on_gpu",
+    "on_host",
     "target_named",
     "target_of",
 ]

@@ -12,7 +12,7 @@ _FACTS_START = b'{"vidrial_facts":'
 @dataclass(frozen=True)
 class Binary:
     name: str
-    cubin: bytes
+    cubin: bytes  # or, for the emulator, a shared library
     log: str
 
     @functools.cached_property

@@ -1,10 +1,12 @@
 """Programs to binaries, through the cache."""
 
+import functools
 import os
 import pickle
 import re
 import subprocess
 import sys
+import threading
 import unicodedata
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from torch_vidrial import settings
 from torch_vidrial.jit import cache, keep, nvrtc
 from torch_vidrial.jit.binary import Binary
-from torch_vidrial.jit.program import Program
+from torch_vidrial.jit.emulator import compiler as host_compiler
+from torch_vidrial.jit.emulator import launch as emulator
+from torch_vidrial.jit.program import Program, emulator_runtime
 
 _Compiler = Callable[[dict[bytes, bytes], list[str]], tuple[bytes, str, str]]
+_starting = threading.Lock()
 
 
 def _stray_character(log: str) -> str:
@@ -37,7 +42,7 @@ class CompileError(RuntimeError):
 def _build_with(compiler: _Compiler, program: Program) -> Binary:
     sources = program.read()
     key = program.key(sources)
-    keep_dir = settings.keep_dir()
+    keep_dir = None if program.emulated else settings.keep_dir()
     binary = None if keep_dir else cache.load(program.name, key)  # the cache holds no PTX
     if binary is None:
         cubin, ptx, log = compiler(sources.files(), program.options())
@@ -50,8 +55,21 @@ def _build_with(compiler: _Compiler, program: Program) -> Binary:
     return binary
 
 
+@functools.cache
+def _start_emulator() -> None:
+    emulator.load_runtime(_build_with(host_compiler.compile_source, emulator_runtime()))
+
+
+def _compiler_for(program: Program, for_gpu: _Compiler) -> _Compiler:
+    if not program.emulated:
+        return for_gpu
+    with _starting:
+        _start_emulator()
+    return host_compiler.compile_source
+
+
 def build(program: Program) -> Binary:
-    return _build_with(nvrtc.compile_source, program)
+    return _build_with(_compiler_for(program, nvrtc.compile_source), program)
 
 
 def _compile_in_worker(files: dict[bytes, bytes], options: list[str]) -> tuple[bytes, str, str]:
@@ -75,7 +93,7 @@ def build_many(programs: Iterable[Program]) -> Generator[Binary | CompileError, 
 
     def attempt(program: Program) -> Binary | CompileError:
         try:
-            return _build_with(_compile_in_worker, program)
+            return _build_with(_compiler_for(program, _compile_in_worker), program)
         except CompileError as error:
             return error
 

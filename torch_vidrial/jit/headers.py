@@ -51,6 +51,14 @@ def toolchain_dirs() -> tuple[Path, ...]:
     return tuple(dict.fromkeys((cute, cccl, cccl.parent, runtime)))
 
 
+@functools.cache
+def host_toolchain_dirs() -> tuple[Path, ...]:
+    """NVRTC has CUDA's keywords built in, and the host's compiler needs them from a header."""
+    cuda = [*wheel_dirs("nvidia", "cu13/include"), settings.toolkit_dir() / "include"]
+    keywords = _find("crt/host_defines.h", cuda, "nvidia-cuda-crt>=13,<14")
+    return tuple(dict.fromkeys((*toolchain_dirs(), keywords)))
+
+
 def _read(path: str) -> tuple[bytes, list[tuple[bytes, bytes]]]:
     content = Path(path).read_bytes()
     return hashlib.sha256(content).digest(), _INCLUDE.findall(content)

@@ -1,11 +1,13 @@
 """Launching a binary on PyTorch's current stream."""
 
+import functools
 from typing import Any
 
 import torch
 
 from torch_vidrial import _launcher
 from torch_vidrial.jit.binary import Binary
+from torch_vidrial.jit.emulator.launch import EmulatedKernel
 
 _NUMBER_KINDS = {
     "bool": _launcher.Kind.BOOLEAN,
@@ -60,7 +62,7 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
 
 class Launcher:
     def __init__(self, binary: Binary) -> None:
-        facts = binary.facts
+        self._binary, facts = binary, binary.facts
         self.writable = [parameter.get("writable") for parameter in facts["parameters"]]
         self.kernel = _launcher.Kernel(
             binary.name,
@@ -75,17 +77,26 @@ class Launcher:
             ],
         )
 
+    @functools.cached_property
+    def _emulated(self) -> EmulatedKernel:
+        return EmulatedKernel(self._binary, self.kernel)
+
+    def _launch(self, device: int, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> list[int]:
+        if device < 0:
+            return self._emulated.launch(grid, arguments)
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        return self.kernel.launch(device, stream, grid, arguments)
+
     def __call__(self, device: int, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> bool:
         """`grid` has three sizes. A tensor whose layout the kernel cannot use goes by a copy.
 
         Returns whether none did.
         """
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        misfits = self.kernel.launch(device, stream, grid, arguments)
+        misfits = self._launch(device, grid, arguments)
         if not misfits:
             return True
         copied = tuple(_aligned_copy(a) if i in misfits else a for i, a in enumerate(arguments))
-        if self.kernel.launch(device, stream, grid, copied):
+        if self._launch(device, grid, copied):
             raise ValueError("a Global's Vector must span a power of two of bytes, at most 16")
         for position in misfits:
             if self.writable[position]:

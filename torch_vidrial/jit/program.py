@@ -11,6 +11,7 @@ import torch
 
 from torch_vidrial import settings
 from torch_vidrial.jit import headers, nvrtc, snapshot
+from torch_vidrial.jit.emulator import compiler
 from torch_vidrial.jit.target import Target
 
 _CPP_TYPES = {
@@ -50,6 +51,14 @@ __global__ void __launch_bounds__(VidrialKernel::threads, VidrialEntry::blocks_p
 }}
 }}
 """
+# The snapshot's digest covers toolchain.h, which the compiler has included ahead of it.
+_EMULATED_SOURCE = """\
+#if 0
+#include <vidrial/emulator/toolchain.h>
+#endif
+{defines}#include <vidrial/emulator/arch.h>
+{source}#include <vidrial/emulator/entry.h>
+"""
 
 
 def _member(name: str, value: object) -> str:
@@ -74,6 +83,7 @@ class Program:
     flags: tuple[str, ...]
     folders: tuple[Path, ...]
     config: str  # for people to read
+    emulated: bool = False
 
     def read(self) -> snapshot.Snapshot:
         """The source and its headers as they are now."""
@@ -81,11 +91,35 @@ class Program:
 
     def key(self, sources: snapshot.Snapshot | None = None) -> str:
         """A hash of all that decides the binary."""
-        parts = self.flags, nvrtc.version(), (sources or self.read()).digest()
+        version = compiler.version() if self.emulated else nvrtc.version()
+        parts = self.flags, version, (sources or self.read()).digest()
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     def options(self) -> list[str]:
-        return [*self.flags, *(f"-I{folder}" for folder in headers.toolchain_dirs())]
+        folders = headers.host_toolchain_dirs() if self.emulated else headers.toolchain_dirs()
+        return [*self.flags, *(f"-I{folder}" for folder in folders)]
+
+
+def emulator_runtime() -> Program:
+    source = "#include <vidrial/emulator/runtime/launch.h>\n"
+    folders = (headers.own_dir(),)
+    return Program(compiler.RUNTIME, source, compiler.RUNTIME_FLAGS, folders, "", emulated=True)
+
+
+def _nvrtc_flags(target: Target) -> tuple[str, ...]:
+    flags = [
+        f"--gpu-architecture={target.arch}",
+        "-std=c++20",
+        "-default-device",
+        "-DNDEBUG",
+        "--ptxas-options=-v",
+        "--no-cache",  # a hit in NVRTC's own cache would skip ptxas, and so its report
+    ]
+    if settings.line_info():
+        flags.append("-lineinfo")
+    if settings.barrier_timeout():
+        flags.append("-DVIDRIAL_BARRIER_TIMEOUT_NS=1000000000")
+    return tuple(flags)
 
 
 @dataclass(frozen=True)
@@ -114,17 +148,9 @@ class Template:
             members="\n".join(f"  {member}" for member in members),
             shared_bytes=target.shared_bytes,
         )
-        flags = [
-            f"--gpu-architecture={target.arch}",
-            "-std=c++20",
-            "-default-device",
-            "-DNDEBUG",
-            "--ptxas-options=-v",
-            "--no-cache",  # a hit in NVRTC's own cache would skip ptxas, and so its report
-        ]
-        if settings.line_info():
-            flags.append("-lineinfo")
-        if settings.barrier_timeout():
-            flags.append("-DVIDRIAL_BARRIER_TIMEOUT_NS=1000000000")
-        description = "\n".join(map(repr, config))
-        return Program(name, source, tuple(flags), tuple(dict.fromkeys((own, folder))), description)
+        if target.emulated:
+            defines = "#define __CUDA_ARCH_FEAT_SM90_ALL\n" * target.hopper
+            source = _EMULATED_SOURCE.format(defines=defines, source=source)
+        flags = compiler.kernel_flags() if target.emulated else _nvrtc_flags(target)
+        folders, description = tuple(dict.fromkeys((own, folder))), "\n".join(map(repr, config))
+        return Program(name, source, flags, folders, description, target.emulated)

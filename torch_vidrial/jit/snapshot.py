@@ -15,7 +15,7 @@ from pathlib import Path
 from torch_vidrial.jit import headers
 
 # NVRTC looks for a quoted name beside the including file, and nothing can lie in this folder.
-_NOWHERE = b"/dev/null"
+NOWHERE = b"/dev/null"
 # Every mention counts, whatever #if surrounds it. A macro may hold the name for a later #include.
 _HEADER_NAME = re.compile(
     rb"(?:#[ \t]*include|__has_include[ \t]*\("
@@ -55,7 +55,7 @@ class Snapshot:
 
 
 def _name_of(position: int) -> bytes:
-    return b"%s/%d.cu" % (_NOWHERE, position)
+    return b"%s/%d.cu" % (NOWHERE, position)
 
 
 def take(name: str, source: str, folders: Sequence[Path]) -> Snapshot:

@@ -20,6 +20,7 @@ class Target:
     multiprocessors: int
     shared_bytes: int
     real_capability: int | None = None  # of a GPU that runs as another
+    emulated: bool = False
 
     @property
     def hopper(self) -> bool:
@@ -37,7 +38,7 @@ def _as_asked(gpu: Target) -> Target:
     if arch is None:
         return gpu
     try:
-        other = _named(arch)
+        other = named(arch)
     except ValueError as error:
         raise ValueError(f"TORCH_VIDRIAL_RUN_AS names an {error}") from None
     if other.capability == gpu.capability or gpu.capability < 80:
@@ -50,7 +51,7 @@ def _as_asked(gpu: Target) -> Target:
 
 
 @functools.cache
-def target_of(device_index: int) -> Target:
+def installed(device_index: int) -> Target:
     gpu: Any = torch.cuda.get_device_properties(device_index)
     capability, shared_bytes = 10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin
     return _as_asked(Target(gpu.name, capability, gpu.multi_processor_count, shared_bytes))
@@ -58,10 +59,11 @@ def target_of(device_index: int) -> Target:
 
 def target_named(arch: str, model: str = "", multiprocessors: int = 132) -> Target:
     """A GPU that need not be present, such as "sm_90"."""
-    return _as_asked(_named(arch, model, multiprocessors))
+    return _as_asked(named(arch, model, multiprocessors))
 
 
-def _named(arch: str, model: str = "", multiprocessors: int = 132) -> Target:
+def named(arch: str, model: str = "", multiprocessors: int = 132) -> Target:
+    """Whatever TORCH_VIDRIAL_RUN_AS says."""
     known = [capability for capability in nvrtc.capabilities() if capability >= 80]
     for capability in known:
         if arch in (f"sm_{capability}{suffix}" for suffix in ("", "a", "f")):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.function import _SingleLevelFunction
 
-from torch_vidrial import fallback
+from torch_vidrial import fallback, jit
 from torch_vidrial.tuning.call import tensors_in
 from torch_vidrial.tuning.definition import Definition
 
@@ -139,7 +139,7 @@ def with_backward_of_reference(kernel: Definition, op: Callable[..., Any]) -> Ca
         given = {place: x for place, x in enumerate(cotangents) if x is not None}
         if not given:
             return (None,) * len(ctx.lengths)
-        if tensors_in(flat)[0].is_cuda:
+        if jit.on_gpu(tensors_in(flat)[0]):
             fallback.announce(kernel.name, "gradients are needed, and it has no backward kernel")
 
         def formula(*leaves: Tensor) -> list[Tensor]:

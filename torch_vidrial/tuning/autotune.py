@@ -37,7 +37,7 @@ class Session:
 
     def meet(self, kernel: Definition, inputs: Sequence[Any], call: Call[Any], device: int) -> bool:
         """Tunes this call if it is new, and says whether its record has changed."""
-        if kernel.tuning is space.NoTuning:
+        if kernel.tuning is space.NoTuning or device < 0:  # the emulator's times mean nothing
             return False
         gpu = jit.target_of(device)
         key = (kernel, gpu, call.spec, *call.bucket().values())

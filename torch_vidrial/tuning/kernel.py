@@ -41,7 +41,7 @@ class Kernel:
         self._candidates: dict[Any, list[selection.Choice]] = {}  # by bucket
         self._chosen: dict[Any, Runner] = {}  # by sizes
         self._runner = functools.cache(self._compile)
-        self.device_gap = functools.cache(self._find_device_gap)
+        self._gap_on = functools.cache(self._find_gap)
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         eager = not torch.compiler.is_compiling()
@@ -58,14 +58,19 @@ class Kernel:
         return self.op(*inputs, **named)
 
     def run_with(self, tuning: Any, *inputs: Any) -> Any:
-        """Runs one config on CUDA tensors, outside the dispatcher and autograd."""
-        call, device = self.definition.plan(*inputs), tensors_in(inputs)[0].get_device()
-        gap = "its inputs are not on a GPU" if device < 0 else self.device_gap(device)
+        """Runs one config on a GPU or in the emulator, outside the dispatcher and autograd."""
+        call, first = self.definition.plan(*inputs), tensors_in(inputs)[0]
+        device = first.get_device()
+        gap = self.device_gap(device) if jit.on_gpu(first) else "its inputs are not on a GPU"
         if reason := call.unsupported or gap:
             raise ValueError(f"{self.definition.name} cannot run this call: {reason}")
         if call.spec is None:
             return call.result
         return self._runner(call.spec, tuning, jit.target_of(device))(call, device)
+
+    def device_gap(self, device: int) -> str | None:
+        """Why it cannot run on the GPU of a tensor's `get_device()`, if so."""
+        return (device >= 0 and fallback.toolchain_gap()) or self._gap_on(jit.target_of(device))
 
     def on_autograd(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Decorates the function that takes over a call whose inputs require gradients."""
@@ -76,7 +81,7 @@ class Kernel:
         """An op with no derivative of its own would silently give none, so PyTorch runs it."""
         kernel = self.definition
         call, first = kernel.plan(*inputs), tensors_in(inputs)[0]
-        if not first.is_cuda:
+        if not jit.on_gpu(first):
             return kernel.reference(*inputs)
         if shortcut.in_forward_mode():  # which PyTorch's fused kernels lack too
             fallback.announce(kernel.name, "it has no forward-mode derivative")
@@ -102,11 +107,11 @@ class Kernel:
 
     def _plan_and_run(self, *inputs: Any) -> Any:
         first = inputs[0] if isinstance(inputs[0], torch.Tensor) else tensors_in(inputs)[0]
-        other = self.definition.instead
-        if other and first.is_cuda and (result := other(*inputs)) is not None:
+        other, on_gpu = self.definition.instead, jit.on_gpu(first)
+        if other and on_gpu and (result := other(*inputs)) is not None:
             return result
         call = self.definition.plan(*inputs)
-        if not first.is_cuda:
+        if not on_gpu:
             self._fill(call, self.definition.reference(*self.definition.with_defaults(inputs)))
         elif reason := call.unsupported or self.device_gap(device := first.get_device()):
             fallback.announce(self.definition.name, reason)
@@ -125,22 +130,22 @@ class Kernel:
             self._candidates.clear()
             self._chosen.clear()
             replay.forget_all()
-        runner = self._chosen.get((device, call.spec, *call.sizes.values()))
-        runner = runner or self._choose(call, device)
+        gpu = jit.target_of(device)
+        runner = self._chosen.get((gpu, call.spec, *call.sizes.values())) or self._choose(call, gpu)
         recording, repeatable = replay.this_thread.recording, self.definition.repeatable
         if recording and not (repeatable and repeatable(call.spec)):
             recording.spoil()
         runner(call, device, recording)
 
-    def _choose(self, call: Call[Any], device: int) -> Runner:
-        gpu, bucket = jit.target_of(device), (device, call.spec, *call.bucket().values())
+    def _choose(self, call: Call[Any], gpu: jit.Target) -> Runner:
+        bucket = (gpu, call.spec, *call.bucket().values())
         choices = self._candidates.get(bucket) or selection.candidates(self.definition, call, gpu)
         self._candidates[bucket] = choices
         tuning = selection.first_that_suits(self.definition, call, gpu, choices).tuning
         if len(self._chosen) >= _MOST_SIZES_KEPT:
             self._chosen.clear()
         runner = self._runner(call.spec, tuning, gpu)
-        self._chosen[(device, call.spec, *call.sizes.values())] = runner
+        self._chosen[(gpu, call.spec, *call.sizes.values())] = runner
         return runner
 
     def _fill(self, call: Call[Any], values: Any) -> None:
@@ -156,10 +161,7 @@ class Kernel:
     def _compile(self, spec: Any, tuning: Any, gpu: jit.Target) -> Runner:
         return Runner(jit.build(self.definition.template.program(gpu, spec, tuning)), tuning, gpu)
 
-    def _find_device_gap(self, device: int) -> str | None:
-        if gap := fallback.toolchain_gap():
-            return gap
-        gpu = jit.target_of(device)
+    def _find_gap(self, gpu: jit.Target) -> str | None:
         if not self.definition.covers(gpu):
             return f"it has no kernel for {gpu.model} ({gpu.arch})"
         if (gpu.real_capability or gpu.capability) not in nvrtc.capabilities():

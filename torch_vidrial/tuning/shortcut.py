@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from torch_vidrial.jit import on_gpu
+
 _TYPES: dict[str, set[type]] = {
     "Tensor": {Tensor, torch.nn.Parameter},
     "int": {int},
@@ -65,7 +67,7 @@ class Shortcut:
             x = inputs[position]
             # The memory of a lazy tensor does not hold its values, and a wrapper has none. The
             # function that torch.func.vjp returns meets wrappers after their transform has ended.
-            if x.is_neg() or x._is_zerotensor() or _is_wrapper(x) or not x.is_cuda:
+            if x.is_neg() or x._is_zerotensor() or _is_wrapper(x) or not on_gpu(x):
                 return False
         return True
 

@@ -59,22 +59,27 @@ def undisturbed(device: int) -> Iterator[None]:
     with (
         torch.cuda.device(device),
         torch.no_grad(),
-        torch.autocast("cuda", enabled=False),
-        torch.random.fork_rng([device]),
+        torch.autocast("cuda" if device >= 0 else "cpu", enabled=False),
+        torch.random.fork_rng([device] if device >= 0 else []),
     ):
         yield
 
 
+def _synchronize(gpu: jit.Target) -> None:
+    if not gpu.emulated:
+        torch.cuda.synchronize()
+
+
 @contextlib.contextmanager
-def _running(tuning: Any, watcher: Watcher) -> Iterator[None]:
+def _running(tuning: Any, watcher: Watcher, gpu: jit.Target) -> Iterator[None]:
     """Spans a config's own GPU work and nothing else, or a slow host would look like a hang.
 
     After an error the config stays the running one, and so takes the blame.
     """
-    torch.cuda.synchronize()
+    _synchronize(gpu)
     watcher.running(tuning)
     yield
-    torch.cuda.synchronize()
+    _synchronize(gpu)
     watcher.running(None)
 
 
@@ -91,9 +96,11 @@ def checked_configs(
                 continue
             runner = Runner(binary, tuning, trial.gpu)
             try:
-                fault = trial.fault(runner, _running(tuning, watcher))
+                fault = trial.fault(runner, _running(tuning, watcher, trial.gpu))
+            except jit.EmulatorError as error:
+                yield tuning, Outcome(fields, "faults", str(error)), None
             except jit.LaunchError as error:
-                torch.cuda.synchronize()  # raises if the context itself is lost
+                _synchronize(trial.gpu)  # raises if the context itself is lost
                 watcher.running(None)
                 yield tuning, Outcome(fields, "does not launch", str(error)), None
             else:
@@ -145,7 +152,7 @@ def sweep(
     for tuning, outcome, runner in checked_configs(trial, tunings, watcher):
         result.outcomes.append(outcome)
         if runner:
-            with _running(tuning, watcher):
+            with _running(tuning, watcher, trial.gpu):
                 race.enter(tuning, trial.workload(runner))
             entered[tuning] = outcome
         watcher.checked()

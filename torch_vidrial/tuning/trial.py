@@ -51,8 +51,10 @@ class Trial:
         inputs = kernel.with_defaults(inputs)
         self.kernel, self._inputs = kernel, _map_tensors(torch.Tensor.detach, inputs)
         self.device = tensors_in(self._inputs)[0].get_device()
-        if self.device < 0:
-            raise ValueError(f"configs of {kernel.name} can be tried only on CUDA tensors")
+        if not jit.on_gpu(tensors_in(self._inputs)[0]):
+            raise ValueError(
+                f"configs of {kernel.name} can be tried only on CUDA tensors, or in tv.emulate"
+            )
         self.gpu = jit.target_of(self.device)
         self._scratch_inputs = _map_tensors(GuardedMemory().copy_of, self._inputs)
         self.call = kernel.plan(*self._scratch_inputs)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_vidrial import jit
 from torch_vidrial.ops import derivatives
 from torch_vidrial.ops.attention import checks, gradients, pytorch, reference, variants
 from torch_vidrial.ops.attention.forward import forward
@@ -71,7 +72,7 @@ def _differentiate(*inputs: Any) -> list[Tensor]:
     if Options(causal, top_left, scale, *rest).page_table is not None:
         return PagedAttention.call(*inputs)
     *_, head_size, value_size = checks.check_tensors(q, k, v)
-    other_gpu = q.is_cuda and forward.device_gap(q.get_device())
+    other_gpu = jit.on_gpu(q) and forward.device_gap(q.get_device())
     if other_gpu or variants.gap(q.dtype, head_size, value_size):
         result: list[Tensor] = forward.differentiate_in_pytorch(*inputs)
         return result

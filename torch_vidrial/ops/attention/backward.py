@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_vidrial import jit
 from torch_vidrial.jit import headers
 from torch_vidrial.ops.attention import (
     backward_configs,
@@ -128,7 +129,7 @@ def gradient_pass(
     )  # fmt: skip
     if page_table is not None:
         raise ValueError("a paged cache has no backward")
-    if q.is_cpu or variants.is_symbolic(sizes, options):
+    if jit.on_host(q) or variants.is_symbolic(sizes, options):
         return Call(result)
 
     call = _without_tensors(q.dtype, sizes, variants.traits_of(options, batch), of, heads)

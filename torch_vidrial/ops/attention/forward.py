@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from torch_vidrial import jit
 from torch_vidrial.jit import headers
 from torch_vidrial.ops.attention import (
     cases,
@@ -95,7 +96,7 @@ def forward(
         return Call(_with_no_keys(result, options, q))
     page_rows = sequences.page_rows(options, k)
     call = _without_tensors(q.dtype, sizes, traits, sinks is not None, page_rows)
-    if call.unsupported or q.is_cpu:
+    if call.unsupported or jit.on_host(q):
         return Call(result, unsupported=call.unsupported)
 
     q, sinks = variants.with_sign_of(scale, q), None if sinks is None else sinks.float()

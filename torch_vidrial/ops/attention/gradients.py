@@ -60,7 +60,7 @@ def _query_pass(
 def _shares(q: Tensor, k: Tensor, options: Options) -> int:
     """Into how many shares each group of heads must go, for its keys to keep the GPU busy."""
     (batch, key_heads, keys, _), group = k.shape, q.shape[1] // k.shape[1]
-    if group == 1 or not q.is_cuda:
+    if group == 1 or not jit.on_gpu(q):
         return 1
     # Under a causal band, a block needs two tiles to even out their costs.
     enough = jit.target_of(q.get_device()).multiprocessors * (1 if options.reach is None else 2)

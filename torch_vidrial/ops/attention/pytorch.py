@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._functorch import config as functorch_config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torch_vidrial import fallback
+from torch_vidrial import fallback, jit
 from torch_vidrial.ops.attention import reference, remainders
 from torch_vidrial.ops.attention.options import Options
 
@@ -22,7 +22,7 @@ _END = len(Options._fields) + 1
 
 def announce(q: Tensor, reason: str) -> None:
     """On the CPU, PyTorch is the implementation and no fallback."""
-    if q.is_cuda:
+    if jit.on_gpu(q):
         fallback.announce("vidrial::attention", reason)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_vidrial import jit
 from torch_vidrial.jit import Target, headers
 from torch_vidrial.ops import live_sizes
 from torch_vidrial.tuning.call import Call, Result, tensors_in
@@ -26,7 +27,7 @@ def without_launch(
     """The call, unless it is one for the kernel. `like` has the dtype and the device."""
     if like.dtype not in DTYPES:
         return Call(result, unsupported=f"its kernels take bfloat16 and float16, not {like.dtype}")
-    if like.is_cpu or not isinstance(count + rows + cols + depth, int):
+    if jit.on_host(like) or not isinstance(count + rows + cols + depth, int):
         return Call(result)
     if count * rows * cols * depth == 0:
         for tensor in tensors_in(result):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_vidrial import fallback
+from torch_vidrial import fallback, jit
 from torch_vidrial.ops import derivatives
 from torch_vidrial.ops.retention import checks, configs, documents, near, reference, states
 from torch_vidrial.ops.retention.passes import Passes
@@ -37,12 +37,12 @@ _backward_op = torch.ops.vidrial._power_retention_backward.default
 
 
 def _announce(q: Tensor, reason: str) -> None:
-    if q.is_cuda:
+    if jit.on_gpu(q):
         fallback.announce(_NAME, reason)
 
 
 def _on_kernels(q: Tensor, v: Tensor) -> bool:
-    if not q.is_cuda or q.numel() == 0:
+    if not jit.on_gpu(q) or q.numel() == 0:
         return False
     if reason := configs.gap(q, v) or near.forward.device_gap(q.get_device()):
         _announce(q, reason)

@@ -65,14 +65,15 @@ def step(q: Tensor, k: Tensor, v: Tensor, log_g: Tensor | None, state: Tensor) -
     checks.check_step(q, k, v, log_g, state)
     (batch, _, heads, head_size), (key_heads, value_size) = q.shape, v.shape[2:]
     out = q.new_empty((batch, 1, heads, value_size))
-    if q.is_cpu or not isinstance(batch + heads + key_heads + head_size + value_size, int):
+    if jit.on_host(q) or not isinstance(batch + heads + key_heads + head_size + value_size, int):
         return Call(out)
     if reason := configs.gap(q, v):
         return Call(out, unsupported=reason)
     if out.numel() == 0:
         return Call(out)
     group = heads // key_heads
-    if q.is_cuda and group > (most := jit.target_of(q.get_device()).shared_bytes // _BYTES_A_HEAD):
+    most = jit.target_of(q.get_device()).shared_bytes // _BYTES_A_HEAD if jit.on_gpu(q) else group
+    if group > most:
         return Call(out, unsupported=f"more than {most} heads share a key head")
     if not _fits(state):  # the op itself goes by a copy
         return Call(out, unsupported="the state is not contiguous and aligned")

@@ -1,0 +1,34 @@
+// The 16-bit floats.
+#pragma once
+
+#include <vidrial/emulator/instructions.h>
+
+#include <bit>
+#include <cmath>
+
+namespace vidrial::emulator {
+
+inline float widen(Element element, uint16_t bits) {
+  if (element == Element::bfloat16) return std::bit_cast<float>(uint32_t(bits) << 16);
+  // In a float's place for them, the bits are off by a power of two, subnormal or not.
+  const uint32_t moved = (bits & 0x8000u) << 16 | (bits & 0x7fffu) << 13;
+  if ((bits & 0x7c00) == 0x7c00) return std::bit_cast<float>(moved | 0x7f800000);
+  return std::bit_cast<float>(moved) * 0x1p112f;
+}
+
+// To the nearest, and a tie to the even one.
+inline uint16_t narrow(Element element, float x) {
+  if (std::isnan(x)) return 0x7fff;
+  const uint32_t bits = std::bit_cast<uint32_t>(x);
+  if (element == Element::bfloat16) return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const uint32_t sign = bits >> 16 & 0x8000, size = bits & 0x7fffffff;
+  if (std::abs(x) >= 65520) return sign | 0x7c00;
+  if (std::abs(x) < 0x1p-14f) return sign | int(std::nearbyint(std::abs(x) * 0x1p24f));
+  return sign | (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+}
+
+uint32_t round_to(Element element, float low, float high) {
+  return narrow(element, low) | uint32_t(narrow(element, high)) << 16;
+}
+
+}  // namespace vidrial::emulator
