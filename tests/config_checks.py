@@ -1,15 +1,29 @@
 """Checks that the kernels' tuning spaces and shipped tables share."""
 
+from devices import by_device, gpu_of
 from support import HOPPER
 
 import torch_vidrial as tv
 from torch_vidrial import jit
 from torch_vidrial.ops.attention import backward_configs, forward_configs
 from torch_vidrial.tuning import selection, space
+from torch_vidrial.tuning.call import tensors_in
 
 
 def planned(kernel, **case):
     return kernel.plan(*kernel.example_inputs("meta", case))
+
+
+def ragged_shape(device):
+    """Of attention with more jobs than blocks, and an edge in every tile size."""
+    batch, key_heads = by_device(device, (5, 7), (1, 2))
+    return {
+        "batch": batch,
+        "heads": 2 * key_heads,
+        "key_heads": key_heads,
+        "length": 530,
+        "keys": 461,
+    }
 
 
 def assert_compiles_cleanly(kernel, spec, tuning):
@@ -35,11 +49,9 @@ def assert_table_covers_its_cases(kernel):
             assert selection.choose(kernel, call, HOPPER) == choice, case
 
 
-def covering(kernel, spec):
+def covering(kernel, spec, gpu):
     """Few valid configs, among which each field takes every value that it can."""
-    every = [
-        t for t in space.every_tuning(kernel.tuning) if kernel.valid(spec, t, jit.target_of(0))
-    ]
+    every = [t for t in space.every_tuning(kernel.tuning) if kernel.valid(spec, t, gpu)]
     settings = {tuning: set(space.fields_of(tuning).items()) for tuning in every}
     missing, chosen = set().union(*settings.values()), []
     while missing:
@@ -49,14 +61,15 @@ def covering(kernel, spec):
 
 
 def assert_every_setting_is_right(kernel, *inputs):
-    tunings = covering(kernel.definition, kernel.definition.plan(*inputs).spec)
+    gpu = gpu_of(tensors_in(inputs)[0].device.type)
+    tunings = covering(kernel.definition, kernel.definition.plan(*inputs).spec, gpu)
     assert tv.testing.check_configs(kernel, *inputs, tunings=tunings) > 1
 
 
 def assert_shipped_configs_are_right(kernel, *inputs, all_of_them=True):
     """Else only the one that these inputs get."""
     call = kernel.definition.plan(*inputs)
-    gpu = jit.target_of(0)
+    gpu = gpu_of(tensors_in(inputs)[0].device.type)
     tunings = [selection.choose(kernel.definition, call, gpu).tuning]
     if all_of_them:
         tunings = selection.reachable(kernel.definition, call.spec, gpu)

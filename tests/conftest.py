@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from devices import DEVICES, MULTIPROCESSORS
 
 import torch_vidrial as tv
 from torch_vidrial import fallback, jit
@@ -21,6 +22,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ["TORCH_VIDRIAL_STRICT"] = "1"
+    # Workers otherwise spend much of a large reference on page faults.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     torch.set_num_threads(1)  # pytest-xdist has the cores
     # Workers inherit these, and so share their kernels. Inductor's keys ignore an op's schema, so
     # its usual folder may hold graphs that call the ops of another checkout.
@@ -28,6 +31,11 @@ def pytest_configure(config):
         if name not in os.environ:
             cache = os.environ[name] = tempfile.mkdtemp(prefix="vidrial-tests-")
             config.add_cleanup(functools.partial(shutil.rmtree, cache, ignore_errors=True))
+
+
+def applies(item):
+    marks = {marker.name for marker in item.iter_markers()}
+    return not (marks >= {"kernels", "reference"} or marks >= {"not_emulated", "emulated"})
 
 
 def left_out_of_samples(items):
@@ -41,6 +49,7 @@ def left_out_of_samples(items):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    items[:] = filter(applies, items)
     if not config.getoption("--every-config"):
         left_out = list(left_out_of_samples(items))
         config.hook.pytest_deselected(items=left_out)
@@ -69,11 +78,16 @@ def _prepared(request):
             pytest.skip("needs a GPU from Ampere on")
         tv.testing.poison_free_memory()
     torch.manual_seed(0)
+    if marker := request.node.get_closest_marker("emulated"):
+        with tv.emulate(*marker.args, multiprocessors=MULTIPROCESSORS):
+            yield
+    else:
+        yield
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=DEVICES)
 def device(request):
-    return request.param
+    return "cuda" if request.param == "cuda" else "cpu"
 
 
 @pytest.fixture

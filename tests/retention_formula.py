@@ -2,22 +2,23 @@
 
 import math
 
-import pytest
 import torch
 import torch.nn.functional as F
+from devices import DEVICES, on_kernels
 
 import torch_vidrial as tv
 from torch_vidrial.ops.retention import library, states
 
 LIMIT = 0.02  # of the relative error
-PLACES = ["reference", "formulas", pytest.param("cuda", marks=pytest.mark.gpu)]
+PLACES = ["formulas", *DEVICES]
 
 
 def place_of(name, monkeypatch):
     """A device and a head size. "formulas" runs the GPU's chain, each kernel as its formula."""
     if name == "formulas":
         monkeypatch.setattr(library, "_on_kernels", lambda q, v: q.numel() > 0)
-    return ("cuda", 64) if name == "cuda" else ("cpu", 32)
+    device = "cuda" if name == "cuda" else "cpu"
+    return device, 64 if on_kernels(device) else 32
 
 
 def tokens(
@@ -35,9 +36,9 @@ def state_of(k, v, log_g=None, state=None):
     k, v = k.double(), F.pad(v.double(), (0, 1), value=1)
     gates = k.new_zeros(k.shape[:3]) if log_g is None else log_g.double()
     decays = F.pad(gates, (0, 0, 0, 1)).flip(1).cumsum(1).flip(1).exp()
-    outer = torch.einsum("bthx,bthy,bthe->bhxye", k, k, v * decays[:, 1:, :, None])
-    high, low = zip(*((b, a) for b in range(k.shape[3]) for a in range(b + 1)), strict=True)
-    added = outer[:, :, list(high), list(low)]
+    keys, values = k.permute(0, 2, 3, 1), (v * decays[:, 1:, :, None]).transpose(1, 2)
+    rows = [(keys[:, :, : b + 1] * keys[:, :, b, None]) @ values for b in range(k.shape[3])]
+    added = torch.cat(rows, 2)
     return added if state is None else added + state * decays[:, 0, :, None, None]
 
 

@@ -7,13 +7,16 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from devices import emulating
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_vidrial as tv
 from torch_vidrial import jit
+from torch_vidrial.jit.emulator.launch import EmulatedKernel
 from torch_vidrial.ops.attention import dropout
 from torch_vidrial.tuning.call import tensors_in
 
@@ -93,6 +96,13 @@ def bottom_right(q, k):
 
 
 def kernels_launched(run):
+    """In the emulator, only ours."""
+    if emulating():
+        with mock.patch.object(
+            EmulatedKernel, "launch", autospec=True, side_effect=EmulatedKernel.launch
+        ) as launch:
+            run()
+        return [call.args[0].name for call in launch.call_args_list]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
         torch.cuda.synchronize()

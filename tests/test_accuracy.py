@@ -78,10 +78,10 @@ def test_the_flawed_kernel_compiles():
     assert jit.build(template.program(HOPPER, Tuning(NONE))).slowdowns == []
 
 
-@gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize("flaw", FLAWS)
-def test_each_wrong_kernel_is_rejected(flaw):
-    inputs = cross_entropy.example("cuda", classes=CLASSES.get(flaw, 50_000))
+def test_each_wrong_kernel_is_rejected(device, flaw):
+    inputs = cross_entropy.example(device, classes=CLASSES.get(flaw, 50_000))
     with pytest.raises(AssertionError, match=f"1 of 2 configs failed:\n  flaw={flaw}: .*are too"):
         tv.testing.check_configs(
             cross_entropy.define(), *inputs, tunings=[Tuning(flaw), Tuning(NONE)]
@@ -96,8 +96,8 @@ def test_a_sweep_keeps_the_only_right_kernel(no_records):
     assert [record.tuning for record in session.records] == [{"flaw": NONE}]
 
 
-@gpu
-def test_a_kernels_own_check_takes_the_place_of_the_bound():
+@pytest.mark.kernels
+def test_a_kernels_own_check_takes_the_place_of_the_bound(device):
     def rows_add_up(actual, exact, logits, lse, targets, d_loss):
         assert exact[0].dtype == torch.float64 and logits.dtype == torch.bfloat16
         return "a row does not add up to zero" if actual[0].sum(1).abs().max() > 0.1 else None
@@ -107,7 +107,7 @@ def test_a_kernels_own_check_takes_the_place_of_the_bound():
 
     def check(own, *flaws):
         kernel, tunings = cross_entropy.define(check=own), map(Tuning, flaws)
-        return tv.testing.check_configs(kernel, *cross_entropy.example("cuda"), tunings=tunings)
+        return tv.testing.check_configs(kernel, *cross_entropy.example(device), tunings=tunings)
 
     assert check(rows_add_up, NONE, cross_entropy.NEXT_COLUMN) == 2
     for own, reason in (rows_add_up, "a row does not add up"), (close, "not close"):

@@ -206,11 +206,11 @@ def test_forward_mode_and_second_derivatives_are_right(device, lenient, way):
     assert (ours - exact).norm() < 0.02 * exact.norm()
 
 
-@gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize("way", WAYS)
-def test_they_are_fallbacks(way):
+def test_they_are_fallbacks(device, way):
     with pytest.raises(tv.FallbackError, match="derivative"):
-        hessian_times_vector(way, causal, *tensors_of("cuda").values(), tensors_of("cuda")["q"])
+        hessian_times_vector(way, causal, *tensors_of(device).values(), tensors_of(device)["q"])
 
 
 @gpu

@@ -9,16 +9,16 @@ from config_checks import (
     assert_every_setting_is_right,
     assert_shipped_configs_are_right,
     assert_table_covers_its_cases,
+    ragged_shape,
 )
+from devices import gpu_of
 from support import HOPPER
 
-from torch_vidrial import jit
 from torch_vidrial.ops.attention import backward_configs, forward_configs, variants
 from torch_vidrial.ops.attention.backward import gradient_pass
 from torch_vidrial.ops.attention.forward import forward
 
 KERNEL = gradient_pass.definition
-RAGGED = {"batch": 5, "heads": 14, "key_heads": 7, "length": 530, "keys": 461}
 table_specs = pytest.mark.parametrize(
     ("size", "of"),
     [
@@ -69,20 +69,26 @@ def test_every_spec_has_a_valid_config():
             assert backward_configs.valid(spec, backward_configs.heuristic(spec, HOPPER), HOPPER)
 
 
-@pytest.mark.gpu
+@pytest.mark.kernels
 @table_specs
-def test_shipped_configs_are_right(size, of, exhaustive):
+def test_shipped_configs_are_right(device, size, of, exhaustive):
     for causal in (False, True):
         inputs = KERNEL.example_inputs(
-            "cuda", RAGGED | {"head_size": size, "of": of, "causal": causal}
+            device, ragged_shape(device) | {"head_size": size, "of": of, "causal": causal}
         )
         assert_shipped_configs_are_right(gradient_pass, *inputs, all_of_them=exhaustive)
 
 
-@pytest.mark.gpu
-def test_every_setting_gives_a_right_kernel():
+@pytest.mark.kernels
+def test_every_setting_gives_a_right_kernel(device):
     """With a mask whose blocks most tiles straddle, and lengths unless they rule out stacks."""
-    case = RAGGED | {"head_size": 64, "of": "kv", "mask": "documents", "length": 900, "keys": 830}
+    case = ragged_shape(device) | {
+        "head_size": 64,
+        "of": "kv",
+        "mask": "documents",
+        "length": 900,
+        "keys": 830,
+    }
     assert_every_setting_is_right(
-        gradient_pass, *KERNEL.example_inputs("cuda", case | {"padded": jit.target_of(0).hopper})
+        gradient_pass, *KERNEL.example_inputs(device, case | {"padded": gpu_of(device).hopper})
     )

@@ -11,10 +11,11 @@ from config_checks import (
     assert_shipped_configs_are_right,
     assert_table_covers_its_cases,
     planned,
+    ragged_shape,
 )
-from support import HOPPER, qkv
+from devices import gpu_of
+from support import HOPPER
 
-from torch_vidrial import jit
 from torch_vidrial.ops.attention import forward_configs, variants
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.tuning import selection
@@ -72,19 +73,19 @@ def test_a_hundred_lengths_need_a_handful_of_kernels():
     assert len({(c.spec, selection.choose(KERNEL, c, HOPPER).tuning) for c in calls}) <= 5
 
 
-@pytest.mark.gpu
+@pytest.mark.kernels
 @table_specs
-def test_shipped_configs_are_right(size, causal, exhaustive):
-    inputs = qkv("cuda", 5, 14, 530, size, keys=461, key_heads=7)
+def test_shipped_configs_are_right(device, size, causal, exhaustive):
+    inputs = KERNEL.example_inputs(device, ragged_shape(device) | {"head_size": size})[:3]
     assert_shipped_configs_are_right(
         forward, *inputs, causal, False, None, True, all_of_them=exhaustive
     )
 
 
-@pytest.mark.gpu
-def test_every_setting_gives_a_right_kernel():
-    hopper = jit.target_of(0).hopper  # elsewhere, lengths would rule out the stacked loop
-    shape = {"batch": 5, "heads": 14, "key_heads": 7, "length": 530, "keys": 461, "head_size": 64}
+@pytest.mark.kernels
+def test_every_setting_gives_a_right_kernel(device):
+    hopper = gpu_of(device).hopper  # elsewhere, lengths would rule out the stacked loop
+    shape = ragged_shape(device) | {"head_size": 64}
     assert_every_setting_is_right(
-        forward, *KERNEL.example_inputs("cuda", shape | {"causal": True, "padded": hopper})
+        forward, *KERNEL.example_inputs(device, shape | {"causal": True, "padded": hopper})
     )

@@ -10,7 +10,6 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import torch_vidrial as tv
 
-gpu = pytest.mark.gpu
 quiet = pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
 
 
@@ -119,10 +118,10 @@ FALLBACKS = {
 }
 
 
-@gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize("reason", FALLBACKS)
-def test_a_fallback_warns_once_or_raises(lenient, monkeypatch, reason):
-    inputs = FALLBACKS[reason](*qkv("cuda"))
+def test_a_fallback_warns_once_or_raises(device, lenient, monkeypatch, reason):
+    inputs = FALLBACKS[reason](*qkv(device))
     with pytest.warns(tv.FallbackWarning, match=reason):
         check_sdpa(*inputs)
     with warnings.catch_warnings():

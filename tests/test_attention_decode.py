@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from config_checks import assert_every_setting_is_right, planned
+from devices import by_device
 from ragged import assert_right, check_inference, filled_past, integers
 from support import HOPPER, LAYOUTS, captured, check_sdpa, kernels_launched, qkv
 
@@ -81,15 +82,16 @@ def test_layouts(device, layout):
     check_inference(*map(LAYOUTS[layout], inputs), kv_lengths=lengths)
 
 
-@gpu
-def test_random_batches():
+@pytest.mark.kernels
+def test_random_batches(device):
     choose = random.Random(0).choice
-    for _ in range(25):
-        batch, keys, key_heads = choose([1, 2, 33, 70]), choose([5, 300, 2100]), choose([1, 3])
+    runs, batches = by_device(device, (25, [1, 2, 33, 70]), (8, [1, 2, 7]))
+    for _ in range(runs):
+        batch, keys, key_heads = choose(batches), choose([5, 300, 2100]), choose([1, 3])
         shape = batch, key_heads * choose([1, 4, 6]), choose([1, 2, 11]), 128
-        lengths = (torch.rand(batch, device="cuda") ** choose([0, 1, 6]) * keys).int()
+        lengths = (torch.rand(batch, device=device) ** choose([0, 1, 6]) * keys).int()
         check_inference(
-            *qkv("cuda", *shape, keys=keys, key_heads=key_heads), causal=True, kv_lengths=lengths
+            *qkv(device, *shape, keys=keys, key_heads=key_heads), causal=True, kv_lengths=lengths
         )
 
 
@@ -127,10 +129,10 @@ def test_sdpa_with_a_bool_mask(device, batch, rows, keys):
     check_inference(q, k, v, mask=mask, causal=True, kv_lengths=integers([700, 5, keys], device))
 
 
-@gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize("keys", [1, 1001, 70_000])
-def test_packing_a_mask(keys):
-    mask = torch.rand(3, 1, 2, keys, device="cuda") < 0.01
+def test_packing_a_mask(device, keys):
+    mask = torch.rand(3, 1, 2, keys, device=device) < 0.01
     mask[1] = False
     assert tv.testing.check_configs(key_mask.pack, mask) == 1
 
@@ -152,9 +154,10 @@ def test_a_static_cache_costs_what_its_mask_keeps():
     assert 3 * min(t[512] for t in times) < min(t[32768] for t in times)
 
 
-@gpu
-def test_every_setting_gives_a_right_kernel():
-    inputs = decode.definition.example_inputs("cuda", {"batch": 3, "padded": True, "length": 2})
+@pytest.mark.kernels
+def test_every_setting_gives_a_right_kernel(device):
+    case = {"batch": 3, "padded": True, "length": 2} | by_device(device, {}, {"keys": 700})
+    inputs = decode.definition.example_inputs(device, case)
     assert_every_setting_is_right(decode, *inputs)
 
 

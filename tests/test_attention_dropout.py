@@ -119,12 +119,12 @@ def test_a_memory_budget_keeps_the_mask(device, function, budget):
         assert_one_mask_both_ways(*train(function, identity(device)))
 
 
-@gpu
+@pytest.mark.kernels
 @pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
-def test_a_memory_budget_keeps_the_mask_of_the_fallback(lenient):
+def test_a_memory_budget_keeps_the_mask_of_the_fallback(device, lenient):
     with torch._functorch.config.patch(activation_memory_budget=0.0):
         function = compiled(show, backend="aot_eager_decomp_partition")
-        assert_one_mask_both_ways(*train(function, identity("cuda").float()))
+        assert_one_mask_both_ways(*train(function, identity(device).float()))
 
 
 @pytest.mark.parametrize("budget", [0.0, 0.5])

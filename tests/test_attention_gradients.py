@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from devices import by_device, on_kernels
 from support import (
     LAYOUTS,
     check_sdpa_training,
@@ -45,12 +46,14 @@ def test_lengths_around_every_tile_edge(device, causal):
         check_sdpa_training(*qkv(device, 1, 2, rows, keys=keys), is_causal=causal)
 
 
-@gpu
+@pytest.mark.kernels
 @both_bands
 @pytest.mark.parametrize("size", [64, 128, 256])
-def test_blocks_that_take_many_jobs(size, causal):
-    for batch, heads, rows in [(37, 7, 300), (3, 11, 1400), (1, 2, 5000)]:
-        check_sdpa_training(*qkv("cuda", batch, heads, rows, size), is_causal=causal)
+def test_blocks_that_take_many_jobs(device, size, causal):
+    for batch, heads, rows in by_device(
+        device, [(37, 7, 300), (3, 11, 1400), (1, 2, 5000)], [(3, 3, 300)]
+    ):
+        check_sdpa_training(*qkv(device, batch, heads, rows, size), is_causal=causal)
 
 
 @both_bands
@@ -119,7 +122,9 @@ def test_all_scores_far_from_zero(device, offset):
     q, k, v = qkv(device, rows=400)
     q, k = q.round(), k.round()  # so that every score is exact
     q[..., 0] = k[..., 0] = 0
-    near = results_and_gradients(tv.attention, {"q": q, "k": k, "v": v}, wide=device == "cpu")
+    near = results_and_gradients(
+        tv.attention, {"q": q, "k": k, "v": v}, wide=not on_kernels(device)
+    )
     q[..., 0], k[..., 0] = 256, offset
     far = results_and_gradients(tv.attention, {"q": q, "k": k, "v": v})
     for name in ("d_q", "d_k", "d_v"):
@@ -189,7 +194,7 @@ def test_layouts(device, layout):
         return torch.autograd.grad(tv.attention(*leaves), leaves, arrange(upstream))
 
     dense = gradients(lambda x: x.clone(memory_format=torch.contiguous_format))
-    exactly = {"rtol": 0, "atol": 0} if device == "cuda" else {"rtol": 0.02, "atol": 0.01}
+    exactly = {"rtol": 0, "atol": 0} if on_kernels(device) else {"rtol": 0.02, "atol": 0.01}
     torch.testing.assert_close(gradients(lambda x: x), dense, **exactly)
 
 
@@ -216,13 +221,18 @@ def test_offsets_past_2_to_the_31():
     torch.testing.assert_close(gradient(x), gradient(x[-2:]), rtol=0.02, atol=0.05)
 
 
-@gpu
+@pytest.mark.kernels
 @both_bands
 @pytest.mark.parametrize("size", [64, 128, 256])
-def test_repeats_give_the_same_bits(size, causal):
-    inputs = [x.requires_grad_() for x in qkv("cuda", 5, 14, 900, size, key_heads=7)]
+def test_repeats_give_the_same_bits(device, size, causal):
+    batch, heads, rows, runs = by_device(device, (5, 14, 900, 50), (1, 4, 300, 3))
+    inputs = [
+        x.requires_grad_() for x in qkv(device, batch, heads, rows, size, key_heads=heads // 2)
+    ]
     out = tv.attention(*inputs, causal=causal)
-    first, *repeats = (torch.autograd.grad(out, inputs, out, retain_graph=True) for _ in range(50))
+    first, *repeats = (
+        torch.autograd.grad(out, inputs, out, retain_graph=True) for _ in range(runs)
+    )
     assert all(all(map(torch.equal, first, again)) for again in repeats)
 
 

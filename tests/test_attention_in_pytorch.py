@@ -91,9 +91,9 @@ def test_inference_mode_and_frozen_leaves(device):
         assert_attention(tv.attention(torch.nn.Parameter(q), k, v), q, k, v)
 
 
-@gpu
-def test_observers_see_the_op():
-    seen, inputs = [], qkv("cuda")
+@pytest.mark.kernels
+def test_observers_see_the_op(device):
+    seen, inputs = [], qkv(device)
 
     def record(self, func, types, args=(), kwargs=None):
         seen.append(func)
@@ -115,11 +115,11 @@ def test_observers_see_the_op():
     assert "vidrial::attention" in [event.name for event in profile.events()]
 
 
-@gpu
-def test_the_shortcut_past_the_dispatcher(monkeypatch):
-    q, k, v = qkv("cuda")
+@pytest.mark.kernels
+def test_the_shortcut_past_the_dispatcher(device, monkeypatch):
+    q, k, v = qkv(device)
     expected = forward.op(q, k, v)[0]
-    zeros = torch._efficientzerotensor(v.shape, dtype=v.dtype, device="cuda")
+    zeros = torch._efficientzerotensor(v.shape, dtype=v.dtype, device=device)
     assert not tv.attention(q, k, zeros).any()
     with pytest.raises(RuntimeError, match="causal"):
         tv.attention(q, k, v, causal="yes")

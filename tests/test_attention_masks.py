@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from devices import by_device
 from support import (
     LAYOUTS,
     assert_attention,
@@ -63,23 +64,23 @@ def test_empty_full_and_mixed_tiles(device, rows, keys, dtype):
     check_training(*qkv(device, 2, 2, rows, keys=keys, key_heads=1), mask=mask, return_lse=True)
 
 
-@gpu
+@pytest.mark.kernels
 @both_kinds
-def test_groups_that_one_block_walks_with_a_mask_for_each_head(dtype):
-    mask = as_mask(patchwork((1, 6, 400, 400), "cuda"), dtype)
+def test_groups_that_one_block_walks_with_a_mask_for_each_head(device, dtype):
+    mask = as_mask(patchwork((1, 6, 400, 400), device), dtype)
     mask[:, 2] = as_mask(torch.tensor(False), dtype)
-    check_training(*qkv("cuda", 20, 6, 400, key_heads=2), mask=mask)
+    check_training(*qkv(device, by_device(device, 20, 1), 6, 400, key_heads=2), mask=mask)
 
 
-@gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize(
     ("size", "dtype"),
     [(128, torch.bool), (256, torch.float32)],
 )
-def test_head_sizes(size, dtype):
-    keep = patchwork((2, 1, 500, 500), "cuda")
-    mask = random_mask(keep.shape, dtype, "cuda").where(keep, as_mask(keep, dtype))
-    check_training(*qkv("cuda", rows=500, size=size), mask=mask)
+def test_head_sizes(device, size, dtype):
+    keep = patchwork((2, 1, 500, 500), device)
+    mask = random_mask(keep.shape, dtype, device).where(keep, as_mask(keep, dtype))
+    check_training(*qkv(device, rows=500, size=size), mask=mask)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -142,12 +143,12 @@ def test_a_row_of_the_least_float16_only_shifts_its_scores(device):
         assert (shifted[name] - exact).norm() < 0.002 * exact.norm(), name
 
 
-@gpu
+@pytest.mark.kernels
 @both_kinds
-def test_an_empty_tile_is_never_loaded(dtype):
+def test_an_empty_tile_is_never_loaded(device, dtype):
     """A NaN that was loaded and then masked would still reach the results, as 0 x NaN."""
-    q, k, v = qkv("cuda", rows=768, keys=1536)
-    keep = (torch.arange(1536, device="cuda") // 384 % 2 == 0).expand(768, -1)
+    q, k, v = qkv(device, *by_device(device, (2, 4), (1, 1)), rows=768, keys=1536)
+    keep = (torch.arange(1536, device=device) // 384 % 2 == 0).expand(768, -1)
     mask = as_mask(keep, dtype)
     clean = results_and_gradients(lambda q: tv.attention(q, k, v, mask=mask), {"q": q})
     k[:, :, ~keep[0]] = v[:, :, ~keep[0]] = math.nan
@@ -180,13 +181,13 @@ def test_a_nan_in_a_bias_is_not_skipped(device):
     assert out.isnan().any(-1).any(0).any(0).nonzero().tolist() == [[7]]
 
 
-@gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize("keys", [512, 333])
 @pytest.mark.parametrize(
     ("dtype", "by_keys"), [(torch.bool, False), (torch.bool, True), (torch.bfloat16, False)]
 )
-def test_the_summary(dtype, by_keys, keys):
-    mask = as_mask(patchwork((2, 3, 450, keys), "cuda"), dtype)
+def test_the_summary(device, dtype, by_keys, keys):
+    mask = as_mask(patchwork((2, 3, 450, keys), device), dtype)
     assert tv.testing.check_configs(summarize, mask, by_keys) == 1
     assert summarize(mask)[0].unique().tolist() == [1, 2, 3]
 
@@ -204,15 +205,16 @@ def test_graph_replays_read_a_new_mask():
         assert_attention(out, *inputs, mask)
 
 
-@gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize("shape", [(1, 4, 300, 300), (1, 1, 1, 300)])
-def test_deterministic_mode_covers_a_broadcast_bias(shape):
-    q, k, v = qkv("cuda", batch=16, rows=300)
-    tensors = {"q": q, "k": k, "v": v, "mask": torch.randn(shape, device="cuda")}
+def test_deterministic_mode_covers_a_broadcast_bias(device, shape):
+    q, k, v = qkv(device, batch=by_device(device, 16, 2), rows=300)
+    tensors = {"q": q, "k": k, "v": v, "mask": torch.randn(shape, device=device)}
     usual = check_training(**tensors)
     torch.use_deterministic_algorithms(True)
     try:
-        first, *repeats = (results_and_gradients(tv.attention, tensors) for _ in range(20))
+        runs = range(by_device(device, 20, 2))
+        first, *repeats = (results_and_gradients(tv.attention, tensors) for _ in runs)
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(torch.equal(first[name], again[name]) for again in repeats for name in first)

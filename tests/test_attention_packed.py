@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from config_checks import assert_choice_compiles_cleanly
+from devices import by_device, large
 from ragged import KERNELS, assert_right, check_packed_training, integers, offsets_of, plain_packed
 from support import assert_trains_alike, captured, math_sdpa, qkv
 
@@ -40,13 +41,20 @@ def test_every_feature_together(device):
     check_packed_training(*ragged_call(device), sinks=torch.randn(4, device=device), **options)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("lengths", [[2100, 5, 1300], [130] * 70, [1, 0, 2, 40] * 50])
-def test_more_tiles_than_blocks(lengths):
-    offsets = offsets_of(lengths, "cuda")
-    inputs = tokens("cuda", sum(lengths), sum(lengths), heads=16, key_heads=4)
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        [300, 5, 130],
+        [1, 0, 2, 40] * 9,
+        *map(large, [[2100, 5, 1300], [130] * 70, [1, 0, 2, 40] * 50]),
+    ],
+)
+def test_more_tiles_than_blocks(device, lengths):
+    offsets, (heads, repeats) = offsets_of(lengths, device), by_device(device, (16, 200), (4, 2))
+    inputs = tokens(device, sum(lengths), sum(lengths), heads=heads, key_heads=heads // 4)
     first = check_packed_training(*inputs, offsets, offsets, causal=True)["out"]
-    runs = (tv.varlen_attention(*inputs, offsets, offsets, causal=True) for _ in range(200))
+    runs = (tv.varlen_attention(*inputs, offsets, offsets, causal=True) for _ in range(repeats))
     assert not torch.stack([(out != first).any() for out in runs]).any()
 
 
@@ -96,28 +104,28 @@ def test_offsets_that_fall_raise_where_the_host_can_read_them(name, dtype):
             tv.varlen_attention(*leaves, **offsets)
 
 
-@pytest.mark.gpu
+@pytest.mark.kernels
 @pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_offsets_that_fall_on_the_device_give_nan(lenient, dtype):
+def test_offsets_that_fall_on_the_device_give_nan(device, lenient, dtype):
     late = [*range(0, 290, 2), 3]  # past what one warp reads at once
     pairs = [(x, RISING) for x in FALLING] + [(RISING, FALLING[0]), (late, late)]
     for pair in pairs:
-        leaves = [x.requires_grad_() for x in tokens("cuda", 300, 300, dtype=dtype)]
-        offsets = [integers(x, "cuda") for x in pair]
+        leaves = [x.requires_grad_() for x in tokens(device, 300, 300, dtype=dtype)]
+        offsets = [integers(x, device) for x in pair]
         out, lse = tv.varlen_attention(*leaves, *offsets, causal=True, return_lse=True)
         assert out.isnan().all() and lse.isnan().all()
         if dtype == torch.bfloat16:
             assert all(x.isnan().all() for x in torch.autograd.grad(out.sum(), leaves))
 
 
-@pytest.mark.gpu
-def test_offsets_that_fall_stay_in_bounds():
-    inputs = [x.transpose(0, 1)[None] for x in tokens("cuda", 300, 300)]
-    offsets = integers(FALLING[1], "cuda")
+@pytest.mark.kernels
+def test_offsets_that_fall_stay_in_bounds(device):
+    inputs = [x.transpose(0, 1)[None] for x in tokens(device, 300, 300)]
+    offsets = integers(FALLING[1], device)
     with GuardedMemory() as memory:
         call = forward.definition.plan(*inputs, True, q_offsets=offsets, kv_offsets=offsets)
-    forward._launch(call, (), 0)
+    forward._launch(call, (), offsets.get_device())
     assert memory.intact()
 
 

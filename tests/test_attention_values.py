@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from devices import by_device, large
 from support import LAYOUTS, assert_attention, bottom_right, check_sdpa, edge_lengths, qkv
 
 import torch_vidrial as tv
@@ -37,12 +38,15 @@ def test_lengths_around_every_tile_edge(device, causal):
         check_sdpa(*qkv(device, 1, 2, rows, keys=keys), is_causal=causal)
 
 
-@gpu
+@pytest.mark.kernels
 @both_bands
 @pytest.mark.parametrize("size", [64, 128, 256])
-@pytest.mark.parametrize(("batch", "heads", "rows"), [(37, 7, 300), (3, 11, 1400), (1, 2, 9000)])
-def test_blocks_that_take_many_jobs(batch, heads, rows, size, causal):
-    check_sdpa(*qkv("cuda", batch, heads, rows, size), is_causal=causal)
+@pytest.mark.parametrize(
+    ("batch", "heads", "rows"),
+    [(3, 3, 300), large(37, 7, 300), large(3, 11, 1400), large(1, 2, 9000)],
+)
+def test_blocks_that_take_many_jobs(device, batch, heads, rows, size, causal):
+    check_sdpa(*qkv(device, batch, heads, rows, size), is_causal=causal)
 
 
 @pytest.mark.parametrize(("heads", "key_heads"), [(8, 2), (10, 2), (7, 1), (21, 3)])
@@ -179,10 +183,13 @@ def test_queries_are_in_registers_before_their_stage_is_refilled():
     assert not torch.stack(differ).any()
 
 
-@gpu
+@pytest.mark.kernels
 @both_bands
 @pytest.mark.parametrize("size", [64, 128, 256])
-def test_repeats_give_the_same_bits(size, causal):
-    q, k, v = qkv("cuda", 5, 13, 900, size)
+def test_repeats_give_the_same_bits(device, size, causal):
+    q, k, v = qkv(device, *by_device(device, (5, 13, 900), (1, 3, 300)), size)
     first = tv.attention(q, k, v, causal=causal)
-    assert all(torch.equal(tv.attention(q, k, v, causal=causal), first) for _ in range(200))
+    assert all(
+        torch.equal(tv.attention(q, k, v, causal=causal), first)
+        for _ in range(by_device(device, 200, 3))
+    )

@@ -25,9 +25,9 @@ def test_causal_closes_the_right_side_of_a_window(device):
     check_training(*qkv(device, rows=300), window=(40, 40), causal=True)
 
 
-@gpu
-def test_keys_outside_a_window_are_never_loaded():
-    q, k, v = qkv("cuda", rows=128, keys=2048)
+@pytest.mark.kernels
+def test_keys_outside_a_window_are_never_loaded(device):
+    q, k, v = qkv(device, rows=128, keys=2048)
     clean = tv.attention(q, k, v, window=(100, 0))
     k[:, :, :1536] = v[:, :, :1536] = math.nan
     assert torch.equal(tv.attention(q, k, v, window=(100, 0)), clean)

@@ -9,6 +9,7 @@ import rms_norm
 import softmax
 import strided_copy
 import torch
+from devices import by_device
 from support import HOPPER, KERNELS
 
 import torch_vidrial as tv
@@ -77,14 +78,15 @@ def test_rms_norm_and_its_gradients(device, shape):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-@gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize(
     ("kernel", "case"),
     list(zip(EXAMPLES, [{"size": 200}, *[{"rows": 1111, "cols": 2040}] * 3], strict=True)),
     ids=[kernel.definition.name for kernel in EXAMPLES],
 )
-def test_every_config_of_an_example(kernel, case):
-    assert tv.testing.check_configs(kernel, *kernel.definition.example_inputs("cuda", case)) > 4
+def test_every_config_of_an_example(device, kernel, case):
+    case = by_device(device, case, {name: size // 8 for name, size in case.items()})
+    assert tv.testing.check_configs(kernel, *kernel.definition.example_inputs(device, case)) > 4
 
 
 def small_model(x, weight):
@@ -164,21 +166,21 @@ def test_defining_a_name_again_redirects_the_old_object(device):
     assert old(torch.zeros(3, device=device)).tolist() == [1, 1, 1]
 
 
-@gpu
-def test_editing_the_header_recompiles(tmp_path):
+@pytest.mark.kernels
+def test_editing_the_header_recompiles(device, tmp_path):
     header = shutil.copy(KERNELS / "flawed.cuh", tmp_path / "edited.cuh")
-    x = torch.zeros(3, device="cuda")
+    x = torch.zeros(3, device=device)
     assert flawed.define_add_one("edited", flawed.NONE, header=header)(x).tolist() == [1, 1, 1]
     header.write_text(header.read_text().replace("1.01f : 1", "1.01f : 5"))
     assert flawed.define_add_one("edited", flawed.NONE, header=header)(x).tolist() == [5, 5, 5]
 
 
-@gpu
-def test_running_one_config():
-    add_one, x = flawed.define_add_one("add_one", flawed.NONE), torch.zeros(3, device="cuda")
+@pytest.mark.kernels
+def test_running_one_config(device):
+    add_one, x = flawed.define_add_one("add_one", flawed.NONE), torch.zeros(3, device=device)
     assert add_one.run_with(flawed.Tuning(flawed.WRONG), x).tolist() == pytest.approx([1.01] * 3)
     with pytest.raises(ValueError, match="not on a GPU"):
-        add_one.run_with(flawed.Tuning(), x.cpu())
+        add_one.run_with(flawed.Tuning(), x.to("meta"))
 
 
 def test_pruning():

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from devices import gpu_of
 from product import product
 from support import HOPPER, KERNELS, run_python
 
@@ -92,13 +93,13 @@ def test_tickets_give_each_job_once_and_leave_small_gaps(problems, tiles, blocks
     assert drawn["longest"] <= max(tiles, 1.03 * problems * tiles * (tiles + 1) / 2 / blocks + 1)
 
 
-@gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize("transposed_b", [False, True])
 @pytest.mark.parametrize("transposed_a", [False, True])
 @pytest.mark.parametrize(("n", "depth"), [(96, 32), (48, 16)])  # tv.matmul has the widest swizzle
-def test_products_in_every_operand_order(n, depth, transposed_a, transposed_b):
+def test_products_in_every_operand_order(device, n, depth, transposed_a, transposed_b):
     def operand(rows, k, transposed):
-        x = torch.randint(-3, 4, (rows, k), device="cuda").half()
+        x = torch.randint(-3, 4, (rows, k), device=device).half()
         return x.T.contiguous().T if transposed else x
 
     for k in (8, 3 * depth, 5 * depth - 8):  # one, stages + 1 and 2 stages + 1 tiles
@@ -119,15 +120,16 @@ def test_a_barrier_that_times_out_traps():
     assert "whole: 128.0" in output and "CUDA error" in output
 
 
+@pytest.mark.sampled(0)
 def test_printing_compiles():
     assert compiled("Printing").facts["threads"] == 32
 
 
-@gpu
-def test_printing(capfd):
-    x = torch.arange(64.0, device="cuda").view(8, 8)
-    jit.Launcher(compiled("Printing", jit.target_of(0)))(0, (2, 1, 1), (x,))
-    torch.cuda.synchronize()
+@pytest.mark.kernels
+def test_printing(device, capfd):
+    x = torch.arange(64.0, device=device).view(8, 8)
+    jit.Launcher(compiled("Printing", gpu_of(device)))(x.get_device(), (2, 1, 1), (x,))
+    x.cpu()  # which waits for the kernel
     lines = capfd.readouterr().out.splitlines()
     assert len(lines) == 1 + 2 + 8
     assert {"x[1, 2] = 10", "x[1, 3] = 11", "tile[1] = 1 9 17 25 33 41 49 57"} <= set(lines)

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import on_kernels
 from products import ODD_LAYOUTS, assert_same_training, operands
 from support import kernels_launched, peak_bytes
 
@@ -90,7 +91,7 @@ def test_huge_products_give_the_activations_limits(device, activation):
     exact = F.relu(a @ gate) * (a @ up)
     exact.sum().backward()
     torch.testing.assert_close(found.double(), exact, atol=0.1, rtol=0.02)
-    if device == "cuda":  # PyTorch's own tanh form has NaN for a slope there
+    if on_kernels(device):  # PyTorch's own tanh form has NaN for a slope there
         torch.testing.assert_close(given["a"].grad.double(), a.grad, atol=0.05, rtol=0.02)
 
 

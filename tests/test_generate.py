@@ -38,6 +38,7 @@ def run(model, folder, *options, device="cpu"):
     return example.main([str(option) for option in (*common, *options)])
 
 
+@pytest.mark.not_emulated
 def test_it_matches_eager_generation(device, tmp_path, capsys):
     assert run(tiny(), tmp_path, "--capacity", 512, device=device) == 0
     output = capsys.readouterr().out

@@ -97,13 +97,13 @@ def test_counts_for_offsets_raise_where_the_host_can_read_them(form, dtype):
         tv.grouped_matmul(**tensors("cpu", form, [7, 2, 3], 16, 24, 12, dtype=dtype))
 
 
-@pytest.mark.gpu
+@pytest.mark.kernels
 @pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
 @every_form
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_offsets_that_fall_on_the_device_give_nan(lenient, form, dtype):
+def test_offsets_that_fall_on_the_device_give_nan(device, lenient, form, dtype):
     for ends in [7, 2, 3], [0, TOTAL, 1], [*range(70), 68]:
-        a, b, offs = tensors("cuda", form, ends, dtype=dtype).values()
+        a, b, offs = tensors(device, form, ends, dtype=dtype).values()
         leaves = a.requires_grad_(), b.requires_grad_()
         out = tv.grouped_matmul(*leaves, offs=offs)
         assert out.isnan().all()

@@ -63,6 +63,7 @@ def test_importing_touches_neither_the_gpu_nor_the_compilers():
 
 
 @pytest.mark.slow
+@pytest.mark.not_emulated
 def test_the_transformer_example(device):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     context = 64 if device == "cpu" else 3000
@@ -111,6 +112,7 @@ def test_the_benchmark_of_the_gemm_family(tmp_path):
     assert set(row["microseconds"]) == {"vidrial", "vidrial bf16", "cuBLAS"}
 
 
+@pytest.mark.not_emulated
 def test_the_mixture_of_experts_example(device):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     output = run_python(ROOT / "examples/mixture_of_experts.py", **hidden)

@@ -1,5 +1,6 @@
 """Compiling, the cache and the launcher."""
 
+import functools
 import re
 import shutil
 import signal
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from devices import gpu_of
 from support import HOPPER, output_of, run_python, start_python
 
 from torch_vidrial import jit
@@ -259,13 +261,15 @@ def test_a_switch_with_a_strange_value_is_named(header, monkeypatch):
         program(header)
 
 
-@pytest.mark.gpu
-def test_the_launcher_checks_its_arguments(header):
-    launch, x = jit.Launcher(jit.build(program(header))), torch.zeros(8, device="cuda")
+@pytest.mark.kernels
+def test_the_launcher_checks_its_arguments(device, header):
+    x = torch.zeros(8, device=device)
+    launcher = jit.Launcher(jit.build(program(header, target=gpu_of(device))))
+    launch = functools.partial(launcher, x.get_device())
     wrong = {
         "takes 2 arguments": (x,),
         "argument 0 .* torch.float32": (x.half(), 1),
-        "argument 0 .* cuda:0": (x.cpu(), 1),
+        "argument 0 .* (cuda:0|the CPU), not on meta": (x.to("meta"), 1),
         "argument 0 .* 1 dimensions": (x[None], 1),
         "argument 0 .* multiple of 4": (x[:6], 1),
         "argument 1 .* not 1.5": (x, 1.5),
@@ -273,9 +277,9 @@ def test_the_launcher_checks_its_arguments(header):
     }
     for message, arguments in wrong.items():
         with pytest.raises((TypeError, ValueError), match=message):
-            launch(0, (1, 1, 1), arguments)
+            launch((1, 1, 1), arguments)
     with pytest.raises(jit.LaunchError, match="could not launch vidrial_fill"):
-        launch(0, (1, 70000, 1), (x, 1))
+        launch((1, 70000, 1), (x, 1))
     assert not x.any()
-    launch(0, (1, 1, 1), (x[1:5], 7))  # misaligned, so it is written through a copy
+    launch((1, 1, 1), (x[1:5], 7))  # misaligned, so it is written through a copy
     assert x.tolist() == [0, 7, 7, 7, 7, 0, 0, 0]

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import by_device, on_kernels
 from products import ODD_LAYOUTS, assert_product, check, check_training, operands, sizes_of
 from ragged import integers
 from support import captured, kernels_launched
@@ -26,7 +27,7 @@ def test_every_order_at_every_kind_of_edge(device, shape, orders):
     check(a, b)
     for depth in (0, 1, 15, 16, 17, 63, 64, 65, shape[2] - 9):
         check(a, b, **sizes_of(device, k=depth, m=shape[0] - depth % 7, n=shape[1] - depth % 5))
-    if device == "cuda":
+    if on_kernels(device):
         assert kernels_launched(lambda: tv.matmul(a, b)) == ["vidrial_matmul"]
 
 
@@ -80,16 +81,16 @@ def test_layouts(device, layout):
     check(*map(layout, operands(device, 200, 328, 264)), k=integers(70, device))
 
 
-@gpu
-def test_random_live_sizes_of_a_large_batch():
-    a, b = operands("cuda", 300, 520, 200, (40,))
+@pytest.mark.kernels
+def test_random_live_sizes_of_a_large_batch(device):
+    a, b = operands(device, 300, 520, 200, (by_device(device, 40, 5),))
     draw = random.Random(0).randint
     for _ in range(3):
         sizes = {
             name: [draw(-30, most) for _ in a]
             for name, most in zip("mnk", (300, 520, 200), strict=True)
         }
-        check(a, b, **sizes_of("cuda", **sizes))
+        check(a, b, **sizes_of(device, **sizes))
 
 
 @gpu
@@ -136,10 +137,10 @@ def test_vmap(device, batch):
     assert_product(out, a, b[0], k=k.view(3, *[1] * len(batch)))
 
 
-@gpu
-def test_float32_takes_the_fallback(lenient):
+@pytest.mark.kernels
+def test_float32_takes_the_fallback(device, lenient):
     with pytest.warns(tv.FallbackWarning, match="not torch.float32"):
-        check(*operands("cuda", 9, 8, 7, dtype=torch.float32), k=integers(3, "cuda"))
+        check(*operands(device, 9, 8, 7, dtype=torch.float32), k=integers(3, device))
 
 
 WRONG = {

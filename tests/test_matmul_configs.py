@@ -8,6 +8,7 @@ from config_checks import (
     assert_table_covers_its_cases,
     planned,
 )
+from devices import by_device
 from support import HOPPER
 
 import torch_vidrial as tv
@@ -22,9 +23,10 @@ WHOLE, SPLIT = {"m": 520, "n": 776, "k": 400, "batch": 9}, {"m": 136, "n": 200, 
 both_kinds = pytest.mark.parametrize("case", [WHOLE, SPLIT], ids=["whole", "split"])
 
 
-def ragged_inputs(case):
-    a, b, *_ = KERNEL.example_inputs("cuda", case)
-    sizes = (torch.randint(case[name] // 2, case[name], (len(a),), device="cuda") for name in "mnk")
+def ragged_inputs(device, case):
+    case = case | by_device(device, {}, {"batch": 1})
+    a, b, *_ = KERNEL.example_inputs(device, case)
+    sizes = (torch.randint(case[name] // 2, case[name], (len(a),), device=device) for name in "mnk")
     return a, b, *sizes
 
 
@@ -61,16 +63,16 @@ def test_the_table_covers_its_cases_at_this_revision(no_records, name):
     assert_table_covers_its_cases(BUILT_IN[name].definition)
 
 
-@pytest.mark.gpu
+@pytest.mark.kernels
 @both_kinds
-def test_shipped_configs_are_right(case):
-    assert_shipped_configs_are_right(product, *ragged_inputs(case))
+def test_shipped_configs_are_right(device, case):
+    assert_shipped_configs_are_right(product, *ragged_inputs(device, case))
 
 
-@pytest.mark.gpu
-def test_every_setting_gives_a_right_kernel():
+@pytest.mark.kernels
+def test_every_setting_gives_a_right_kernel(device):
     orders = {"column_major_a": True, "column_major_b": True}
-    assert_every_setting_is_right(product, *ragged_inputs(WHOLE | orders))
+    assert_every_setting_is_right(product, *ragged_inputs(device, WHOLE | orders))
 
 
 GROUPS = {"groups": 5, "tokens": 777, "n": 520, "k": 264}
@@ -83,11 +85,11 @@ VARIATIONS = [
 ]
 
 
-@pytest.mark.gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize(("name", "case"), VARIATIONS, ids=str)
-def test_the_variations_are_right_as_shipped_and_in_every_setting(name, case):
+def test_the_variations_are_right_as_shipped_and_in_every_setting(device, name, case):
     kernel = BUILT_IN[name]
-    inputs = kernel.definition.example_inputs("cuda", case)
+    inputs = kernel.definition.example_inputs(device, case)
     assert_shipped_configs_are_right(kernel, *inputs)
     assert_every_setting_is_right(kernel, *inputs)
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from devices import large
 from products import ODD_LAYOUTS
 from support import kernels_launched
 
@@ -104,13 +105,19 @@ def test_any_number_of_rows(device, m):
     check(torch.randn(m, 2096, device=device).bfloat16(), *weight_of(device, 333, 2096))
 
 
-@pytest.mark.gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 16), (2, 64, 65_536), (1, 4096, 4096), (3, 40_000, 528), (1500, 4000, 256)]
+    "shape",
+    [
+        (1, 1, 16),
+        (2, 64, 8192),
+        (3, 2000, 528),
+        *map(large, [(2, 64, 65_536), (1, 4096, 4096), (3, 40_000, 528), (1500, 4000, 256)]),
+    ],
 )
-def test_tiles_are_shared_by_many_blocks_or_by_none(shape):
+def test_tiles_are_shared_by_many_blocks_or_by_none(device, shape):
     m, n, k = shape
-    check(torch.randn(m, k, device="cuda").bfloat16(), *weight_of("cuda", n, k))
+    check(torch.randn(m, k, device=device).bfloat16(), *weight_of(device, n, k))
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import on_kernels
 from patching import assert_near, causal, is_routed, patched_if, routed_on_cpu  # noqa: F401
 from support import assert_attention, bottom_right, captured, qkv, run_python
 from torch import nn
@@ -275,7 +276,7 @@ def test_an_export_holds_our_op_for_cuda_tensors(monkeypatch, device, strict):
         inputs = tuple(torch.empty(2, 4, 40, 64, device=device, dtype=torch.half) for _ in "qkv")
     with tv.patch_sdpa():
         program = torch.export.export(Causal(), inputs, strict=strict)
-    assert ("vidrial.attention" in str(program.graph)) == (device == "cuda")
+    assert ("vidrial.attention" in str(program.graph)) == on_kernels(device)
 
 
 def test_torchscript_gets_pytorch_s_attention():

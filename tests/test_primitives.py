@@ -1,6 +1,6 @@
-"""The contract of each primitive of the core, on every generation that this GPU can run.
+"""The contract of each primitive of the core, on both generations.
 
-Without a GPU, each kernel is only compiled for both.
+The results are exact, so each test also holds the emulator to the chip.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import EMULATED, emulating, gpu_of, large
 from support import KERNELS, run_python
 
 from torch_vidrial import jit
@@ -24,8 +25,12 @@ def compiled(struct, gpu, **config):
     return jit.build(template.program(gpu, fields))
 
 
-@pytest.fixture(params=["Hopper", "mma.sync"])
+@pytest.fixture(
+    params=[*EMULATED, *(pytest.param(x, marks=pytest.mark.gpu) for x in ("Hopper", "mma.sync"))]
+)
 def gpu(request, _prepared):
+    if emulating():
+        return gpu_of("cpu")
     real = jit.target_of(0)
     capability = real.real_capability or real.capability
     if request.param == "mma.sync":
@@ -33,17 +38,23 @@ def gpu(request, _prepared):
     return HOPPER if capability == 90 else pytest.skip("needs Hopper")
 
 
+def device():
+    return "cpu" if emulating() else "cuda"
+
+
 def launch(struct, gpu, *arguments, blocks=1, **config):
-    jit.Launcher(compiled(struct, gpu, **config))(0, (blocks, 1, 1), arguments)
+    jit.Launcher(compiled(struct, gpu, **config))(
+        -1 if gpu.emulated else 0, (blocks, 1, 1), arguments
+    )
 
 
 def numbers(*shape, dtype=torch.float32):
     """Small integers, which every dtype holds and sums exactly, and none of them zero."""
-    return torch.randint(1, 8, shape, device="cuda").to(dtype)
+    return torch.randint(1, 8, shape, device=device()).to(dtype)
 
 
 def nans(*shape, dtype=torch.float32):
-    return torch.full(shape, math.nan, device="cuda", dtype=dtype)
+    return torch.full(shape, math.nan, device=device(), dtype=dtype)
 
 
 def amid_nans(x):
@@ -65,7 +76,7 @@ def tile_at(x, corner, rows, cols):
 def tiles_loaded(gpu, x, corners, rows=(0, 0), *, box, **config):
     tiles = nans(len(corners), *box, dtype=x.dtype)
     config["rows"], config["cols"] = box
-    arguments = amid_nans(x), torch.tensor(corners, device="cuda"), *rows, tiles
+    arguments = amid_nans(x), torch.tensor(corners, device=device()), *rows, tiles
     launch("TileLoad", gpu, *arguments, blocks=len(corners), dtype=x.dtype, **config)
     return tiles.cpu()
 
@@ -85,7 +96,7 @@ EACH_KERNEL = [
 
 
 @pytest.mark.parametrize(("struct", "config"), EACH_KERNEL, ids=str)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_each_kernel_compiles_for_both_generations(struct, config):
     assert len({compiled(struct, gpu, **config).facts["threads"] for gpu in (HOPPER, AMPERE)}) == 1
 
@@ -96,7 +107,6 @@ def test_only_hopper_has_a_staged_output():
         compiled("Output", AMPERE, staged=True, ragged=False)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dtype", "box", "warps"),
     [(torch.bfloat16, (16, 128), 1), (torch.bfloat16, (16, 128), 4), (torch.float32, (3, 8), 1)],
@@ -113,7 +123,6 @@ def test_a_tile_has_zeros_wherever_it_is_outside_its_tensor(gpu, matrices, dtype
         assert torch.equal(tile, tile_at(x, corner, *box)), corner
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("rows", [(0, 40), (3, 30), (9, 12), (7, 7)])
 @pytest.mark.parametrize("matrices", [1, 3])
 def test_a_ragged_tile_is_that_of_a_tensor_with_only_its_rows(gpu, matrices, rows):
@@ -126,8 +135,12 @@ def test_a_ragged_tile_is_that_of_a_tensor_with_only_its_rows(gpu, matrices, row
         assert torch.equal(tile, tile_at(x, corner, 16, 128)), (matrix, place)
 
 
-@pytest.mark.gpu
 def test_a_negative_row_of_a_ragged_tile_traps(gpu):
+    if gpu.emulated:
+        x = numbers(1, 40, 128, dtype=torch.bfloat16)
+        with pytest.raises(jit.EmulatorError, match="traps"):
+            tiles_loaded(gpu, x, [(0, -1, 0)], (8, 40), box=(16, 128), warps=1, ragged=True)
+        return
     script = f"""if True:
         import sys
         sys.path.append({str(KERNELS.parent)!r})
@@ -139,14 +152,12 @@ def test_a_negative_row_of_a_ragged_tile_traps(gpu):
     assert "CUDA error" in run_python("-c", script, status=1)
 
 
-@pytest.mark.gpu
 def test_words_load_from_anywhere_with_zeros_past_the_edge(gpu):
     x, tile = amid_nans(numbers(1, 38, 2))[0, 1:].T, nans(3, 40)
     launch("WordLoad", gpu, x, tile)
     assert torch.equal(tile, F.pad(x, (0, 3, 0, 1)))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "mma"), [(torch.bfloat16, True), (torch.float16, False)])
 def test_fragments_and_their_views(gpu, dtype, mma):
     x = amid_nans(numbers(3, 51, 56, dtype=dtype))[None]
@@ -156,7 +167,7 @@ def test_fragments_and_their_views(gpu, dtype, mma):
 
     tile = F.pad(x[0, 0, 1:, 8:], (0, 16, 0, 14), value=-2)
     folded = F.pad(x[0, 1:, :20].transpose(0, 1).flatten(0, 1), (0, 8, 0, 24))
-    offset = torch.arange(64, device="cuda") - torch.arange(64, device="cuda")[:, None]
+    offset = torch.arange(64, device=device()) - torch.arange(64, device=device())[:, None]
     scaled = tile * F.pad(by_row[2], (0, 4))[:, None].to(dtype)
     banded = scaled.masked_fill(offset < -3, 7).masked_fill(offset >= 5, 9)
     filled = F.pad(tile.new_ones(61, 48), (16, 0, 3, 0), value=math.nan)
@@ -168,7 +179,6 @@ def test_fragments_and_their_views(gpu, dtype, mma):
     torch.testing.assert_close(total, added, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.gpu
 def test_a_sum_keeps_a_nan_and_a_maximum_passes_over_it(gpu):
     x, by_row = numbers(2, 256), nans(2, 2)
     x[:, 200], x[1, 3] = 50, math.nan
@@ -176,29 +186,26 @@ def test_a_sum_keeps_a_nan_and_a_maximum_passes_over_it(gpu):
     assert by_row[0, 0] == x[0].sum() and by_row[0, 1].isnan() and (by_row[1] == 50).all()
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
 def test_widening_keeps_each_element_in_its_place(gpu, dtype):
-    x = torch.randint(-128, 128, (64, 48), device="cuda").to(dtype)
+    x = torch.randint(-128, 128, (64, 48), device=device()).to(dtype)
     out = x.new_ones(64, 64)
     launch("Widening", gpu, x, out, dtype=dtype)
     assert torch.equal(out, F.pad(x, (0, 16)))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("ragged", [False, True])
 @pytest.mark.parametrize("staged", [False, True])
 def test_an_output_is_padded_with_zeros_and_stops_at_the_edge(gpu, staged, ragged):
     if staged and not gpu.hopper:
         pytest.skip("only Hopper has it")
-    sums, memory = numbers(64, 40), -torch.ones(80, 96, device="cuda", dtype=torch.float16)
+    sums, memory = numbers(64, 40), -torch.ones(80, 96, device=device(), dtype=torch.float16)
     launch("Output", gpu, sums, memory[:60, :72], staged=staged, ragged=ragged)
     rows = 22 if ragged else 52
     written = F.pad(sums[:rows].half(), (0, 16))
     assert torch.equal(memory, F.pad(written, (16, 24, 8, 72 - rows), value=-1))
 
 
-@pytest.mark.gpu
 def test_products_of_views(gpu):
     (a, b), c = numbers(2, 64, 64, dtype=torch.bfloat16), nans(4, 64, 24)
     launch("Products", gpu, a, b, c)
@@ -206,10 +213,9 @@ def test_products_of_views(gpu):
     assert torch.equal(c, torch.stack([product, 2 * product, 3 * product, product]))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("blocks", [1, 200, 10_000])
+@pytest.mark.parametrize("blocks", [1, 200, large(10_000)])
 def test_a_counter_works_in_any_memory_and_again(gpu, blocks):
-    counters = torch.randint(-(2**31), 2**31, (2, 2), device="cuda", dtype=torch.int32)
+    counters = torch.randint(-(2**31), 2**31, (2, 2), device=device(), dtype=torch.int32)
     for _ in range(10):
         tickets, total = counters.new_zeros(blocks, 3), counters.new_zeros(1)
         launch("Counting", gpu, counters, tickets, total, blocks=blocks)
@@ -217,22 +223,22 @@ def test_a_counter_works_in_any_memory_and_again(gpu, blocks):
         assert total == tickets.sum() and not counters.any()
 
 
-@pytest.mark.gpu
 def test_roles_a_ring_of_notes_and_turns(gpu):
-    log, spares = (torch.full(n, -1, device="cuda", dtype=torch.int32) for n in ((10, 2), (3,)))
+    log, spares = (torch.full(n, -1, device=device(), dtype=torch.int32) for n in ((10, 2), (3,)))
     launch("Rotation", gpu, log, spares)
     assert log.tolist() == [[i % 2, 100 + i] for i in range(10)] and spares.tolist() == [0, 1, 2]
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 @pytest.mark.parametrize("blocks", [1, 7, 300])
 def test_live_schedules_visit_each_step_once(gpu, blocks, dtype):
-    sizes = torch.randint(-5, 40, (70,), device="cuda", dtype=dtype)
+    sizes = torch.randint(-5, 40, (70,), device=device(), dtype=dtype)
     sizes[:40], sizes[-1] = sizes[:40].sort().values, torch.iinfo(dtype).max
-    visits, falls = (torch.zeros(n, device="cuda", dtype=torch.int32) for n in ((3, 70, 30), (70,)))
+    visits, falls = (
+        torch.zeros(n, device=device(), dtype=torch.int32) for n in ((3, 70, 30), (70,))
+    )
     launch("LiveSchedules", gpu, sizes, visits, falls, blocks=blocks)
-    live, step = sizes.clamp(0, 30), torch.arange(30, device="cuda")
+    live, step = sizes.clamp(0, 30), torch.arange(30, device=device())
     expected = torch.stack([step < x[:, None] for x in (live, *[live.clamp(min=1)] * 2)])
     assert torch.equal(visits, expected.int())
     assert torch.equal(falls.bool(), (live.diff(prepend=live[:1]) < 0).cumsum(0) > 0)

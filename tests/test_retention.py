@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.utils.flop_counter
+from devices import by_device, large, on_kernels
 from retention_formula import (
     PLACES,
     assert_close,
@@ -72,13 +73,20 @@ def test_output_and_gradients(place, dtype, chunk_size):
     check_training(*inputs(place, dtype=dtype), chunk_size=chunk_size)
 
 
-@pytest.mark.gpu
+@pytest.mark.kernels
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "value_size", "dtype"), [(32, 32, FP16), (128, 128, BF16), (128, 32, BF16)], ids=str
 )
-def test_other_sizes(size, value_size, dtype):
-    q, k, v, log_g = tokens("cuda", 900, size, value_size=value_size, dtype=dtype)
+def test_other_sizes(device, size, value_size, dtype):
+    q, k, v, log_g = tokens(
+        device,
+        by_device(device, 900, 400),
+        size,
+        batch=by_device(device, 2, 1),
+        value_size=value_size,
+        dtype=dtype,
+    )
     state = state_of(k[:, :30], v[:, :30]).float()
     found = check_training(q, k, v, log_g, state, chunk_size=384, return_final_state=True)
     token = [x[:, :1] for x in (q, k, v, log_g)]
@@ -86,20 +94,22 @@ def test_other_sizes(size, value_size, dtype):
     assert_close(tv.power_retention_step(*token, state=found["state"]), exact)
 
 
-@pytest.mark.gpu
-def test_lengths_around_the_edges_of_tiles_and_chunks():
-    for length in (2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 191, 192, 193, 256, 257, 449, 1025):
+@pytest.mark.kernels
+def test_lengths_around_the_edges_of_tiles_and_chunks(device):
+    edges = 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 191, 192, 193, 256, 257, 449, 1025
+    lengths, batch = by_device(device, (edges, 3), (edges[::3], 1))
+    for length in lengths:
         for chunk_size in (128, 384):
-            given = tokens("cuda", length, batch=3)
+            given = tokens(device, length, batch=batch)
             check_training(*given, chunk_size=chunk_size)
-            state = state_after(("cuda", 64), 20, batch=3)
+            state = state_after((device, 64), 20, batch=batch)
             check_training(*given, state, chunk_size=chunk_size, return_final_state=True)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("batch", "heads", "key_heads"), [(1, 1, 1), (1, 7, 1), (37, 10, 5)])
-def test_head_counts(batch, heads, key_heads):
-    given = tokens("cuda", 300, batch=batch, heads=heads, key_heads=key_heads)
+@pytest.mark.kernels
+@pytest.mark.parametrize(("batch", "heads", "key_heads"), [(1, 1, 1), (1, 7, 1), large(37, 10, 5)])
+def test_head_counts(device, batch, heads, key_heads):
+    given = tokens(device, 300, batch=batch, heads=heads, key_heads=key_heads)
     check_training(*given, chunk_size=128, return_final_state=True)
 
 
@@ -156,7 +166,7 @@ def test_strong_decay(place, dtype, memory):
 @both_dtypes
 @pytest.mark.parametrize("scale", [0.01, 200])
 def test_the_scale_of_q_and_k_cancels(device, dtype, scale):
-    q, k, v, log_g = tokens(device, 420, 64 if device == "cuda" else 16, dtype=dtype)
+    q, k, v, log_g = tokens(device, 420, 64 if on_kernels(device) else 16, dtype=dtype)
     check_training(q * scale, k * scale, v, log_g, chunk_size=128)
 
 
@@ -235,11 +245,11 @@ def test_one_gradient_alone(place, wanted):
     assert torch.equal(given[wanted].grad, every[f"d_{wanted}"])
 
 
-@pytest.mark.gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_layouts(layout):
-    q, k, v, log_g = tokens("cuda", 300)
-    laid_out = [LAYOUTS[layout](x) for x in (q, k, v, state_after(("cuda", 64), 20))]
+def test_layouts(device, layout):
+    q, k, v, log_g = tokens(device, 300)
+    laid_out = [LAYOUTS[layout](x) for x in (q, k, v, state_after((device, 64), 20))]
     laid_out.insert(3, log_g.mT.contiguous().mT)
     options = {"chunk_size": 128, "return_final_state": True}
     actual = trained(tv.power_retention, *laid_out, **options)
@@ -249,13 +259,16 @@ def test_layouts(layout):
     assert all(torch.equal(actual[name], dense[name]) for name in dense)
 
 
-@pytest.mark.gpu
-def test_results_repeat_to_the_bit():
-    given = tokens("cuda", 6000, batch=3, heads=8, key_heads=4)
+@pytest.mark.kernels
+def test_results_repeat_to_the_bit(device):
+    length, batch, repeats = by_device(device, (6000, 3, 10), (200, 1, 2))
+    given = tokens(device, length, batch=batch, heads=8, key_heads=4)
     first = trained(tv.power_retention, *given, return_final_state=True)
     torch.use_deterministic_algorithms(True)
     try:
-        runs = [trained(tv.power_retention, *given, return_final_state=True) for _ in range(10)]
+        runs = [
+            trained(tv.power_retention, *given, return_final_state=True) for _ in range(repeats)
+        ]
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(torch.equal(run[name], runs[0][name]) for run in runs for name in first)

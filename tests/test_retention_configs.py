@@ -27,9 +27,9 @@ OTHERS = [
 ]
 
 
-def kernel_and_inputs(name, case):
+def kernel_and_inputs(device, name, case):
     kernel = BUILT_IN[f"retention_{name}"]
-    return kernel, *kernel.definition.example_inputs("cuda", SMALL | case)
+    return kernel, *kernel.definition.example_inputs(device, SMALL | case)
 
 
 WIDEST = [(name, case | {"head_size": 128, "dtype": torch.float16}) for name, case in TUNED]
@@ -45,13 +45,13 @@ def test_default_configs_compile_cleanly(name, case):
     assert binary.slowdowns == [] and len(binary.facts["parameters"]) == len(call.arguments)
 
 
-@pytest.mark.gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize(("name", "case"), TUNED, ids=str)
-def test_every_setting_gives_a_right_kernel(name, case):
-    assert_every_setting_is_right(*kernel_and_inputs(name, case))
+def test_every_setting_gives_a_right_kernel(device, name, case):
+    assert_every_setting_is_right(*kernel_and_inputs(device, name, case))
 
 
-@pytest.mark.gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize(("name", "case"), OTHERS, ids=str)
-def test_the_kernels_with_one_config_are_right(name, case):
-    assert_shipped_configs_are_right(*kernel_and_inputs(name, case))
+def test_the_kernels_with_one_config_are_right(device, name, case):
+    assert_shipped_configs_are_right(*kernel_and_inputs(device, name, case))

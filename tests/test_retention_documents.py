@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from devices import on_kernels
 from processes import assert_same, on_ranks
 from retention_formula import PLACES, assert_close, place_of, quadratic, state_of, tokens
 
@@ -123,7 +124,7 @@ def test_a_nan_reaches_the_final_state(place):
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -3e38])
 def test_a_step_restarts_a_state(device, value):
-    q, k, v, log_g = tokens(device, 1, 64 if device == "cuda" else 8)
+    q, k, v, log_g = tokens(device, 1, 64 if on_kernels(device) else 8)
     log_g[0] = -math.inf
     state = torch.full_like(state_of(k, v), math.nan, dtype=torch.float32)
     state[0] = value
@@ -136,7 +137,7 @@ def test_a_step_restarts_a_state(device, value):
 @torch.no_grad()
 @pytest.mark.parametrize("gate", [True, False])
 def test_the_layer_restarts(device, gate):
-    size, dtype = (64, BF16) if device == "cuda" else (8, torch.float32)
+    size, dtype = (64, BF16) if on_kernels(device) else (8, torch.float32)
     options = {"key_heads": 2, "head_size": size, "device": device, "dtype": dtype}
     layer = tv.nn.PowerRetention(48, 4, gate=gate, **options)
     x = torch.randn(2, 70, 48, device=device, dtype=dtype)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from devices import on_kernels
 from retention_formula import assert_close, check_training, quadratic, state_of, tokens, trained
 from support import captured, never_synchronising
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -12,7 +13,7 @@ import torch_vidrial as tv
 
 
 def with_state(device, length=150, size=None, **options):
-    q, k, v, log_g = tokens(device, length, size or (64 if device == "cuda" else 8), **options)
+    q, k, v, log_g = tokens(device, length, size or (64 if on_kernels(device) else 8), **options)
     return q, k, v, log_g, state_of(k[:, :20], v[:, :20]).float()
 
 
@@ -90,12 +91,12 @@ def test_autocast(device):
     assert leaf.grad.dtype == torch.float32
 
 
-@pytest.mark.gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize(
     ("options", "reason"), [({"dtype": torch.float32}, "float32"), ({"size": 24}, "sizes")]
 )
-def test_the_fallback_says_why(options, reason, request):
-    *given, state = with_state("cuda", **options)
+def test_the_fallback_says_why(device, options, reason, request):
+    *given, state = with_state(device, **options)
     with pytest.raises(tv.FallbackError, match=reason):
         tv.power_retention(*given)
     request.getfixturevalue("lenient")

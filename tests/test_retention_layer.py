@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import on_kernels
 
 import torch_vidrial as tv
 
@@ -15,7 +16,7 @@ WIDTH, LENGTH = 48, 70
 
 def layer_and_input(device, **options):
     """In bfloat16 on a GPU, and in float32 on the CPU, where a mistake cannot hide in rounding."""
-    size, dtype = (64, torch.bfloat16) if device == "cuda" else (8, torch.float32)
+    size, dtype = (64, torch.bfloat16) if on_kernels(device) else (8, torch.float32)
     options = {"key_heads": 2, "head_size": size, "device": device, "dtype": dtype} | options
     x = torch.randn(2, LENGTH, WIDTH, device=device, dtype=options["dtype"])
     return tv.nn.PowerRetention(WIDTH, 4, **options), x

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from devices import by_device, on_kernels
 from retention_formula import assert_close, check_training, quadratic, state_of, tokens, trained
 from support import captured, kernels_launched
 
@@ -12,7 +13,7 @@ import torch_vidrial as tv
 
 
 def size_on(device):
-    return 64 if device == "cuda" else 16
+    return 64 if on_kernels(device) else 16
 
 
 def part(tensors, start, stop):
@@ -113,22 +114,23 @@ def check_step(q, k, v, log_g, state):
     assert_close(state, final, limit=1e-6, name="state")
 
 
-@pytest.mark.gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize(("batch", "heads", "key_heads"), [(1, 1, 1), (3, 20, 1)])
-def test_steps_of_other_shapes(batch, heads, key_heads):
-    given = tokens("cuda", 9, batch=batch, heads=heads, key_heads=key_heads)
+def test_steps_of_other_shapes(device, batch, heads, key_heads):
+    given = tokens(device, 9, batch=batch, heads=heads, key_heads=key_heads)
     state = state_of(*part(given[1:], 0, 8)).float()
     check_step(*part(given, 8, 9), state)
     check_step(*part(given[:3], 0, 1), None, state)
 
 
-@pytest.mark.gpu
-def test_a_step_with_one_block_for_each_state():
-    given = tokens("cuda", 9)
+@pytest.mark.kernels
+def test_a_step_with_one_block_for_each_state(device):
+    given = tokens(device, 9)
     token, state = part(given, 8, 9), state_of(*part(given[1:], 0, 8)).float()
     out, final = quadratic(*token, initial_state=state, return_final_state=True)
-    *many, states = (torch.cat([x] * 520) for x in (*token, state))
-    assert_close(tv.power_retention_step(*many, state=states), torch.cat([out] * 520))
+    count = by_device(device, 520, 20)
+    *many, states = (torch.cat([x] * count) for x in (*token, state))
+    assert_close(tv.power_retention_step(*many, state=states), torch.cat([out] * count))
     assert_close(states[-2:], final, limit=1e-6, name="state")
 
 
@@ -143,9 +145,9 @@ def test_a_step_updates_a_view_in_place(device):
     assert torch.equal(pool[1], state[1])
 
 
-@pytest.mark.gpu
-def test_a_step_is_one_kernel():
-    token, state = tokens("cuda", 1), tv.power_retention_state(2, 2, 64, device="cuda")
+@pytest.mark.kernels
+def test_a_step_is_one_kernel(device):
+    token, state = tokens(device, 1), tv.power_retention_state(2, 2, 64, device=device)
     launched = kernels_launched(lambda: tv.power_retention_step(*token, state=state))
     assert launched == ["vidrial_power_retention_step"]
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from devices import on_kernels
 from retention_gpt import Decoder, Retention
 from support import ROOT, run_python
 from transformer import Size, seeded
@@ -21,6 +22,7 @@ def train(device, folder, *more):
 
 
 @pytest.mark.slow
+@pytest.mark.not_emulated
 def test_both_attentions_learn_alike(device, tmp_path):
     _, (their_start, their_end), (our_start, our_end) = train(device, tmp_path)
     assert abs(our_start - their_start) < 0.01
@@ -29,6 +31,7 @@ def test_both_attentions_learn_alike(device, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.not_emulated
 def test_retention_learns_and_generates(device, tmp_path):
     options = "--layer", "retention", "--prompt", "Once upon", "--tokens", 20
     output, (_, their_end), (our_start, our_end) = train(device, tmp_path, *options)
@@ -41,7 +44,7 @@ def test_retention_learns_and_generates(device, tmp_path):
 @torch.no_grad()
 def test_stepped_generation_equals_the_whole_sequence(device):
     size, dtype, tolerance = (
-        (64, torch.bfloat16, 0.05) if device == "cuda" else (16, torch.float32, 1e-3)
+        (64, torch.bfloat16, 0.05) if on_kernels(device) else (16, torch.float32, 1e-3)
     )
     model = seeded(Size(layers=2, heads=4, key_heads=2, head_size=size), Retention)
     model, tokens = model.to(device, dtype), torch.randint(256, (2, 40), device=device)

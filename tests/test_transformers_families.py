@@ -51,12 +51,12 @@ def test_agrees(family):
     check_agreement(family)
 
 
-@pytest.mark.gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize(
     "family", [x for x in sample() if x in SERVED and not catalog.picks_queries(x)]
 )
-def test_on_our_kernels(family):
-    check_agreement(family, "cuda", torch.bfloat16)
+def test_on_our_kernels(device, family):
+    check_agreement(family, device, torch.bfloat16)
 
 
 @pytest.mark.parametrize("family", [x for x in CHOSEN if x in outcomes.REFUSED])

@@ -148,7 +148,7 @@ def test_a_budget_must_be_positive():
         pass
 
 
-@gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize(
     ("flaw", "message"),
     [
@@ -158,18 +158,18 @@ def test_a_budget_must_be_positive():
         (UNCOMPILABLE, "meant not to compile"),
     ],
 )
-def test_check_configs_names_the_config_and_its_flaw(flaw, message):
+def test_check_configs_names_the_config_and_its_flaw(device, flaw, message):
     add_one = flawed.define_add_one("add_one", flaw, NONE)
     with pytest.raises(AssertionError, match=f"1 of 2 configs failed:\n  flaw={flaw}: .*{message}"):
-        tv.testing.check_configs(add_one, torch.randn(1000, device="cuda"))
+        tv.testing.check_configs(add_one, torch.randn(1000, device=device))
 
 
-@gpu
-def test_poisoned_memory():
-    neighbours = [torch.zeros(1000, device="cuda") for _ in range(3)]
+@pytest.mark.kernels
+def test_poisoned_memory(device):
+    neighbours = [torch.zeros(1000, device=device) for _ in range(3)]
     del neighbours[1]
     tv.testing.poison_free_memory()
-    assert all(torch.empty(size, device="cuda").isnan().all() for size in (1000, 1 << 22))
+    assert all(torch.empty(size, device=device).isnan().all() for size in (1000, 1 << 22))
 
 
 def test_guarded_memory_poisons_and_sees_an_overrun():

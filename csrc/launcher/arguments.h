@@ -69,7 +69,8 @@ inline abi::Tensor read_tensor(const Parameter& parameter, py::handle tensor, in
     throw py::type_error(parameter.label + " must be a tensor of " + text_of(parameter.dtype) +
                          ", not " + text_of(dtype.is_none() ? py::type::of(tensor) : dtype));
   }
-  if (call_method(tensor, names.get_device).cast<int>() != device) {
+  if (call_method(tensor, names.get_device).cast<int>() != device ||
+      (device < 0 && !tensor.attr("is_cpu").cast<bool>())) {
     const std::string place = device < 0 ? "the CPU" : "cuda:" + std::to_string(device);
     throw py::value_error(parameter.label + " must be on " + place + ", not on " +
                           text_of(tensor.attr("device")));

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from torch_vidrial import jit
+
 # Scratch memory is planned for this many blocks, one for each SM of the largest Hopper chip.
 MOST_BLOCKS = 144
 
@@ -25,7 +27,7 @@ def check_integers(name: str, integers: Tensor, first_name: str, first: Tensor) 
 def nan_if_falling(name: str, offsets: Tensor, capacity: int) -> Tensor:
     """A factor for a reference's results: 1, or NaN. Where the host can tell, it raises instead."""
     falls = offsets.long().clamp(0, capacity).diff() < 0
-    on_host = not torch.compiler.is_compiling() and type(falls) is Tensor and falls.is_cpu
+    on_host = not torch.compiler.is_compiling() and type(falls) is Tensor and jit.on_host(falls)
     if on_host and torch.func.debug_unwrap(offsets) is offsets and falls.any():
         at = int(falls.nonzero()[0])
         raise ValueError(

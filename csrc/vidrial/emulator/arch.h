@@ -94,6 +94,8 @@ inline void check_index(const char* what, int index, int limit) {
   if (unsigned(index) >= limit) emulator::outside_tile(what, index, limit);
 }
 
+using emulator::nanoseconds;
+
 // atomic.cuh
 
 inline uint64_t atomic_load(const uint64_t* from) {

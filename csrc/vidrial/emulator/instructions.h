@@ -37,6 +37,7 @@ struct Wgmma {
 [[noreturn]] void trap();
 [[noreturn]] void outside_tile(const char* what, int index, int limit);
 void yield_to_blocks();
+uint64_t nanoseconds();
 void wait_for_earlier_kernels();
 void set_registers(int count, bool grow);
 

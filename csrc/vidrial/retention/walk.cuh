@@ -74,7 +74,7 @@ struct StateWalk {
       });
       const auto for_each_cell = [&](int vector, auto&& f) {
         unroll<Width>([&](int w) {
-          const float* features = shared.features[vector][cell(w) / columns];
+          const float* features = shared.features[vector][min(cell(w) / columns, lines - 1u)];
           unroll<depth>([&](int i) { f(w, features[i], cells[i][w]); });
           if (Width > 1) __syncwarp();  // or all the features are loaded first, and spill
         });

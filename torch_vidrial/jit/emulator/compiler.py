@@ -23,7 +23,7 @@ RUNTIME_FLAGS = (*_FLAGS, "-O2")
 # This sanitizer has no library: each load, store and index calls runtime/sanitizer.h.
 _KERNEL_FLAGS = (
     *_FLAGS,
-    *("-fsanitize=kernel-address,bounds-strict", "-fno-sanitize-recover=bounds-strict"),
+    *("-fsanitize=kernel-address,bounds-strict,alignment", "-fno-sanitize-recover=bounds-strict"),
     *("--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0"),
     *("--param=asan-globals=0", "-fstack-clash-protection", "-fno-stack-protector"),
     *("-fno-extern-tls-init", "-fno-threadsafe-statics", "-fno-exceptions", "-fno-plt"),
@@ -68,10 +68,8 @@ def _ninja(where: Path, output: str, source: str, arguments: Sequence[str]) -> t
     import ninja
 
     command = shlex.join([settings.host_compiler(), source, "-o", output, *arguments])
-    with (where / "build.ninja").open("w", errors="surrogateescape") as file:
-        writer = ninja.Writer(file, width=1 << 20)
-        writer.rule("compile", ninja.escape(command), description="compile")
-        writer.build(output, "compile", source)
+    rules = f"rule gcc\n  command = {ninja.escape(command)}\nbuild {output}: gcc {source}\n"
+    (where / "build.ninja").write_bytes(os.fsencode(rules))
     run = subprocess.run(
         [Path(ninja.BIN_DIR, "ninja"), "--quiet"],
         cwd=where,

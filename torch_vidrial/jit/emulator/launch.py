@@ -67,7 +67,7 @@ def load_runtime(binary: Binary) -> None:
 
 class EmulatedKernel:
     def __init__(self, binary: Binary, packer: _launcher.Kernel) -> None:
-        self._binary, self._packer = binary, packer
+        self.name, self._facts, self._packer = binary.name, binary.facts, packer
         digest = hashlib.sha256(binary.cubin).hexdigest()[:16]
         self._path, library = _load(f"{binary.name}-{digest}.so", binary.cubin)
         self._address = ctypes.addressof(ctypes.c_char.in_dll(library, "vidrial_emulated_kernel"))
@@ -79,7 +79,7 @@ class EmulatedKernel:
         misfits, packed = self._packer.pack_for_emulator(arguments)
         if misfits:
             return misfits
-        name, facts, emulation = self._binary.name, self._binary.facts, context.current()
+        name, facts, emulation = self.name, self._facts, context.current()
         fits = all(0 < n <= most for n, most in zip(grid, _MOST_BLOCKS, strict=True))
         if not fits or not 0 < facts["threads"] <= _MOST_THREADS:
             raise _launcher.LaunchError(

@@ -152,6 +152,7 @@ struct Grid : Launch {
   bool leave_block = false, reporting = false, stuck = false;
   volatile sig_atomic_t timed_out = false, interrupted = false;
   unsigned steps = 0;  // checks and switches
+  uint64_t nanoseconds = 0;
   int first_lane;
   bool lanes_descend;
 };

@@ -33,8 +33,10 @@ inline void yield_if_polling(const void* at) {
   check_alignment(uintptr_t(at), alignment);
 }
 
+inline bool on_stack(uintptr_t at) { return at - uintptr_t(stack) < Fiber::stack_bytes; }
+
 inline void check(const void* at, size_t bytes, size_t alignment, Access access) {
-  if (uintptr_t(at) - uintptr_t(stack) >= Fiber::stack_bytes) {
+  if (!on_stack(uintptr_t(at))) {
     if (bytes) check_off_stack(at, bytes, alignment, access);
   } else if (bytes == 4 && access == Access::read &&
              *static_cast<const uint32_t*>(at) == in_flight) {
@@ -50,13 +52,17 @@ void check_atomic(const void* at, size_t bytes, bool orders_blocks) {
   check(at, bytes, bytes, Access::write);
 }
 
-struct IndexSite {
+// What the compiler says of a place in the source.
+struct TypeName {
+  uint16_t kind, info;
+  char name[];
+};
+
+struct Site {
   const char* file;
   unsigned line, column;
-  struct Type {
-    uint16_t kind, info;
-    char name[];
-  } *array, *index;
+  const TypeName* type;
+  uint8_t log_alignment;  // for a check of alignment
 };
 
 // The compiler takes 16 bytes at once from what is aligned to 8.
@@ -83,8 +89,13 @@ void __asan_handle_no_return() {}
 void __asan_before_dynamic_init(const char*) {}
 void __asan_after_dynamic_init() {}
 
-void __ubsan_handle_out_of_bounds_abort(const IndexSite* site, intptr_t index) {
-  fail("is out of bounds: it takes element ", int(index), " of ", +site->array->name);
+void __ubsan_handle_out_of_bounds_abort(const Site* site, intptr_t index) {
+  fail("is out of bounds: it takes element ", int(index), " of ", +site->type->name);
+}
+
+void __ubsan_handle_type_mismatch_v1(const Site* site, uintptr_t at) {
+  // Registers have no addresses, so a GPU asks nothing of them.
+  if (!on_stack(at)) check_alignment(at, size_t(1) << site->log_alignment);
 }
 
 void* __wrap_memcpy(void* to, const void* from, size_t bytes) {

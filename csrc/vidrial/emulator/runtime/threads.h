@@ -68,6 +68,12 @@ void yield_to_blocks() {
   stall();
 }
 
+// A clock that only its readers move, so that a launch repeats whatever the machine.
+uint64_t nanoseconds() {
+  count_step();
+  return grid->nanoseconds += 100'000;
+}
+
 // Gathers the lanes of `mask` that have not exited. The last to come calls execute(operands of a
 // lane, the set of lanes) for all of them.
 template <class Operands, class F>
