@@ -10,10 +10,10 @@ struct Census {
   unsigned total, largest;
 };
 
-// Of count(0), ..., count(problems - 1).
+// Of count(0), ..., count(problems - 1). The largest is at least 1, so that it can divide.
 template <class Count>
 VIDRIAL_FN Census census(int problems, Count&& count) {
-  Census own{0, 0};
+  Census own{0, 1};
 #pragma unroll 1
   for (int problem = lane_index(); problem < problems; problem += warp_threads) {
     const unsigned size = count(problem);

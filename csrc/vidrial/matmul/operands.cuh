@@ -59,7 +59,7 @@ struct HalfTiles {
     }
     if (const int rest = length % Config::depth) {
       stages.wait();
-      multiply_start_of_tile(sums, a(), b(), warpgroup, rest, steps > 0);
+      multiply_start_of_tile(sums, a(), b(), rest, steps > 0);
       gemm_wait(sums);
       if (steps > 0) stages.release_previous();
       stages.advance();
@@ -74,15 +74,17 @@ struct HalfTiles {
   }
 
  private:
+  static constexpr int barrier = 2;  // Scratch has the first
+
   // Past the live K, TMA loads whatever is there. Zero times NaN is NaN, so both operands lose it.
   template <class ViewA, class ViewB>
-  static VIDRIAL_FN void multiply_start_of_tile(Sums& sums, ViewA a, ViewB b, int warpgroup,
-                                                int length, bool keep) {
+  static VIDRIAL_FN void multiply_start_of_tile(Sums& sums, ViewA a, ViewB b, int length,
+                                                bool keep) {
     const auto slice = [](auto view, int i) { return view.template col_group<mma_depth>(i); };
     if (const int last = length / mma_depth, live = length % mma_depth; live) {
       zero_from_column(slice(a, last), live), zero_from_column(slice(b, last), live);
       arch::fence_shared_for_async();
-      meet_warpgroup(warpgroup);
+      arch::named_barrier_wait(barrier, Config::warpgroups * warpgroup_threads);
     }
 #pragma unroll 1
     for (int i = 0; i < ceil_div(length, mma_depth); ++i) {
@@ -90,7 +92,7 @@ struct HalfTiles {
     }
   }
 
-  // Warpgroups that share a tile all write the same values to it.
+  // Warpgroups that share a tile all write the same values to it, before any multiplies.
   template <class View>
   static VIDRIAL_FN void zero_from_column(View view, int col) {
     constexpr int rows = cute::min(View::rows, mma_rows);
