@@ -4,7 +4,9 @@ import re
 import shlex
 
 import pytest
-from support import HOPPER, ROOT, run_python
+import torch
+from devices import gpu_of
+from support import ROOT, assert_attention, run_python
 
 from torch_vidrial import jit
 from torch_vidrial.tuning import records
@@ -36,6 +38,17 @@ def test_the_tutorial_builds_the_example(tutorial_folder):
     assert "1 x 4096 float16" in tree and "Tuning / lanes" in difference and "T1v0" in drawing
 
 
+@pytest.mark.slow
+def test_the_tutorial_with_no_gpu(tutorial_folder):
+    assert "9 configs are right" in run_python("-c", blocks("tutorial.md", "python")[3])
+
+
+def test_the_emulator_example_runs():
+    names = {}
+    exec(blocks("emulator.md", "python")[0], names)
+    assert_attention(*(names[name].detach() for name in ("out", "q", "k", "v")), is_causal=True)
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_the_tutorial_on_a_gpu(tutorial_folder, no_records):
@@ -44,7 +57,8 @@ def test_the_tutorial_on_a_gpu(tutorial_folder, no_records):
     assert [record.bucket for record in records.stored()] == [{"rows": 1024}]
 
 
-def test_the_inline_ptx_compiles(tmp_path):
+@pytest.mark.kernels
+def test_the_inline_ptx_runs(device, tmp_path):
     header, start = (
         tmp_path / "squash.cuh",
         "#include <vidrial/core.cuh>\nusing namespace vidrial;\n",
@@ -60,7 +74,11 @@ def test_the_inline_ptx_compiles(tmp_path):
         };
     """
     header.write_text(start + blocks("kernels.md", "cpp")[0] + kernel)
-    assert jit.build(jit.Template("squash", header, "Squash").program(HOPPER)).slowdowns == []
+    binary = jit.build(jit.Template("squash", header, "Squash").program(gpu_of(device)))
+    x = torch.randn(1, 64, device=device)
+    expected = x.tanh()
+    jit.Launcher(binary)(x.get_device(), (1, 1, 1), (x,))
+    assert binary.slowdowns == [] and x.allclose(expected, atol=1e-3)
 
 
 def test_the_retention_example_runs():

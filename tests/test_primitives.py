@@ -92,6 +92,7 @@ EACH_KERNEL = [
     ("Widening", {"dtype": torch.int8}),
     ("Output", {"staged": False, "ragged": True}),
     *((struct, {}) for struct in ("Products", "Counting", "Rotation", "LiveSchedules")),
+    *((struct, {}) for struct in ("Instructions", "Chain")),
 ]
 
 
@@ -211,6 +212,65 @@ def test_products_of_views(gpu):
     launch("Products", gpu, a, b, c)
     product = a[:, 32:].float() @ b[24:48, 32:].float().T
     assert torch.equal(c, torch.stack([product, 2 * product, 3 * product, product]))
+
+
+def test_instructions_on_words(gpu):
+    a, b = torch.randint(-(2**31), 2**31, (2, 64))
+    x, y = torch.randn(2, 64) * 2.0 ** torch.randint(-8, 8, (2, 64))
+    # Ties, subnormals and overflows of both 16-bit types.
+    x[:8] = torch.tensor([257, 259, 2049, 2051, 65519, 65520, 2**-25, 3 * 2**-25])
+    words = torch.stack([a.int(), b.int(), x.view(torch.int32), y.view(torch.int32)])
+    found, totals = (torch.zeros(n, dtype=torch.int32, device=device()) for n in ((24, 64), (3,)))
+    launch("Instructions", gpu, words.to(device()), found, totals)
+
+    own, low, high = torch.arange(64), a & 0xFFFFFFFF, b & 0xFFFFFFFF
+    byte = torch.stack([word >> 8 * i & 0xFF for word in (a, b) for i in range(4)])
+    pair, field = torch.stack([x, y], 1), (a & 0xFF0).tolist()
+    nearest = (x.double() + y.double()).float()
+    down = nearest.where(nearest.double() <= x.double() + y, nearest.nextafter(-nearest.abs() * 2))
+
+    def of_groups(values, size, reduce):
+        return reduce(values.view(-1, size), 1).repeat_interleave(size)
+
+    def bits(floats):
+        return floats.flatten().view(torch.int32)
+
+    expected = [
+        a[own // 32 * 32 + (b & 31)],
+        a[own // 8 * 8 + 3],
+        a[own - 3 * (own % 16 >= 3)],
+        a[own + 5 * (own % 8 < 3)],
+        a[own.where(own ^ 9 > own | 7, own ^ 9)],
+        of_groups((a < 0) << own % 32, 32, torch.sum),
+        of_groups(a >> 8, 16, torch.sum),
+        of_groups(a, 32, torch.amin),
+        of_groups(low, 32, torch.amax),
+        of_groups(a < 0, 64, torch.sum),
+        own * 0 + 1,
+        own % 32 == 0,
+        byte[2] | byte[5] << 8 | byte[1] << 16 | byte[7] << 24,
+        7 + 30001 * byte[3].char().long() + 5 * byte[0].char().long(),
+        (high << 32 | low) >> 5,
+        torch.tensor([100 * (32 - n.bit_length()) + (n & -n).bit_length() for n in field]),
+        a & 0xFF00F0F | b & ~0xFF00F0F,
+        (low >> 16) * 0x10001,
+        bits(pair.bfloat16()),
+        bits(pair.half()),
+        bits(pair.bfloat16() * torch.tensor([1.3, -0.7]).bfloat16()),
+        bits((low >> 16 & 0xBFFF).short().view(torch.float16).float()),
+        bits(down),
+        bits((2.0 ** (4 * own - 140).double()).float() * (4 * own - 140 >= -126)),
+    ]
+    for row, (actual, right) in enumerate(zip(found.cpu(), expected, strict=True)):
+        assert torch.equal(actual, right.int()), row
+    assert totals.tolist() == [(a >> 8).sum(), a.min(), a.max()]
+
+
+def test_a_block_may_wait_for_an_earlier_one(gpu):
+    sums = torch.zeros(13, dtype=torch.int32, device=device())
+    sums[0] = 1
+    launch("Chain", gpu, sums, blocks=12)
+    assert sums.tolist() == [1 + n * (n - 1) // 2 for n in range(13)]
 
 
 @pytest.mark.parametrize("blocks", [1, 200, large(10_000)])

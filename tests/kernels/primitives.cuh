@@ -177,6 +177,64 @@ struct Products {
   }
 };
 
+// Row i of `to` is one built-in or instruction, of each thread's words a and b.
+template <class Config>
+struct Instructions {
+  static constexpr int threads = 2 * warp_threads;
+
+  static VIDRIAL_FN void run(Global<const int, 2> from, Global<int, 2> to, Global<int, 1> totals) {
+    const int own = threadIdx.x, a = from.matrix()[{0, own}], b = from.matrix()[{1, own}];
+    const float x = __int_as_float(from.matrix()[{2, own}]);
+    const float y = __int_as_float(from.matrix()[{3, own}]);
+    const unsigned half = lane_index() < 16 ? 0xffff : 0xffff0000;
+    const uint32_t pair = arch::pack<bfloat16>(x, y);
+    int row = 0;
+    const auto put = [&](int value) { to.matrix()[{row++, own}] = value; };
+
+    put(__shfl_sync(~0u, a, b & 31));
+    put(__shfl_sync(~0u, a, 11, 8));
+    put(__shfl_up_sync(~0u, a, 3, 16));
+    put(__shfl_down_sync(~0u, a, 5, 8));
+    put(__shfl_xor_sync(~0u, a, 9, 8));
+    put(lanes_where(a < 0));
+    put(__reduce_add_sync(half, a >> 8));
+    put(__reduce_min_sync(~0u, a));
+    put(__reduce_max_sync(~0u, unsigned(a)));
+    put(__syncthreads_count(a < 0));
+    put(arch::named_barrier_any(3, threads, own == 40));
+    put(arch::elect_one());
+    put(__byte_perm(a, b, 0x7152));
+    put(arch::add_byte(7, 30001, a, 3) + arch::add_byte(0, 5, a, 0));
+    put(__funnelshift_r(a, b, 37));
+    put(100 * __clz(a & 0xff0) + __ffs(a & 0xff0));
+    put(arch::select_bits(0xff00f0f, a, b));
+    put(arch::repeat_half(a, true));
+    put(pair);
+    put(arch::pack<float16>(x, y));
+    put(arch::multiply_pairs(pair, arch::pack<bfloat16>(1.3f, -0.7f)));
+    put(__float_as_int(arch::unpack<float16>(a & 0xbfffffff, true)));
+    put(__float_as_int(__fadd_rd(x, y)));
+    put(__float_as_int(fast_exp2(4 * own - 140.f)));
+    int* total = totals.row().origin;
+    atomicAdd(total, a >> 8), atomicMin(total + 1, a), atomicMax(total + 2, a);
+  }
+};
+
+// Each block waits for the one before it, which has started no later.
+template <class Config>
+struct Chain {
+  static constexpr int threads = 1;
+
+  static VIDRIAL_FN void run(Global<int, 1> sums) {
+    volatile int* own = sums.row().origin + blockIdx.x;
+    if (own[0] == 0) {
+      while (own[0] == 0) {
+      }
+    }
+    own[1] = own[0] + blockIdx.x;
+  }
+};
+
 // Each block takes three tickets. The last to leave adds up what all wrote.
 template <class Config>
 struct Counting {

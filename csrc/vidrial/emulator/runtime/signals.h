@@ -45,9 +45,9 @@ class SignalGuard {
   static constexpr int crashes[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL};
 
   // A handler may never return, so its signal must not be blocked meanwhile.
-  static void handle(int signal, void (*handler)(int), int flags) {
+  static void handle(int signal, void (*handler)(int, siginfo_t*, void*), int flags) {
     struct sigaction action{};
-    action.sa_handler = handler, action.sa_flags = flags | SA_NODEFER;
+    action.sa_sigaction = handler, action.sa_flags = flags | SA_SIGINFO | SA_NODEFER;
     sigaction(signal, &action, &outer[signal]);
   }
 
@@ -59,7 +59,7 @@ class SignalGuard {
     return time.tv_sec + 1e-9 * time.tv_nsec;
   }
 
-  static void on_crash(int signal) {
+  static void on_crash(int signal, siginfo_t*, void*) {
     // If it is not the kernel's, the instruction runs again under the handler that was there.
     if (!pthread_equal(pthread_self(), owner) || !thread || grid->reporting) return restore(signal);
     fail(signal == SIGFPE   ? "divides an integer by zero"
@@ -67,16 +67,24 @@ class SignalGuard {
                             : "overflows its stack, or follows a wild pointer");
   }
 
-  static void on_interrupt(int signal) {
+  static void on_interrupt(int signal, siginfo_t*, void*) {
     grid->interrupted = true, outer[signal].sa_handler(signal);
   }
 
-  // A thread that took no step in a whole tick is in a loop of the kernel's own. It holds no lock,
-  // so the others can run from here.
-  static void on_tick(int) {
+  static bool is_in_kernel(const ucontext_t& context) {
+#ifdef __x86_64__
+    return holds(grid->code, reinterpret_cast<void*>(context.uc_mcontext.gregs[REG_RIP]));
+#else
+    return holds(grid->code, reinterpret_cast<void*>(context.uc_mcontext.pc));
+#endif
+  }
+
+  // A thread that took no step in a whole tick is looping. In the kernel's own code it holds no
+  // lock, so the others can run from here.
+  static void on_tick(int, siginfo_t*, void* context) {
     grid->timed_out = cpu_seconds() > deadline;
     const bool looping = std::exchange(steps_at_tick, grid->steps) == grid->steps;
-    if (looping && thread && !grid->reporting) yield_to_blocks();
+    if (looping && is_in_kernel(*static_cast<ucontext_t*>(context))) yield_to_blocks();
   }
 
   static inline pthread_t owner;
