@@ -16,7 +16,9 @@ pytest.register_assert_rewrite("config_checks", "products", "retention_formula")
 
 
 def pytest_addoption(parser):
-    help_text = "run every case of the sampled tests, and compile and run every default config"
+    help_text = (
+        "run every sampled and every emulated case, and compile and run every default config"
+    )
     parser.addoption("--every-config", action="store_true", help=help_text)
 
 
@@ -38,21 +40,37 @@ def applies(item):
     return not (marks >= {"kernels", "reference"} or marks >= {"not_emulated", "emulated"})
 
 
-def left_out_of_samples(items):
+def cases_by_test(items, mark):
     cases = {}
     for item in items:
-        if marker := item.get_closest_marker("sampled"):
-            cases.setdefault((item.path.name, item.originalname, *marker.args), []).append(item)
-    for (_, name, count), found in cases.items():
+        if item.get_closest_marker(mark):
+            cases.setdefault((item.path.name, item.originalname), []).append(item)
+    return [(name, found) for (_, name), found in cases.items()]
+
+
+def left_out_of_samples(items):
+    for name, found in cases_by_test(items, "sampled"):
+        (count,) = found[0].get_closest_marker("sampled").args
         yield from random.Random(name).sample(found, len(found))[count:]
+    for name, found in cases_by_test(items, "emulated"):
+        marker = found[0].get_closest_marker("emulates")
+        (count,) = marker.args if marker else (int(os.environ.get("NN", 1)),)
+        yield from in_order_of_choice(name, found)[count:] if count is not None else ()
+
+
+def in_order_of_choice(name, cases):
+    """The first case of each generation leads, for it is likely to share other tests' kernels."""
+    firsts = {case.get_closest_marker("emulated").args: case for case in reversed(cases)}
+    parts = list(firsts.values()), [case for case in cases if case not in firsts.values()]
+    return [case for part in parts for case in random.Random(name).sample(part, len(part))]
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     items[:] = filter(applies, items)
     if not config.getoption("--every-config"):
-        left_out = list(left_out_of_samples(items))
-        config.hook.pytest_deselected(items=left_out)
+        left_out = set(left_out_of_samples(items))
+        config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
     start_with_the_slow(items)
 

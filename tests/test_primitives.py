@@ -15,6 +15,7 @@ from support import KERNELS, run_python
 
 from torch_vidrial import jit
 
+pytestmark = pytest.mark.emulates(None)
 HOPPER = jit.Target("sm_90", 90, 132, 227 * 1024)
 AMPERE = jit.Target("sm_86", 86, 132, 99 * 1024)
 

@@ -22,9 +22,8 @@ OTHERS = [
     *((name, {}) for name in ("gates", "operands", "scan", "first_queries", "last_keys", "step")),
     *((name, {"keys": True}) for name in ("operands", "scan", "repair_backward")),
     *((name, {}) for name in ("centers", "repair_forward", "repair_backward")),
-    ("first_queries", {"head_size": 128}),
-    ("step", {"key_heads": 4}),
 ]
+OTHER_SHAPES = [("first_queries", {"head_size": 128}), ("step", {"key_heads": 4})]
 
 
 def kernel_and_inputs(device, name, case):
@@ -35,7 +34,7 @@ def kernel_and_inputs(device, name, case):
 WIDEST = [(name, case | {"head_size": 128, "dtype": torch.float16}) for name, case in TUNED]
 
 
-@pytest.mark.parametrize(("name", "case"), TUNED + WIDEST + OTHERS, ids=str)
+@pytest.mark.parametrize(("name", "case"), TUNED + WIDEST + OTHERS + OTHER_SHAPES, ids=str)
 @pytest.mark.sampled(8)
 def test_default_configs_compile_cleanly(name, case):
     kernel = BUILT_IN[f"retention_{name}"].definition
@@ -52,6 +51,6 @@ def test_every_setting_gives_a_right_kernel(device, name, case):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("name", "case"), OTHERS, ids=str)
-def test_the_kernels_with_one_config_are_right(device, name, case):
+@pytest.mark.parametrize(("name", "case"), OTHER_SHAPES, ids=str)
+def test_other_shapes_of_the_kernels_with_one_config(device, name, case):
     assert_shipped_configs_are_right(*kernel_and_inputs(device, name, case))

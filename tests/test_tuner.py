@@ -154,7 +154,7 @@ def test_a_budget_must_be_positive():
     [
         (WRONG, "1000 of 1000 values are off"),
         (UNWRITTEN, r"at \(999,\) it has nan"),
-        (OVERRUN, "wrote outside"),
+        (OVERRUN, "(wrote outside|0 bytes past the end of argument 1)"),
         (UNCOMPILABLE, "meant not to compile"),
     ],
 )

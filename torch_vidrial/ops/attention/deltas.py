@@ -47,11 +47,11 @@ def new_statistics(saved: Tensor) -> Tensor:
 
 
 def _example(
-    device: str, value_size: int = 128, dtype: torch.dtype = torch.bfloat16
+    device: str, value_size: int = 128, dtype: torch.dtype = torch.bfloat16, length: int = 4096
 ) -> tuple[Any, ...]:
-    out, d_out = torch.randn(2, 4, 16, 4096, value_size, device=device, dtype=dtype)
+    out, d_out = torch.randn(2, 4, 16, length, value_size, device=device, dtype=dtype)
     remainder = torch.randint_like(out, -128, 128, dtype=torch.int8)
-    saved = torch.randn(4, 16, 2, 4096, device=device)
+    saved = torch.randn(4, 16, 2, length, device=device)
     return out, remainder, torch.finfo(dtype).eps, d_out, None, saved
 
 

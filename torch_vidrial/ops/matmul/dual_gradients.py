@@ -28,9 +28,13 @@ def _formula(d_out: Tensor, products: Tensor, activation: str) -> Tensor:
 
 
 def _example(
-    device: str, activation: str = "silu", dtype: torch.dtype = torch.bfloat16
+    device: str,
+    activation: str = "silu",
+    dtype: torch.dtype = torch.bfloat16,
+    m: int = 4096,
+    n: int = 14336,
 ) -> tuple[Any, ...]:
-    flows = torch.randn(3, 4096, 14336, device=device, dtype=dtype)
+    flows = torch.randn(3, m, n, device=device, dtype=dtype)
     return flows[0], flows[1:], activation
 
 
