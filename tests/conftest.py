@@ -54,7 +54,7 @@ def left_out_of_samples(items):
         yield from random.Random(name).sample(found, len(found))[count:]
     for name, found in cases_by_test(items, "emulated"):
         marker = found[0].get_closest_marker("emulates")
-        (count,) = marker.args if marker else (int(os.environ.get("NN", 1)),)
+        (count,) = marker.args if marker else (1,)
         yield from in_order_of_choice(name, found)[count:] if count is not None else ()
 
 
@@ -112,6 +112,14 @@ def device(request):
 def exhaustive(request, size):
     """Other tests compile most configs of the usual head sizes anyway."""
     return size in (64, 128, 256) or request.config.getoption("--every-config")
+
+
+@pytest.fixture
+def some_of(request):
+    """Picks the configs that a test compiles: a seeded one, or with --every-config all."""
+    if request.config.getoption("--every-config"):
+        return list
+    return lambda tunings: [random.Random(request.node.name).choice(tunings)]
 
 
 @pytest.fixture

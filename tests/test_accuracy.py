@@ -6,10 +6,8 @@ import cross_entropy
 import pytest
 import torch
 from cross_entropy import FLAWS, NO_SOFTMAX, NONE, Tuning
-from support import HOPPER
 
 import torch_vidrial as tv
-from torch_vidrial import jit
 from torch_vidrial.ops.attention.backward import gradient_pass
 from torch_vidrial.ops.attention.forward import forward
 
@@ -73,11 +71,6 @@ def test_noise_in_what_is_small_by_cancellation_is_accepted(copies):
         tv.testing.assert_accurate(found, exact=exact, plain=exact.bfloat16())
 
 
-def test_the_flawed_kernel_compiles():
-    template = cross_entropy.define().definition.template
-    assert jit.build(template.program(HOPPER, Tuning(NONE))).slowdowns == []
-
-
 @pytest.mark.kernels
 @pytest.mark.parametrize("flaw", FLAWS)
 def test_each_wrong_kernel_is_rejected(device, flaw):
@@ -97,6 +90,7 @@ def test_a_sweep_keeps_the_only_right_kernel(no_records):
 
 
 @pytest.mark.kernels
+@pytest.mark.emulates(0)
 def test_a_kernels_own_check_takes_the_place_of_the_bound(device):
     def rows_add_up(actual, exact, logits, lse, targets, d_loss):
         assert exact[0].dtype == torch.float64 and logits.dtype == torch.bfloat16

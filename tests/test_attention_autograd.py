@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_vidrial as tv
 from torch_vidrial.ops.attention import backward, deltas, dropout, gradients, mask_summary
 
+pytestmark = pytest.mark.emulates(0)
 gpu = pytest.mark.gpu
 quiet = pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
 EVERYTHING = {"causal": True, "window": (40, 0), "softcap": 5.0, "dropout_p": 0.1}

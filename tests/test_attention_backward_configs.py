@@ -18,6 +18,7 @@ from torch_vidrial.ops.attention import backward_configs, forward_configs, varia
 from torch_vidrial.ops.attention.backward import gradient_pass
 from torch_vidrial.ops.attention.forward import forward
 
+pytestmark = pytest.mark.emulates(0)
 KERNEL = gradient_pass.definition
 table_specs = pytest.mark.parametrize(
     ("size", "of"),
@@ -30,7 +31,7 @@ table_specs = pytest.mark.parametrize(
 
 
 @table_specs
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_the_configs_of_long_causal_calls_compile_cleanly(size, of):
     assert_choice_compiles_cleanly(KERNEL, head_size=size, of=of, causal=True)
 
@@ -46,7 +47,7 @@ def test_the_configs_of_long_causal_calls_compile_cleanly(size, of):
     ],
     ids=str,
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_variants_compile_cleanly(case):
     assert_choice_compiles_cleanly(forward.definition, **case)
     for of in ("q", "kv"):

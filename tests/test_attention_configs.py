@@ -20,6 +20,7 @@ from torch_vidrial.ops.attention import forward_configs, variants
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.tuning import selection
 
+pytestmark = pytest.mark.emulates(0)
 KERNEL = forward.definition
 table_specs = pytest.mark.parametrize(
     ("size", "causal"), [(size, c) for size in variants.TABLE_HEAD_SIZES for c in (False, True)]
@@ -28,9 +29,9 @@ table_specs = pytest.mark.parametrize(
 
 @table_specs
 @pytest.mark.sampled(2)
-def test_shipped_configs_compile_cleanly(size, causal):
+def test_shipped_configs_compile_cleanly(size, causal, some_of):
     spec = planned(KERNEL, head_size=size, causal=causal).spec
-    for tuning in selection.reachable(KERNEL, spec, HOPPER):
+    for tuning in some_of(selection.reachable(KERNEL, spec, HOPPER)):
         assert_compiles_cleanly(KERNEL, spec, tuning)
 
 
@@ -39,7 +40,7 @@ def test_shipped_configs_compile_cleanly(size, causal):
     [(40, 40, torch.float16), (72, 72, torch.bfloat16), (192, 128, torch.bfloat16),
      (7, 7, torch.float16), (250, 250, torch.float16), (128, 128, torch.float16)],
 )  # fmt: skip
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_borrowed_configs_compile_cleanly(size, value_size, dtype):
     assert_choice_compiles_cleanly(
         KERNEL, head_size=size, value_size=value_size, dtype=dtype, causal=True

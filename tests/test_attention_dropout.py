@@ -113,6 +113,7 @@ def selectively(function, saved):
     [show, show_packed, WAYS["checkpoint"](), selectively(show, [torch.ops.aten.mm.default])],
     ids=["dense", "packed", "checkpoint", "selective checkpoint"],
 )
+@pytest.mark.emulates(0)
 def test_a_memory_budget_keeps_the_mask(device, function, budget):
     with torch._functorch.config.patch(activation_memory_budget=budget):
         function = compiled(function, backend="aot_eager_decomp_partition")
@@ -129,6 +130,7 @@ def test_a_memory_budget_keeps_the_mask_of_the_fallback(device, lenient):
 
 @pytest.mark.parametrize("budget", [0.0, 0.5])
 @pytest.mark.parametrize("way", ["eager", "checkpoint"])
+@pytest.mark.emulates(0)
 def test_a_memory_budget_keeps_the_mask_in_inductor(device, way, budget):
     """It replaces the random op before the partitioner sees it. Its kernels add only time."""
     from torch._inductor.compile_fx import compile_fx
@@ -170,6 +172,7 @@ def test_a_selective_checkpoint_keeps_the_mask(device, saved):
     assert_one_mask_both_ways(*train(selectively(block, saved), identity(device)))
 
 
+@pytest.mark.emulates(0)
 def test_two_equal_calls_in_one_compiled_graph_differ(device):
     mode = "reduce-overhead" if device == "cuda" else None
     twice = compiled(lambda v: torch.stack([show(v), show(v)]), mode=mode)

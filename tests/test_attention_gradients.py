@@ -41,6 +41,7 @@ def test_head_sizes(device, size, value_size):
 
 
 @both_bands
+@pytest.mark.emulates(0)
 def test_lengths_around_every_tile_edge(device, causal):
     for rows, keys in edge_lengths(longest=641, random_pairs=20):
         check_sdpa_training(*qkv(device, 1, 2, rows, keys=keys), is_causal=causal)
@@ -49,6 +50,7 @@ def test_lengths_around_every_tile_edge(device, causal):
 @pytest.mark.kernels
 @both_bands
 @pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.emulates(2)
 def test_blocks_that_take_many_jobs(device, size, causal):
     for batch, heads, rows in by_device(
         device, [(37, 7, 300), (3, 11, 1400), (1, 2, 5000)], [(3, 3, 300)]
@@ -117,6 +119,7 @@ def test_scales(device, scale, causal):
 
 
 @pytest.mark.parametrize("offset", [-16384, -256, 256, 16384])
+@pytest.mark.emulates(0)
 def test_all_scores_far_from_zero(device, offset):
     """One float32 log-sum-exp would not be exact enough to recompute these weights."""
     q, k, v = qkv(device, rows=400)

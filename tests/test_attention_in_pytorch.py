@@ -20,6 +20,7 @@ import torch_vidrial as tv
 from torch_vidrial.ops.attention import gradients
 from torch_vidrial.ops.attention.forward import forward
 
+pytestmark = pytest.mark.emulates(0)
 gpu = pytest.mark.gpu
 
 

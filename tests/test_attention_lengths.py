@@ -49,6 +49,7 @@ def test_every_feature_together(device):
     )  # fmt: skip
 
 
+@pytest.mark.emulates(0)
 def test_a_bool_mask(device):
     inputs, lengths = ragged_call(device)
     mask = torch.rand(200, 260, device=device) < 0.5
@@ -88,6 +89,7 @@ def test_layouts(device, layout):
     check_inference(*map(LAYOUTS[layout], inputs), causal=True, **lengths)
 
 
+@pytest.mark.emulates(0)
 def test_more_sequences_than_a_warp_or_a_grid_holds(device):
     q, k, v = qkv(device, 150, 2, 70)
     lengths = torch.randint(0, 71, (150,), device=device)

@@ -77,6 +77,7 @@ def test_groups_that_one_block_walks_with_a_mask_for_each_head(device, dtype):
     ("size", "dtype"),
     [(128, torch.bool), (256, torch.float32)],
 )
+@pytest.mark.emulates(0)
 def test_head_sizes(device, size, dtype):
     keep = patchwork((2, 1, 500, 500), device)
     mask = random_mask(keep.shape, dtype, device).where(keep, as_mask(keep, dtype))
@@ -120,6 +121,7 @@ def test_rows_with_no_key(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.emulates(0)
 def test_a_finite_minus_infinity_gives_the_mean_of_the_values(device, dtype):
     q, k, v = qkv(device, rows=200, keys=256)
     mask = torch.zeros(200, 256, device=device, dtype=dtype)
@@ -133,6 +135,7 @@ def test_a_finite_minus_infinity_gives_the_mean_of_the_values(device, dtype):
     check_training(q, k, v, mask=mask)
 
 
+@pytest.mark.emulates(0)
 def test_a_row_of_the_least_float16_only_shifts_its_scores(device):
     inputs = dict(zip("qkv", qkv(device, rows=200, keys=256, dtype=torch.float16), strict=True))
     mask = torch.zeros(200, 256, device=device, dtype=torch.float16)

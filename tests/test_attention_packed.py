@@ -36,6 +36,7 @@ def test_each_sequence_trains_as_if_alone(device, size, dtype, causal):
     assert all(found[name].is_contiguous() for name in ("out", "d_q", "d_k", "d_v"))
 
 
+@pytest.mark.emulates(0)
 def test_every_feature_together(device):
     options = {"window": (70, 9), "softcap": 5.0, "dropout_p": 0.2, "return_lse": True}
     check_packed_training(*ragged_call(device), sinks=torch.randn(4, device=device), **options)

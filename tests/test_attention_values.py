@@ -45,6 +45,7 @@ def test_lengths_around_every_tile_edge(device, causal):
     ("batch", "heads", "rows"),
     [(3, 3, 300), large(37, 7, 300), large(3, 11, 1400), large(1, 2, 9000)],
 )
+@pytest.mark.emulates(2)
 def test_blocks_that_take_many_jobs(device, batch, heads, rows, size, causal):
     check_sdpa(*qkv(device, batch, heads, rows, size), is_causal=causal)
 

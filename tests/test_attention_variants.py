@@ -21,6 +21,7 @@ def test_windows(device, window):
         check_training(*qkv(device, 1, 2, rows, keys=keys), window=window, return_lse=True)
 
 
+@pytest.mark.emulates(0)
 def test_causal_closes_the_right_side_of_a_window(device):
     check_training(*qkv(device, rows=300), window=(40, 40), causal=True)
 
@@ -34,6 +35,7 @@ def test_keys_outside_a_window_are_never_loaded(device):
 
 
 @pytest.mark.parametrize("softcap", [0.5, 5.0, 50.0, 1e6])
+@pytest.mark.emulates(0)
 def test_softcap(device, softcap):
     q, k, v = qkv(device, rows=300)
     for scale in (None, 0.6, -0.3, 0.0):
@@ -114,6 +116,7 @@ def test_random_shapes_strides_and_features(device, size, features):
 
 
 @pytest.mark.parametrize(("size", "features"), COMBINATIONS[:2])
+@pytest.mark.emulates(0)
 def test_every_feature_in_float16(device, size, features):
     for seed in range(8 if device == "cuda" else 3):
         check_random_call(device, size, features, seed, torch.float16)

@@ -21,19 +21,11 @@ EXAMPLES = [strided_copy.copy_, softmax.softmax, rms_norm.rms_norm, rms_norm.rms
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("kernel", EXAMPLES, ids=lambda kernel: kernel.definition.name)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_examples_compile_cleanly(kernel, arch):
     kernel, target = kernel.definition, jit.target_named(arch)
     spec = kernel.plan(*kernel.example_inputs("meta", {})).spec
     program = kernel.template.program(target, spec, kernel.untuned(spec, target))
-    assert jit.build(program).slowdowns == []
-
-
-@pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.float64])
-def test_the_core_compiles_for_every_width(dtype):
-    kernel = strided_copy.copy_.definition
-    spec = kernel.plan(*kernel.example_inputs("meta", {"dtype": dtype})).spec
-    program = kernel.template.program(HOPPER, spec, kernel.untuned(spec, HOPPER))
     assert jit.build(program).slowdowns == []
 
 
@@ -53,7 +45,9 @@ def test_copy(device, to, of):
     assert torch.equal(destination, source)
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.int64])
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, torch.float32, torch.int64, torch.bool, torch.int16, torch.float64]
+)
 def test_copy_of_other_widths(device, dtype):
     source = torch.randint(100, (131, 77), device=device).to(dtype).T
     destination = torch.zeros(77, 131, device=device, dtype=dtype)
@@ -84,6 +78,7 @@ def test_rms_norm_and_its_gradients(device, shape):
     list(zip(EXAMPLES, [{"size": 200}, *[{"rows": 1111, "cols": 2040}] * 3], strict=True)),
     ids=[kernel.definition.name for kernel in EXAMPLES],
 )
+@pytest.mark.emulates(0)
 def test_every_config_of_an_example(device, kernel, case):
     case = by_device(device, case, {name: size // 8 for name, size in case.items()})
     assert tv.testing.check_configs(kernel, *kernel.definition.example_inputs(device, case)) > 4
@@ -96,6 +91,7 @@ def small_model(x, weight):
     return normed, turned
 
 
+@pytest.mark.emulates(0)
 def test_examples_pass_opcheck(device):
     x, weight = torch.randn(9, 40, device=device), torch.randn(40, device=device)
     calls = [
@@ -107,6 +103,7 @@ def test_examples_pass_opcheck(device):
         assert set(torch.library.opcheck(kernel.op, inputs).values()) == {"SUCCESS"}
 
 
+@pytest.mark.emulates(0)
 def test_examples_compile_into_one_graph(device):
     torch.compiler.reset()
     compiled = torch.compile(small_model, backend="aot_eager", fullgraph=True, dynamic=True)

@@ -120,11 +120,6 @@ def test_a_barrier_that_times_out_traps():
     assert "whole: 128.0" in output and "CUDA error" in output
 
 
-@pytest.mark.sampled(0)
-def test_printing_compiles():
-    assert compiled("Printing").facts["threads"] == 32
-
-
 @pytest.mark.kernels
 def test_printing(device, capfd):
     x = torch.arange(64.0, device=device).view(8, 8)

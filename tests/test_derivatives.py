@@ -15,6 +15,7 @@ import torch_vidrial as tv
 from torch_vidrial.ops.matmul import reference
 from torch_vidrial.tuning.call import tensors_in
 
+pytestmark = pytest.mark.emulates(0)
 EXAMPLES = {
     "rms_norm": (rms_norm.rms_norm, [(5, 8), (8,)]),
     "softmax": (softmax.softmax, [(5, 8)]),

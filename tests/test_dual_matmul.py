@@ -51,6 +51,7 @@ def test_training_changes_no_bit_of_the_output(device):
     assert torch.equal(check(given), check_training(given)["out"])
 
 
+@pytest.mark.emulates(0)
 def test_float16_odd_sizes_and_the_other_orders(device):
     check_training(tensors(device, 131, 203, 77, "cr", dtype=torch.float16))
 

@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_vidrial as tv
 
+pytestmark = pytest.mark.emulates(0)
 WITHOUT_PRODUCTS = (
     *("_attention_deltas", "_attention_key_mask", "_attention_mask_summary", "_dual_gradients"),
     *("nvfp4_quantize", "nvfp4_dequantize", "dropout_seeds"),

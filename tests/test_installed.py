@@ -28,6 +28,7 @@ def source(tmp_path):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.sampled(1)
 def test_an_install_finds_its_headers_and_its_tables(
     source, tmp_path, empty_cache, monkeypatch, route
 ):
@@ -49,7 +50,8 @@ def test_an_install_finds_its_headers_and_its_tables(
     assert f"headers in {site}/torch_vidrial/include" in output and "attention compiles" in output
     for table in ("attention/forward_table", "attention/backward_table", "matmul/table"):
         assert (site / f"torch_vidrial/ops/{table}.json").is_file()
-    assert (site / "torch_vidrial/include/vidrial/debug.cuh").is_file()
+    for header in ("debug.cuh", "emulator/toolchain.h", "emulator/runtime/launch.h"):
+        assert (site / "torch_vidrial/include/vidrial" / header).is_file()
 
 
 def test_importing_touches_neither_the_gpu_nor_the_compilers():

@@ -8,6 +8,8 @@ from support import never_synchronising, qkv
 import torch_vidrial as tv
 from torch_vidrial.ops.attention import cases
 
+pytestmark = pytest.mark.emulates(0)
+
 
 def matmul(device, n, dtype):
     a, b = (torch.randn(3, *shape, device=device).to(dtype) for shape in ((200, n), (n, 328)))

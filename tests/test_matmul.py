@@ -22,6 +22,7 @@ both_kinds = pytest.mark.parametrize(
 
 @both_kinds
 @pytest.mark.parametrize("orders", ["rr", "rc", "cr", "cc"])
+@pytest.mark.emulates(2)
 def test_every_order_at_every_kind_of_edge(device, shape, orders):
     a, b = operands(device, *shape, orders=orders)
     check(a, b)

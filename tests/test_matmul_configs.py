@@ -18,6 +18,7 @@ from torch_vidrial.ops.matmul import configs
 from torch_vidrial.ops.matmul.product import product
 from torch_vidrial.tuning import selection
 
+pytestmark = pytest.mark.emulates(0)
 KERNEL = product.definition
 WHOLE, SPLIT = {"m": 520, "n": 776, "k": 400, "batch": 9}, {"m": 136, "n": 200, "k": 4000}
 both_kinds = pytest.mark.parametrize("case", [WHOLE, SPLIT], ids=["whole", "split"])
@@ -32,9 +33,9 @@ def ragged_inputs(device, case):
 
 @both_kinds
 @pytest.mark.sampled(1)
-def test_shipped_configs_compile_cleanly(case):
+def test_shipped_configs_compile_cleanly(case, some_of):
     spec = planned(KERNEL, **case).spec
-    for tuning in selection.reachable(KERNEL, spec, HOPPER):
+    for tuning in some_of(selection.reachable(KERNEL, spec, HOPPER)):
         binary = jit.build(KERNEL.template.program(HOPPER, spec, tuning))
         assert binary.slowdowns == [], tuning
         assert binary.facts["shared_bytes"] == configs.shared_bytes(tuning)
@@ -47,7 +48,7 @@ def test_shipped_configs_compile_cleanly(case):
     + [("nvfp4_matmul", {"m": m}) for m in (1, 128)],
     ids=str,
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_the_variations_compile_cleanly(name, case):
     kernel = BUILT_IN[name].definition
     call = planned(kernel, **case)

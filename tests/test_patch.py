@@ -18,6 +18,7 @@ from watching import expect_our_op
 
 import torch_vidrial as tv
 
+pytestmark = pytest.mark.emulates(0)
 WIDTH, HEADS, LENGTH = 128, 2, 40
 
 

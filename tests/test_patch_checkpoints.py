@@ -18,6 +18,8 @@ from watching import expect_our_op
 
 import torch_vidrial as tv
 
+pytestmark = pytest.mark.emulates(0)
+
 
 def dropping(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, dropout_p=0.5).tanh()

@@ -21,6 +21,8 @@ from watching import expect_our_op
 import torch_vidrial as tv
 from torch_vidrial.integrations import routing
 
+pytestmark = pytest.mark.emulates(0)
+
 
 def both_orders(make):
     for first, second in (tv.patch_sdpa, make), (make, tv.patch_sdpa):

@@ -23,6 +23,7 @@ from support import LAYOUTS, kernels_launched, peak_bytes
 import torch_vidrial as tv
 from torch_vidrial.ops.retention import reference
 
+pytestmark = pytest.mark.emulates(0)
 BF16, FP16 = torch.bfloat16, torch.float16
 both_dtypes = pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 
@@ -69,6 +70,7 @@ def test_the_references_work_is_linear():
 
 @both_dtypes
 @pytest.mark.parametrize("chunk_size", [None, 128, 200])
+@pytest.mark.emulates(2)
 def test_output_and_gradients(place, dtype, chunk_size):
     check_training(*inputs(place, dtype=dtype), chunk_size=chunk_size)
 

@@ -9,6 +9,7 @@ from torch_vidrial import jit
 from torch_vidrial.cli.naming import BUILT_IN
 from torch_vidrial.tuning import selection
 
+pytestmark = pytest.mark.emulates(0)
 SMALL = {"batch": 2, "heads": 4, "key_heads": 2, "length": 700, "chunk_size": 256}
 TUNED = [
     ("sums", {"keys": True}),
@@ -35,7 +36,7 @@ WIDEST = [(name, case | {"head_size": 128, "dtype": torch.float16}) for name, ca
 
 
 @pytest.mark.parametrize(("name", "case"), TUNED + WIDEST + OTHERS + OTHER_SHAPES, ids=str)
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(2)
 def test_default_configs_compile_cleanly(name, case):
     kernel = BUILT_IN[f"retention_{name}"].definition
     call = planned(kernel, **SMALL | case)

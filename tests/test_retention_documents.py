@@ -11,6 +11,7 @@ from retention_formula import PLACES, assert_close, place_of, quadratic, state_o
 
 import torch_vidrial as tv
 
+pytestmark = pytest.mark.emulates(0)
 BF16, FP16 = torch.bfloat16, torch.float16
 LENGTH = 300
 # At and around the edges of tiles, of the keys' chunks of 128, and of the last 16 tokens.
@@ -97,6 +98,7 @@ def test_a_short_prefill_restarts_a_state(place, length):
     assert out[1, :-1].isnan().all()
 
 
+@pytest.mark.emulates(1)
 def test_a_nan_shows_in_its_own_document_alone(place):
     given = sequences(place, 8)
     del given["initial_state"]
@@ -123,6 +125,7 @@ def test_a_nan_reaches_the_final_state(place):
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -3e38])
+@pytest.mark.emulates(1)
 def test_a_step_restarts_a_state(device, value):
     q, k, v, log_g = tokens(device, 1, 64 if on_kernels(device) else 8)
     log_g[0] = -math.inf

@@ -11,6 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_vidrial as tv
 
+pytestmark = pytest.mark.emulates(0)
+
 
 def with_state(device, length=150, size=None, **options):
     q, k, v, log_g = tokens(device, length, size or (64 if on_kernels(device) else 8), **options)

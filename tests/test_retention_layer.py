@@ -11,6 +11,7 @@ from devices import on_kernels
 
 import torch_vidrial as tv
 
+pytestmark = pytest.mark.emulates(0)
 WIDTH, LENGTH = 48, 70
 
 

@@ -42,6 +42,7 @@ def test_the_stored_format(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.emulates(0)
 def test_gradients_reach_both_states(device, dtype):
     q, k, v, log_g = tokens(device, 300, size_on(device), dtype=dtype)
     state = state_of(k[:, :40], v[:, :40]).float()
@@ -77,6 +78,7 @@ def test_no_row_is_far_off_when_a_state_holds_few_keys(dtype):
     assert_close(tv.power_retention_step(*part(given, 150, 151), state=state), exact[:, 150:151])
 
 
+@pytest.mark.emulates(0)
 def test_a_saved_state_goes_on_anywhere(device):
     given = tokens(device, 100)
     file = io.BytesIO()
@@ -89,6 +91,7 @@ def test_a_saved_state_goes_on_anywhere(device):
 
 
 @pytest.mark.parametrize("prefill", [0, 1, 150])
+@pytest.mark.emulates(0)
 def test_prefill_and_steps_from_one_graph_equal_the_whole(device, prefill):
     given = tokens(device, prefill + 30, size_on(device))
     given[3][0, prefill + 9] = -math.inf

@@ -9,6 +9,8 @@ from retention_gpt import Decoder, Retention
 from support import ROOT, run_python
 from transformer import Size, seeded
 
+pytestmark = pytest.mark.emulates(0)
+
 
 def train(device, folder, *more):
     """Returns the output, and the first and last loss of PyTorch's layer and of ours."""

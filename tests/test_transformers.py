@@ -13,6 +13,7 @@ from watching import expect_our_op
 import torch_vidrial as tv
 from torch_vidrial.integrations.transformers import attention_function
 
+pytestmark = pytest.mark.emulates(0)
 LENGTH, WORDS = 48, 96
 # Weights this large give scores of about 1 and more, so that a wrong mask shows in the logits.
 SIZES = {

@@ -10,6 +10,7 @@ from watching import expect_our_op
 
 from torch_vidrial.integrations.transformers import attention_function, documents
 
+pytestmark = pytest.mark.emulates(0)
 LENGTHS = 20, 1, 27
 
 

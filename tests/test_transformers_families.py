@@ -10,7 +10,10 @@ import pytest
 import torch
 from families import catalog, comparison, outcomes
 
-pytestmark = pytest.mark.filterwarnings("ignore:::(transformers|torch).*", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.emulates(0),
+    pytest.mark.filterwarnings("ignore:::(transformers|torch).*", "ignore::FutureWarning"),
+]
 
 # Each of these once gave wrong logits, in a way of its own.
 ALWAYS = "mistral", "gemma4", "pegasus_x", "align", "doge", "paligemma", "persimmon"
