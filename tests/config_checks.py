@@ -1,13 +1,22 @@
 """Checks that the kernels' tuning spaces and shipped tables share."""
 
+import pytest
 from devices import by_device, gpu_of
 from support import HOPPER
 
 import torch_vidrial as tv
 from torch_vidrial import jit
 from torch_vidrial.ops.attention import backward_configs, forward_configs
+from torch_vidrial.ops.attention.backward import gradient_pass
+from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.tuning import selection, space
 from torch_vidrial.tuning.call import tensors_in
+
+every_pass = pytest.mark.parametrize(
+    ("kernel", "of"),
+    [(forward.definition, {}), *((gradient_pass.definition, {"of": of}) for of in ("q", "kv"))],
+    ids=["forward", "q", "kv"],
+)
 
 
 def planned(kernel, **case):

@@ -24,8 +24,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ["TORCH_VIDRIAL_STRICT"] = "1"
-    # Workers otherwise spend much of a large reference on page faults.
-    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     torch.set_num_threads(1)  # pytest-xdist has the cores
     # Workers inherit these, and so share their kernels. Inductor's keys ignore an op's schema, so
     # its usual folder may hold graphs that call the ops of another checkout.
@@ -59,10 +57,13 @@ def left_out_of_samples(items):
 
 
 def in_order_of_choice(name, cases):
-    """The first case of each generation leads, for it is likely to share other tests' kernels."""
+    """Each generation's first case leads, in one order for a whole file, to share their kernels."""
     firsts = {case.get_closest_marker("emulated").args: case for case in reversed(cases)}
-    parts = list(firsts.values()), [case for case in cases if case not in firsts.values()]
-    return [case for part in parts for case in random.Random(name).sample(part, len(part))]
+    leaders = [firsts[arch] for arch in sorted(firsts)]
+    others = [case for case in cases if case not in leaders]
+    random.Random(cases[0].path.name).shuffle(leaders)
+    random.Random(name).shuffle(others)
+    return leaders + others
 
 
 @pytest.hookimpl(trylast=True)

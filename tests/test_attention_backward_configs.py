@@ -9,6 +9,7 @@ from config_checks import (
     assert_every_setting_is_right,
     assert_shipped_configs_are_right,
     assert_table_covers_its_cases,
+    every_pass,
     ragged_shape,
 )
 from devices import gpu_of
@@ -16,7 +17,6 @@ from support import HOPPER
 
 from torch_vidrial.ops.attention import backward_configs, forward_configs, variants
 from torch_vidrial.ops.attention.backward import gradient_pass
-from torch_vidrial.ops.attention.forward import forward
 
 pytestmark = pytest.mark.emulates(0)
 KERNEL = gradient_pass.definition
@@ -47,11 +47,10 @@ def test_the_configs_of_long_causal_calls_compile_cleanly(size, of):
     ],
     ids=str,
 )
+@every_pass
 @pytest.mark.sampled(1)
-def test_variants_compile_cleanly(case):
-    assert_choice_compiles_cleanly(forward.definition, **case)
-    for of in ("q", "kv"):
-        assert_choice_compiles_cleanly(KERNEL, of=of, **case)
+def test_variants_compile_cleanly(case, kernel, of):
+    assert_choice_compiles_cleanly(kernel, **case, **of)
 
 
 def test_the_table_covers_its_cases_at_this_revision(no_records):

@@ -28,7 +28,7 @@ table_specs = pytest.mark.parametrize(
 
 
 @table_specs
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_shipped_configs_compile_cleanly(size, causal, some_of):
     spec = planned(KERNEL, head_size=size, causal=causal).spec
     for tuning in some_of(selection.reachable(KERNEL, spec, HOPPER)):

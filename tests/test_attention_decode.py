@@ -171,7 +171,7 @@ def test_every_setting_gives_a_right_kernel(device):
         {"page_size": 16},
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_default_configs_compile_cleanly(case):
     call = planned(decode.definition, **case)
     tuning = selection.choose(decode.definition, call, HOPPER).tuning

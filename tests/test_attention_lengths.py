@@ -29,6 +29,7 @@ def ragged_call(device, size=64, **shape):
 
 
 @pytest.mark.parametrize(("size", "dtype", "causal"), KERNELS)
+@pytest.mark.emulates(2)
 def test_each_sequence_trains_as_if_alone(device, size, dtype, causal):
     inputs, lengths = ragged_call(device, size, dtype=dtype)
     check_training_with_lengths(*inputs, causal=causal, return_lse=True, **lengths)
@@ -40,6 +41,7 @@ def test_one_side_alone(device, name):
     check_training_with_lengths(*inputs, causal=True, **{name: lengths[name]})
 
 
+@pytest.mark.emulates(0)
 def test_every_feature_together(device):
     inputs, lengths = ragged_call(device)
     check_training_with_lengths(

@@ -66,6 +66,7 @@ def test_empty_full_and_mixed_tiles(device, rows, keys, dtype):
 
 @pytest.mark.kernels
 @both_kinds
+@pytest.mark.emulates(0)
 def test_groups_that_one_block_walks_with_a_mask_for_each_head(device, dtype):
     mask = as_mask(patchwork((1, 6, 400, 400), device), dtype)
     mask[:, 2] = as_mask(torch.tensor(False), dtype)
@@ -85,6 +86,7 @@ def test_head_sizes(device, size, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.emulates(0)
 def test_a_bias_of_another_dtype(device, dtype):
     found = check_training(*qkv(device), mask=random_mask((150, 150), dtype, device))
     assert found["d_mask"].dtype == dtype
@@ -97,6 +99,7 @@ def test_layouts(device, layout, dtype):
     check_training(*qkv(device, keys=160), mask=mask)
 
 
+@pytest.mark.emulates(0)
 def test_a_mask_in_five_dimensions(device):
     q, k, v = (x.unflatten(0, (2, 3)) for x in qkv(device, batch=6, rows=40))
     check_sdpa_training(q, k, v, random_mask((3, 1, 40, 40), q.dtype, device))

@@ -4,13 +4,12 @@ import math
 
 import pytest
 import torch
-from config_checks import assert_choice_compiles_cleanly
+from config_checks import assert_choice_compiles_cleanly, every_pass
 from devices import by_device, large
 from ragged import KERNELS, assert_right, check_packed_training, integers, offsets_of, plain_packed
 from support import assert_trains_alike, captured, math_sdpa, qkv
 
 import torch_vidrial as tv
-from torch_vidrial.ops.attention.backward import gradient_pass
 from torch_vidrial.ops.attention.forward import forward
 from torch_vidrial.tuning.guards import GuardedMemory
 
@@ -201,9 +200,7 @@ def test_jagged_keys_and_values_must_share_their_offsets():
 
 
 @pytest.mark.parametrize(("size", "causal"), [(64, True), (128, False)])
+@every_pass
 @pytest.mark.sampled(1)
-def test_packed_configs_compile_cleanly(size, causal):
-    case = {"head_size": size, "causal": causal, "packed": True}
-    assert_choice_compiles_cleanly(forward.definition, **case)
-    for of in ("q", "kv"):
-        assert_choice_compiles_cleanly(gradient_pass.definition, of=of, **case)
+def test_packed_configs_compile_cleanly(size, causal, kernel, of):
+    assert_choice_compiles_cleanly(kernel, head_size=size, causal=causal, packed=True, **of)

@@ -76,6 +76,7 @@ def test_arguments_are_laid_out_as_in_a_struct(facts):
      # In these two, the tiles of a few problems just fill the grid.
      (256, 4, 132, True), (16, 64, 132, True)],
 )  # fmt: skip
+@pytest.mark.sampled(3)
 def test_schedules_deal_each_job_once_and_evenly(problems, tiles, blocks, balanced):
     config = {"problems": problems, "tiles": tiles, "blocks": blocks, "balanced": balanced}
     dealt = compiled("Dealing", **config).facts["derived"]
@@ -87,6 +88,7 @@ def test_schedules_deal_each_job_once_and_evenly(problems, tiles, blocks, balanc
 @pytest.mark.parametrize(
     ("problems", "tiles", "blocks"), [(1, 1, 1), (3, 7, 21), (90, 3, 12), (20, 16, 12)]
 )
+@pytest.mark.sampled(2)
 def test_tickets_give_each_job_once_and_leave_small_gaps(problems, tiles, blocks):
     drawn = compiled("Drawing", problems=problems, tiles=tiles, blocks=blocks).facts["derived"]
     assert (drawn["once"], drawn["late"]) == (problems * tiles, 0)

@@ -38,9 +38,9 @@ def test_the_tutorial_builds_the_example(tutorial_folder):
     assert "1 x 4096 float16" in tree and "Tuning / lanes" in difference and "T1v0" in drawing
 
 
-@pytest.mark.slow
-def test_the_tutorial_with_no_gpu(tutorial_folder):
-    assert "9 configs are right" in run_python("-c", blocks("tutorial.md", "python")[3])
+def test_the_tutorial_with_no_gpu(capsys):
+    exec(blocks("tutorial.md", "python")[3], {})  # which imports the finished example
+    assert "9 configs are right" in capsys.readouterr().out
 
 
 def test_the_emulator_example_runs():

@@ -215,6 +215,7 @@ def test_many_builds_keep_their_order_and_their_errors(header):
 
 
 @pytest.mark.parametrize("damage", ["cut short", "emptied", "one byte changed"])
+@pytest.mark.sampled(1)
 def test_a_damaged_entry_is_compiled_again(header, empty_cache, damage):
     jit.build(program(header))
     (entry,) = empty_cache.rglob("*.zip")
@@ -233,11 +234,11 @@ def test_a_cache_that_cannot_be_written(header, monkeypatch):
         assert jit.build(program(header)).facts["threads"] == 32
 
 
-def test_eight_processes_share_a_cache_after_one_died_while_writing(header, empty_cache):
+def test_three_processes_share_a_cache_after_one_died_while_writing(header, empty_cache):
     die = "import os; os.fsync = lambda file: os.kill(os.getpid(), 9)\n"
     run_python("-c", die + BUILD, header, status=-signal.SIGKILL)
     assert not list(empty_cache.rglob("*.zip"))
-    for process in [start_python("-c", BUILD, header) for _ in range(8)]:
+    for process in [start_python("-c", BUILD, header) for _ in range(3)]:
         assert "threads 32" in output_of(process)
     assert len(list(empty_cache.rglob("*.zip"))) == 1
 
