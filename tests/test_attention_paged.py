@@ -23,6 +23,7 @@ def cache(device, rows, size=128):
 @pytest.mark.parametrize(
     ("page_size", "size"), [(16, 128), (48, 128), (256, 128), (20, 96), (17, 32)]
 )
+@pytest.mark.emulates(2)
 def test_pages_give_what_a_contiguous_cache_does(device, rows, page_size, size):
     q, k, v, lengths = cache(device, rows, size)
     *pools, table = paged(k, v, page_size)
