@@ -73,6 +73,7 @@ def test_noise_in_what_is_small_by_cancellation_is_accepted(copies):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("flaw", FLAWS)
+@pytest.mark.emulates(0)
 def test_each_wrong_kernel_is_rejected(device, flaw):
     inputs = cross_entropy.example(device, classes=CLASSES.get(flaw, 50_000))
     with pytest.raises(AssertionError, match=f"1 of 2 configs failed:\n  flaw={flaw}: .*are too"):

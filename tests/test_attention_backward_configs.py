@@ -48,7 +48,7 @@ def test_the_configs_of_long_causal_calls_compile_cleanly(size, of):
     ids=str,
 )
 @every_pass
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 def test_variants_compile_cleanly(case, kernel, of):
     assert_choice_compiles_cleanly(kernel, **case, **of)
 

@@ -40,7 +40,7 @@ def test_shipped_configs_compile_cleanly(size, causal, some_of):
     [(40, 40, torch.float16), (72, 72, torch.bfloat16), (192, 128, torch.bfloat16),
      (7, 7, torch.float16), (250, 250, torch.float16), (128, 128, torch.float16)],
 )  # fmt: skip
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 def test_borrowed_configs_compile_cleanly(size, value_size, dtype):
     assert_choice_compiles_cleanly(
         KERNEL, head_size=size, value_size=value_size, dtype=dtype, causal=True

@@ -28,6 +28,7 @@ quiet = pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
         ((2, 1, 4), (1, 3, 4), (4,)),
     ],
 )
+@pytest.mark.emulates(0)
 def test_ranks_and_broadcasting(device, q_leading, k_leading, v_leading):
     shapes = (*q_leading, 30, 64), (*k_leading, 50, 64), (*v_leading, 50, 64)
     check_sdpa_training(*(torch.randn(shape, device=device).bfloat16() for shape in shapes))
@@ -40,6 +41,7 @@ def test_the_output_is_laid_out_like_the_query(device):
     assert check_sdpa(q, k, v).stride() == q.stride()
 
 
+@pytest.mark.emulates(0)
 def test_key_and_value_grouped_differently(device):
     q, k, v = qkv(device, heads=8)
     check_sdpa_training(q, k[:, :2], v[:, :4], enable_gqa=True)
@@ -47,6 +49,7 @@ def test_key_and_value_grouped_differently(device):
 
 @pytest.mark.filterwarnings("ignore:Lower right causal bias")
 @pytest.mark.parametrize(("rows", "keys"), [(20, 90), (90, 20)])
+@pytest.mark.emulates(0)
 def test_causal_bias_objects(device, rows, keys):
     q, k, v = qkv(device, rows=rows, keys=keys)
     out = tv.scaled_dot_product_attention(q, k, v, causal_lower_right(rows, keys))

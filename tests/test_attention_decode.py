@@ -157,6 +157,7 @@ def test_a_static_cache_costs_what_its_mask_keeps():
 
 
 @pytest.mark.kernels
+@pytest.mark.emulates(0)
 def test_every_setting_gives_a_right_kernel(device):
     case = {"batch": 3, "padded": True, "length": 2} | by_device(device, {}, {"keys": 700})
     inputs = decode.definition.example_inputs(device, case)

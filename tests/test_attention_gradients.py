@@ -35,6 +35,7 @@ def test_usual_shapes(device, size, dtype, causal):
 @pytest.mark.parametrize(
     ("size", "value_size"), [(1, 1), (7, 7), (40, 40), (72, 72), (192, 128), (8, 256), (200, 250)]
 )
+@pytest.mark.emulates(0)
 def test_head_sizes(device, size, value_size):
     inputs = qkv(device, size=size, keys=301, value_size=value_size)
     check_sdpa_training(*inputs, is_causal=size % 16 == 0)
@@ -68,6 +69,7 @@ def test_grouped_heads(device, batch, heads, key_heads, causal):
 
 
 @pytest.mark.parametrize(("rows", "keys"), [(1, 700), (100, 333), (333, 100), (700, 1)])
+@pytest.mark.emulates(0)
 def test_bottom_right_causal_and_its_log_sum_exp(device, rows, keys):
     inputs = qkv(device, rows=rows, keys=keys, key_heads=2)
     found = check_training(*inputs, causal=True, return_lse=True)
@@ -178,6 +180,7 @@ def test_the_formula_trains_in_linear_memory(monkeypatch):
 
 
 @pytest.mark.parametrize("scale", [1e6, -1e30])
+@pytest.mark.emulates(0)
 def test_a_huge_scale_sends_the_gradient_to_the_winners(device, scale):
     q, k, v = qkv(device, rows=200)
     inputs = {"q": q.round(), "k": k.round(), "v": v}

@@ -105,6 +105,7 @@ def test_a_mask_in_five_dimensions(device):
     check_sdpa_training(q, k, v, random_mask((3, 1, 40, 40), q.dtype, device))
 
 
+@pytest.mark.emulates(0)
 def test_a_mask_with_is_causal_applies_both(device):
     q, k, v = qkv(device, keys=200)
     mask = random_mask((150, 200), torch.bool, device)
@@ -164,6 +165,7 @@ def test_an_empty_tile_is_never_loaded(device, dtype):
 
 @pytest.mark.parametrize("by", ["causal", "window", "mask", "bias"])
 @pytest.mark.parametrize("name", ["k", "v"])
+@pytest.mark.emulates(0)
 def test_a_hidden_nan_gives_nan_or_changes_nothing(device, name, by):
     tensors = dict(zip("qkv", qkv(device, rows=300), strict=True))
     keep = torch.ones(300, 300, dtype=torch.bool, device=device).tril()

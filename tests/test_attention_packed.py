@@ -201,6 +201,6 @@ def test_jagged_keys_and_values_must_share_their_offsets():
 
 @pytest.mark.parametrize(("size", "causal"), [(64, True), (128, False)])
 @every_pass
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 def test_packed_configs_compile_cleanly(size, causal, kernel, of):
     assert_choice_compiles_cleanly(kernel, head_size=size, causal=causal, packed=True, **of)

@@ -44,12 +44,14 @@ def test_softcap(device, softcap):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("rows", "keys"), [(300, 300), (300, 100), (5, 0)])
+@pytest.mark.emulates(0)
 def test_sinks(device, rows, keys, dtype):
     sinks = torch.tensor([-math.inf, -200, 0, 3, 5, 200], device=device, dtype=dtype)
     inputs = qkv(device, heads=6, rows=rows, keys=keys, key_heads=2)
     check_training(*inputs, sinks=sinks, causal=True, return_lse=True)
 
 
+@pytest.mark.emulates(0)
 def test_a_sink_takes_a_row_of_finite_minus_infinities(device):
     mask = torch.zeros(150, 150, device=device, dtype=torch.bfloat16)
     mask[5] = torch.finfo(mask.dtype).min

@@ -32,6 +32,7 @@ def source(tmp_path):
 def test_an_install_finds_its_headers_and_its_tables(
     source, tmp_path, empty_cache, monkeypatch, route
 ):
+    monkeypatch.setenv("CXXFLAGS", "-O0")  # the launcher's speed is not under test
     if route == "wheel":  # built from the source distribution
         run_python("-m", "build", "--no-isolation", "--skip-dependency-check", source)
         (requirement,) = source.glob("dist/*.whl")

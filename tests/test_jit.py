@@ -124,6 +124,7 @@ def test_headers_of_one_name_are_told_apart(header):
         '#if __has_include("value.h")\n#include "value.h"\n#endif\n',
     ],
 )
+@pytest.mark.sampled(1)
 def test_the_key_covers_a_header_that_is_named_indirectly(header, text):
     header.with_name("number.h").write_text(text)
     header.with_name("value.h").write_text("#define NUMBER 64\n")
@@ -161,6 +162,7 @@ def test_the_revision_that_stored_records_hold_stays(header):
     ("encoding", "newline", "comment"),
     [("utf-8-sig", "\r\n", "größe"), ("cp1252", "\r", "größe"), ("shift_jis", "\r\n", "表")],
 )
+@pytest.mark.sampled(1)
 def test_headers_as_editors_save_them(header, encoding, newline, comment):
     for path in header, header.with_name("number.h"):
         text = f"// {comment}\n{path.read_text().strip()}".replace("NUMBER 32", "NUMBER \\\n 32")

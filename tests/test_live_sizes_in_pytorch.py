@@ -116,6 +116,7 @@ def test_one_compiled_graph_serves_every_capacity(device, make):
 
 
 @pytest.mark.parametrize("make", TRAINED)
+@pytest.mark.sampled(3)
 def test_the_formulas_compile_too(make):
     assert_compiles_once(make, "cpu", torch.float32)
 

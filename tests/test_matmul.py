@@ -70,6 +70,7 @@ def test_what_lies_past_a_size_changes_no_bit(device, shape):
 
 
 @pytest.mark.parametrize(("a_batch", "b_batch"), [((3,), ()), ((), (3,)), ((2, 1), (3,))])
+@pytest.mark.emulates(0)
 def test_batches_broadcast(device, a_batch, b_batch):
     a, b = operands(device, 200, 328, 264, a_batch)[0], operands(device, 200, 328, 264, b_batch)[1]
     batch = torch.broadcast_shapes(a_batch, b_batch)

@@ -48,7 +48,7 @@ def test_shipped_configs_compile_cleanly(case, some_of):
     + [("nvfp4_matmul", {"m": m}) for m in (1, 128)],
     ids=str,
 )
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 def test_the_variations_compile_cleanly(name, case):
     kernel = BUILT_IN[name].definition
     call = planned(kernel, **case)

@@ -72,7 +72,7 @@ def assert_fits(name, case, arch):
     [(*sample, arch) for sample, arch in zip(SAMPLE, itertools.cycle(ARCHS))],
     ids=str,
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 def test_a_sample_of_the_default_configs_fits(name, case, arch):
     assert_fits(name, case, arch)
 

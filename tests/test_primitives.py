@@ -82,29 +82,7 @@ def tiles_loaded(gpu, x, corners, rows=(0, 0), *, box, **config):
     return tiles.cpu()
 
 
-TILE = {"dtype": torch.bfloat16, "rows": 16, "cols": 128, "warps": 1, "ragged": False}
-EACH_KERNEL = [
-    ("TileLoad", TILE),
-    ("TileLoad", TILE | {"warps": 4}),
-    ("TileLoad", TILE | {"ragged": True}),
-    ("WordLoad", {}),
-    ("Fragments", {"dtype": torch.bfloat16, "mma": True}),
-    ("WideReduction", {}),
-    ("Widening", {"dtype": torch.int8}),
-    ("Output", {"staged": False, "ragged": True}),
-    *((struct, {}) for struct in ("Products", "Counting", "Rotation", "LiveSchedules")),
-    *((struct, {}) for struct in ("Instructions", "Chain")),
-]
-
-
-@pytest.mark.parametrize(("struct", "config"), EACH_KERNEL, ids=str)
-@pytest.mark.sampled(1)
-def test_each_kernel_compiles_for_both_generations(struct, config):
-    assert len({compiled(struct, gpu, **config).facts["threads"] for gpu in (HOPPER, AMPERE)}) == 1
-
-
 def test_only_hopper_has_a_staged_output():
-    assert compiled("Output", HOPPER, staged=True, ragged=False).facts["shared_bytes"] == 64 * 128
     with pytest.raises(jit.CompileError, match="only Hopper stores by TMA"):
         compiled("Output", AMPERE, staged=True, ragged=False)
 

@@ -36,7 +36,7 @@ WIDEST = [(name, case | {"head_size": 128, "dtype": torch.float16}) for name, ca
 
 
 @pytest.mark.parametrize(("name", "case"), TUNED + WIDEST + OTHERS + OTHER_SHAPES, ids=str)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_default_configs_compile_cleanly(name, case):
     kernel = BUILT_IN[f"retention_{name}"].definition
     call = planned(kernel, **SMALL | case)

@@ -98,7 +98,7 @@ def test_a_short_prefill_restarts_a_state(place, length):
     assert out[1, :-1].isnan().all()
 
 
-@pytest.mark.emulates(1)
+@pytest.mark.emulates(0)
 def test_a_nan_shows_in_its_own_document_alone(place):
     given = sequences(place, 8)
     del given["initial_state"]

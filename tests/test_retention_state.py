@@ -58,6 +58,7 @@ def in_two_parts(q, k, v, log_g, split):
 
 
 @pytest.mark.parametrize("split", [0, 1, 2, 17, 64, 129, 200, 299, 300])
+@pytest.mark.emulates(0)
 def test_two_parts_equal_the_whole(device, split):
     given = tokens(device, 300, size_on(device))
     actual = trained(in_two_parts, *given, split=split)
@@ -127,6 +128,7 @@ def test_steps_of_other_shapes(device, batch, heads, key_heads):
 
 
 @pytest.mark.kernels
+@pytest.mark.emulates(0)
 def test_a_step_with_one_block_for_each_state(device):
     given = tokens(device, 9)
     token, state = part(given, 8, 9), state_of(*part(given[1:], 0, 8)).float()
