@@ -38,12 +38,15 @@ def _find(marker: str, candidates: Sequence[Path], requirement: str) -> Path:
     raise MissingHeadersError(f"the header {marker} was not found: pip install '{requirement}'")
 
 
+def _include_dirs(package: str, below: str) -> list[Path]:
+    return [*wheel_dirs(package, below), settings.toolkit_dir() / "include"]
+
+
 @functools.cache
 def toolchain_dirs() -> tuple[Path, ...]:
     """CuTe, CCCL and CUDA, each from its wheel or else from an installed toolkit."""
-    toolkit = settings.toolkit_dir() / "include"
-    cuda = [*wheel_dirs("nvidia", "cu13/include"), toolkit]
-    cutlass = [*wheel_dirs("cutlass_library", "source/include"), toolkit]
+    cuda = _include_dirs("nvidia", "cu13/include")
+    cutlass = _include_dirs("cutlass_library", "source/include")
     cute = _find("cute/layout.hpp", cutlass, "nvidia-cutlass==4.2.*")
     cccl = _find("cuda/std/cstdint", [d / "cccl" for d in cuda], "nvidia-cuda-cccl==13.0.*")
     runtime = _find("cuda_bf16.h", cuda, "nvidia-cuda-runtime>=13,<14")
@@ -54,7 +57,7 @@ def toolchain_dirs() -> tuple[Path, ...]:
 @functools.cache
 def host_toolchain_dirs() -> tuple[Path, ...]:
     """NVRTC has CUDA's keywords built in, and the host's compiler needs them from a header."""
-    cuda = [*wheel_dirs("nvidia", "cu13/include"), settings.toolkit_dir() / "include"]
+    cuda = _include_dirs("nvidia", "cu13/include")
     keywords = _find("crt/host_defines.h", cuda, "nvidia-cuda-crt>=13,<14")
     return tuple(dict.fromkeys((*toolchain_dirs(), keywords)))
 

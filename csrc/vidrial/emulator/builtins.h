@@ -42,7 +42,7 @@ template <class T, class F>
 // clang-format off
 [[noreturn]] inline void __trap() { vidrial::emulator::trap(); }
 inline void __nanosleep(unsigned) { vidrial::emulator::yield_to_blocks(); }
-inline void __threadfence() { asm volatile("" ::: "memory"); }
+inline void __threadfence() { __atomic_signal_fence(__ATOMIC_SEQ_CST); }
 inline void __threadfence_block() { __threadfence(); }
 inline size_t __cvta_generic_to_shared(const void* p) { return vidrial::emulator::shared_offset(p); }
 inline void* __cvta_shared_to_generic(size_t at) { return vidrial::emulator::shared_pointer(at); }
