@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import overheads
-import report
-from machine import prepare
-from peers import CONTENDERS, DETERMINISTIC, OURS, mode_of
-from shapes import IN_BETWEEN, SUITES, Shape, flops
-from workloads import Forward, Training, peak_bytes
+from harness.machine import prepare
+from ops.attention import report
+from ops.attention.peers import CONTENDERS, DETERMINISTIC, OURS, mode_of
+from ops.attention.shapes import IN_BETWEEN, SUITES, Shape, flops
+from ops.attention.workloads import Forward, Training, peak_bytes
 
 from torch_vidrial.tuning.timing import Race
 

@@ -4,9 +4,9 @@ import argparse
 import sys
 from functools import partial
 
-from family import experts, mlp, narrow
-from live.tables import Table, add_arguments, chosen_rows, publish, race
-from machine import prepare
+from harness.machine import prepare
+from harness.tables import Table, add_arguments, chosen_rows, publish, race
+from ops.matmul import experts, mlp, narrow
 
 TABLES = {
     "skinny": Table("skinny", narrow.SKINNY, narrow.skinny_row),

@@ -8,10 +8,12 @@ import argparse
 import functools
 import sys
 
-from live import curves, decode, gemm, packed, report
-from live.contest import PEERS, Contest
-from live.tables import Table, add_arguments, chosen_rows, publish, race
-from machine import prepare
+from harness import curves, report
+from harness.contest import PEERS, Contest
+from harness.machine import prepare
+from harness.tables import Table, add_arguments, chosen_rows, publish, race
+from ops.attention import decode, packed
+from ops.matmul import gemm
 
 TABLES = {
     "gemm": Table("gemm", gemm.SHAPES, functools.partial(gemm.row, weight=False)),

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from machine import prepare
-from peers import OURS
+from harness.machine import prepare
+from ops.attention.peers import OURS
 from tabulate import tabulate
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel

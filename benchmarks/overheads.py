@@ -1,40 +1,40 @@
-"""What attention costs besides its kernel: compiling, host time and memory."""
+"""What a call costs besides its kernel: host time, compiling and memory. Run it for the first."""
 
+import argparse
+import contextlib
 import functools
 import os
 import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from peers import CONTENDERS, OURS, Attention, Problem
-from workloads import peak_bytes
+from harness.machine import prepare
+from ops.attention.peers import CONTENDERS, OURS, Attention, Problem
+from ops.attention.workloads import peak_bytes
+from tabulate import tabulate
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_vidrial as tv
-from torch_vidrial.ops.attention.cases import example
+from torch_vidrial.ops.attention.kernels.cases import example
+
+_CALLS, _ROUNDS = 100, 15  # too few calls to fill the stream's queue, so the host never waits
+_SHORTEST, _LONGEST = 300, 2000
 
 
-def _compiling() -> dict[str, float]:
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        mock.patch.dict(os.environ, TORCH_VIDRIAL_CACHE=cache),
-    ):
-        q, k, v, *_ = example("cuda", batch=1, length=16384)
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        tv.scaled_dot_product_attention(q, k, v, is_causal=True)
-        torch.cuda.synchronize()
-        first_call = time.perf_counter() - start
-        for length in random.Random(0).sample(range(1, 16384), 100):
-            x = q[:, :, :length]
-            tv.scaled_dot_product_attention(x, x, x, is_causal=True)
-        kernels = len(list(Path(cache).rglob("*.zip")))
-    return {"first call, s": first_call, "kernels for 100 lengths": kernels}
+class Case(NamedTuple):
+    ours: Callable[..., object]
+    theirs: Callable[..., object]
+    inputs: Callable[[int], Sequence[Any]]  # for a length
+    usual_length: int
+    # cuDNN, the default, builds a plan for each new length, which takes milliseconds.
+    for_new_lengths: SDPBackend = SDPBackend.FLASH_ATTENTION
 
 
 def _train(attention: Attention, *inputs: torch.Tensor) -> None:
@@ -42,44 +42,93 @@ def _train(attention: Attention, *inputs: torch.Tensor) -> None:
     torch.autograd.grad(attention(*leaves), leaves, inputs[0])
 
 
-def _host_time(
-    name: str, ours: Callable[[], object], theirs: Callable[[], object]
-) -> dict[str, float]:
-    def microseconds(call: Callable[[], object]) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(200):  # too few to fill the stream's queue, so the host never waits
-            call()
-        return (time.perf_counter() - start) * 1e6 / 200
+def _cases() -> dict[str, Case]:
+    def tokens(length: int, batch: int = 1) -> Sequence[Any]:
+        return example("cuda", batch=batch, heads=2, length=length)[:3]
 
-    rounds = [[microseconds(call) for call in (ours, theirs)] for _ in range(21)]
-    names = f"host time of {name}, us", f"PyTorch's host time of {name}, us"
-    return dict(zip(names, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    def padded(length: int) -> Sequence[Any]:
+        return *tokens(length, 2), torch.ones(2, 1, 1, length, dtype=torch.bool, device="cuda")
+
+    def both(**options: Any) -> list[Any]:
+        functions = tv.scaled_dot_product_attention, F.scaled_dot_product_attention
+        return [functools.partial(each, **options) for each in functions]
+
+    q, k, v = example("cuda", batch=1, heads=32, key_heads=8, length=1, keys=_LONGEST)[:3]
+    a, b = q.new_ones((_LONGEST, 2048)), q.new_ones((2048, 128))
+    depth, causal, grouped = (
+        torch.tensor(2048, device="cuda"),
+        both(is_causal=True),
+        both(enable_gqa=True),
+    )
+    training = [functools.partial(_train, each) for each in causal]
+
+    def cache(length: int) -> Sequence[Any]:
+        return q, k[:, :, :length], v[:, :, :length], torch.tensor([length], device="cuda")
+
+    return {
+        "forward": Case(causal[0], causal[1], tokens, 64),
+        "forward with a padding mask": Case(
+            both()[0], both()[1], padded, 64, SDPBackend.EFFICIENT_ATTENTION
+        ),
+        "forward and backward": Case(training[0], training[1], tokens, 64),
+        "decode": Case(grouped[0], grouped[1], lambda n: cache(n)[:3], 512),
+        "decode with `kv_lengths`": Case(
+            lambda q, k, v, n: tv.attention(q, k, v, kv_lengths=n),
+            lambda q, k, v, n: F.scaled_dot_product_attention(q, k, v, enable_gqa=True),
+            cache,
+            512,
+        ),
+        "`tv.matmul`": Case(tv.matmul, torch.matmul, lambda m: (a[:m], b), 64),
+        "`tv.matmul` with `k`": Case(
+            lambda a, b: tv.matmul(a, b, k=depth), lambda a, b: a @ b, lambda m: (a[:m], b), 64
+        ),
+    }
 
 
-def _host_time_of_sdpa(name: str, call: Callable[..., object]) -> dict[str, float]:
-    q, k, v, *_ = example("cuda", batch=1, heads=2, length=64)
-    both = tv.scaled_dot_product_attention, F.scaled_dot_product_attention
-    causal = (functools.partial(attention, is_causal=True) for attention in both)
-    return _host_time(name, *(functools.partial(call, each, q, k, v) for each in causal))
+def _microseconds(call: Callable[..., object], inputs: Sequence[Sequence[Any]]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for each in inputs:
+        call(*each)
+    return (time.perf_counter() - start) * 1e6 / len(inputs)
 
 
-def _host_time_with_live_sizes() -> dict[str, float]:
-    """PyTorch gets tensors of just the live size."""
-    q, k, v, *_ = example("cuda", batch=1, heads=32, key_heads=8, length=1, keys=512)
-    a, b = (q.new_ones(shape) for shape in ((64, 2048), (2048, 128)))
-    keys, depth = torch.tensor([512], device="cuda"), torch.tensor(2048, device="cuda")
-    return _host_time(
-        "decode",
-        lambda: tv.attention(q, k, v, kv_lengths=keys),
-        lambda: F.scaled_dot_product_attention(q, k, v, enable_gqa=True),
-    ) | _host_time("a split product", lambda: tv.matmul(a, b, k=depth), lambda: a @ b)
+def host_times(case: Case, new_lengths: bool) -> list[float]:
+    """Ours and PyTorch's, as medians of rounds. The first round compiles, and is left out."""
+    lengths = random.Random(0).sample(range(_SHORTEST, _LONGEST), _CALLS * (1 + _ROUNDS))
+    rounds = []
+    with sdpa_kernel(case.for_new_lengths) if new_lengths else contextlib.nullcontext():
+        for start in range(0, len(lengths), _CALLS):
+            inputs = [case.inputs(case.usual_length)] * _CALLS
+            if new_lengths:
+                inputs = [case.inputs(n) for n in lengths[start : start + _CALLS]]
+            rounds.append([_microseconds(call, inputs) for call in (case.ours, case.theirs)])
+    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 
-def _training_memory() -> dict[str, float]:
+def of_forward() -> dict[str, float]:
+    """Call it before any other attention, or the first call is not a first."""
+    q, k, v = example("cuda", batch=1, length=16384)[:3]
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, TORCH_VIDRIAL_CACHE=cache),
+    ):
+        attend = functools.partial(tv.scaled_dot_product_attention, is_causal=True)
+        first_call = _microseconds(attend, [(q, k, v)]) / 1e6
+        for length in random.Random(0).sample(range(1, 16384), 100):
+            attend(q[:, :, :length], k[:, :, :length], v[:, :, :length])
+        kernels = len(list(Path(cache).rglob("*.zip")))
+    return {
+        "first call, s": first_call,
+        "kernels for 100 lengths": kernels,
+        "bytes beyond the output": peak_bytes(lambda: attend(q, k, v)) - q.nbytes,
+    }
+
+
+def of_training() -> dict[str, float]:
     found = {}
     for length in (8192, 131072):
-        q, k, v, *_ = example("cuda", batch=1, length=length)
+        q, k, v = example("cuda", batch=1, length=length)[:3]
         for name in (OURS, "FlashAttention-2"):
             attention = CONTENDERS[name](Problem(q, k, True, None, 0.0))
             peak = peak_bytes(functools.partial(_train, attention, q, k, v))
@@ -87,15 +136,21 @@ def _training_memory() -> dict[str, float]:
     return found
 
 
-def of_forward() -> dict[str, float]:
-    """Call it before any other attention, or the first call is not a first."""
-    found = _compiling()
-    found |= _host_time_of_sdpa("a forward", lambda attention, *inputs: attention(*inputs))
-    found |= _host_time_with_live_sizes()
-    q, k, v, *_ = example("cuda", batch=1, length=16384)
-    peak = peak_bytes(lambda: tv.scaled_dot_product_attention(q, k, v, is_causal=True))
-    return found | {"bytes beyond the output": peak - q.nbytes}
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="the cases whose names hold this")
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    options = parser.parse_args()
+    print(prepare(parser, options.out))
+    rows = [
+        (name, *host_times(case, False), *host_times(case, True))
+        for name, case in _cases().items()
+        if options.only in name
+    ]
+    headers = ["host time, us", "ours", "PyTorch", "ours, new lengths", "PyTorch, new lengths"]
+    print(table := tabulate(rows, headers, "github", floatfmt=".1f"))
+    (options.out / "overheads.md").write_text(table)
 
 
-def of_training() -> dict[str, float]:
-    return _host_time_of_sdpa("training", _train) | _training_memory()
+if __name__ == "__main__":
+    main()

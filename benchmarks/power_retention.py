@@ -13,11 +13,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from live.contest import Contest, Row, is_ours
-from live.report import collect
-from machine import prepare
-from power import contexts, lengths, report, steps, triton_peer
-from power.work import TOKENS
+from harness.contest import Contest, Row, is_ours
+from harness.machine import prepare
+from harness.report import collect
+from ops.retention import contexts, lengths, report, steps, triton_peer
+from ops.retention.work import TOKENS
 
 SECTIONS = "steps", "lengths", "contexts"  # the peers come last, in case one breaks the process
 _NOT_INSTALLED = f"The {triton_peer.NAME} peer needs a package: pip install retention==1.0.7"

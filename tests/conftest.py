@@ -10,7 +10,8 @@ import torch
 from devices import DEVICES, MULTIPROCESSORS
 
 import torch_vidrial as tv
-from torch_vidrial import fallback, jit
+from torch_vidrial import jit
+from torch_vidrial.runtime import fallback
 
 pytest.register_assert_rewrite("config_checks", "products", "retention_formula")
 

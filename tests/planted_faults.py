@@ -76,7 +76,7 @@ def failure(fault, checkout, environment):
         raise SystemExit(f"{fault.header} must have {fault.right!r} once: update {fault.name!r}")
     header.write_text(source.replace(fault.right, fault.wrong))
     command = [sys.executable, "-m", "pytest", "-xq", "-m", "emulated", "--tb=short"]
-    command.append(f"tests/test_{fault.tests}.py")
+    command += map(str, checkout.glob(f"tests/**/test_{fault.tests}.py"))
     run = subprocess.run(
         command, cwd=checkout, env=environment, capture_output=True, text=True, check=False
     )
@@ -84,7 +84,7 @@ def failure(fault, checkout, environment):
     said = re.search(r"^E +(.+)", run.stdout, re.MULTILINE)
     if run.returncode and (not said or "did not compile" in run.stdout or "ERROR" in run.stdout):
         raise SystemExit(f"{fault.name!r} kept the tests from running:\n{run.stdout}{run.stderr}")
-    return said and said[1].removeprefix("torch_vidrial.jit.emulator.reports.")
+    return said and said[1].removeprefix("torch_vidrial.emulator.reports.")
 
 
 def main(words):

@@ -4,11 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 from torch_vidrial import nn, nvfp4, testing
-from torch_vidrial.fallback import FallbackError, FallbackWarning
-from torch_vidrial.integrations import dtensor as _dtensor
 from torch_vidrial.integrations.patch import patch_sdpa
 from torch_vidrial.jit import CompileError, EmulatorError, Target, emulate
-from torch_vidrial.ops import flops as _flops
+from torch_vidrial.jit.call import Call
 from torch_vidrial.ops.attention.api import attention, varlen_attention
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
 from torch_vidrial.ops.matmul.api import dual_matmul, grouped_matmul, matmul
@@ -17,9 +15,13 @@ from torch_vidrial.ops.retention.api import (
     power_retention_state,
     power_retention_step,
 )
+from torch_vidrial.runtime.fallback import FallbackError, FallbackWarning
+from torch_vidrial.runtime.gradient import Gradient, KernelGradient
+from torch_vidrial.runtime.kernel import Kernel
+from torch_vidrial.runtime.op import Op
+from torch_vidrial.runtime.roles import Role
+from torch_vidrial.runtime.short_form import kernel
 from torch_vidrial.tuning.autotune import TuningWarning, autotune
-from torch_vidrial.tuning.call import Call
-from torch_vidrial.tuning.kernel import Kernel, kernel
 from torch_vidrial.tuning.records import RecordWarning
 from torch_vidrial.tuning.space import choices
 
@@ -34,9 +36,6 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-_dtensor.install()
-_flops.install()
-
 __version__ = "0.1.0"
 
 __all__ = [
@@ -45,8 +44,12 @@ __all__ = [
     "EmulatorError",
     "FallbackError",
     "FallbackWarning",
+    "Gradient",
     "Kernel",
+    "KernelGradient",
+    "Op",
     "RecordWarning",
+    "Role",
     "Target",
     "TuningWarning",
     "attention",

@@ -42,40 +42,41 @@ class Kernel:
         shared_bytes: int,
         argument_bytes: int,
         parameters: list[Parameter],
+        emulate: Callable[..., None],
     ) -> None: ...
     def launch(
         self, device: int, stream: int, grid: tuple[int, ...], arguments: tuple[Any, ...]
     ) -> list[int]: ...
-    def pack_for_emulator(self, arguments: tuple[Any, ...]) -> tuple[list[int], bytes]: ...
+
+class Argument:
+    def __init__(
+        self, value: int, allocation: int, item_bytes: int, shape: list[int], strides: list[int]
+    ) -> None: ...
 
 class Launch:
     def __init__(
-        self,
-        kernel: Kernel,
-        device: int,
-        grid: tuple[int, ...],
-        arguments: tuple[Any, ...],
-        sources: list[int],
+        self, kernel: Kernel, grid: list[int], arguments: list[Argument | None]
     ) -> None: ...
 
 class Replay:
     def __init__(
         self,
-        allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]],
-        blanks: list[tuple[int, int]],
+        tape: list[tuple[int, int, int, float]],
         launches: list[Launch],
-        results: int,
-        collect: Callable[[list[torch.Tensor]], Any],
+        allocations: list[tuple[list[int], list[int], torch.dtype]],
+        allocate: Callable[..., torch.Tensor] | None,
+        collect: Callable[[list[torch.Tensor], tuple[int, ...]], Any] | None,
+        returned: list[int],
     ) -> None: ...
 
 class Replays:
+    count: int
     def __init__(
         self,
         tensor_types: tuple[type, ...],
         current_device: Callable[[], int],
         stream_of: Callable[[int], int],
-        allocate: Callable[..., torch.Tensor],
     ) -> None: ...
-    def run(self, inputs: tuple[Any, ...]) -> Any: ...
-    def add(self, inputs: tuple[Any, ...], replay: Replay | None) -> None: ...
+    def run(self, inputs: tuple[Any, ...], emulated: int) -> Any: ...
+    def add(self, inputs: tuple[Any, ...], emulated: int, replay: Replay) -> None: ...
     def clear(self) -> None: ...

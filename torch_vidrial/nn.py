@@ -169,9 +169,9 @@ class PowerRetention(nn.Module):
         if self.gate_proj is not None and self.gate_bias is not None:
             logits, bias = self.gate_proj(x).to(wide), self.gate_bias.to(wide)
             if _is_dtensor(weight := getattr(self.gate_proj, "weight", None)):
-                from torch_vidrial.integrations.dtensor import layers
+                from torch_vidrial.integrations import tensor_parallel
 
-                log_g = layers.log_gates(logits, bias, weight)
+                log_g = tensor_parallel.log_gates(logits, bias, weight)
             else:
                 log_g = F.logsigmoid(logits + bias)
         if document_starts is None:
@@ -180,7 +180,7 @@ class PowerRetention(nn.Module):
         if log_g is None:
             log_g = torch.zeros_like(k[..., 0], dtype=wide)
         if _is_dtensor(log_g):
-            from torch_vidrial.integrations.dtensor.execution import replicated
+            from torch_vidrial.runtime.dtensor.execution import replicated
 
             document_starts = replicated(document_starts, log_g.device_mesh)
         return log_g.masked_fill(document_starts[..., None], -math.inf)

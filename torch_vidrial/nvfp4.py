@@ -5,9 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_vidrial.ops import autocast
-from torch_vidrial.ops.nvfp4 import checks, conversion, reference
-from torch_vidrial.ops.nvfp4.product import product
+from torch_vidrial.ops.nvfp4 import op, params, reference
+from torch_vidrial.ops.nvfp4.kernels import conversion
 
 __all__ = ["Quantized", "dequantize", "matmul", "quantize"]
 
@@ -22,7 +21,7 @@ class Quantized(NamedTuple):
 
 def quantize(weight: Tensor, *, global_scale: Tensor | None = None) -> Quantized:
     """Rounds an (N, K) weight. By default its largest magnitude gets the largest code and scale."""
-    checks.check_weight(weight)
+    params.check_weight(weight)
     weight = weight.detach()
     if global_scale is None:
         largest = weight.new_zeros(())
@@ -33,7 +32,7 @@ def quantize(weight: Tensor, *, global_scale: Tensor | None = None) -> Quantized
             (), reference.LARGEST_CODE * reference.LARGEST_SCALE, dtype=torch.float32
         )
         global_scale = (largest.float() / span).where(largest != 0, 1)
-    checks.check_global_scale(global_scale, "weight", weight)
+    params.check_global_scale(global_scale, "weight", weight)
     codes, scales = conversion.quantize(weight, global_scale.detach())
     return Quantized(codes, scales.view(torch.float8_e4m3fn), global_scale)
 
@@ -42,21 +41,23 @@ def dequantize(
     codes: Tensor, scales: Tensor, global_scale: Tensor, *, dtype: torch.dtype = torch.bfloat16
 ) -> Tensor:
     """The (N, K) weight: each code times its block's scale and the global one."""
-    weight: Tensor = conversion.dequantize(*_as_bytes(codes, scales, global_scale), dtype)
+    quantized = _as_bytes(codes, scales, global_scale)
+    params.check_quantized(*quantized)
+    weight: Tensor = conversion.dequantize(*quantized, dtype)
     return weight
 
 
 def matmul(a: Tensor, codes: Tensor, scales: Tensor, global_scale: Tensor) -> Tensor:
     """`F.linear(a, weight)`, with the weight expanded only in registers. It is forward only."""
     weight = _as_bytes(codes, scales, global_scale)
-    checks.check_activations(a, codes)
-    (a,) = autocast.as_autocast_would(a)
-    out: Tensor = product(a if a.dim() == 2 else a[None].flatten(0, -2), *weight)
+    if not isinstance(a, Tensor) or a.dim() != 2:  # so that an error has the caller's shapes
+        params.check_quantized(*weight)
+        params.check_activations(a, codes)
+    out: Tensor = op.matmul(a if a.dim() == 2 else a[None].flatten(0, -2), *weight)
     return out if a.dim() == 2 else out.view(*a.shape[:-1], codes.shape[0])
 
 
-def _as_bytes(codes: Tensor, scales: Tensor, global_scale: Tensor) -> tuple[Tensor, ...]:
+def _as_bytes(codes: Tensor, scales: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     codes = codes.view(torch.uint8) if codes.dtype == torch.float4_e2m1fn_x2 else codes
     scales = scales.view(torch.uint8) if scales.dtype == torch.float8_e4m3fn else scales
-    checks.check_quantized(codes, scales, global_scale)
     return codes, scales, global_scale

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from torch_vidrial.jit.call import first_tensor
+from torch_vidrial.runtime.kernel import Kernel
 from torch_vidrial.tuning import space
 from torch_vidrial.tuning.accuracy import Bound, input_scale
-from torch_vidrial.tuning.kernel import Kernel
 from torch_vidrial.tuning.sweep import Watcher, checked_configs, undisturbed
 from torch_vidrial.tuning.trial import Trial
 
@@ -30,7 +31,7 @@ def check_configs(kernel: Kernel, *inputs: Any, tunings: Iterable[Any] | None = 
 
     Each runs on copies of the inputs, with poisoned outputs and guard bands around every tensor.
     """
-    with undisturbed(next(x.get_device() for x in inputs if isinstance(x, torch.Tensor))):
+    with undisturbed(first_tensor(inputs).get_device()):
         trial = Trial(kernel.definition, inputs)
         if tunings is None:
             tunings = kernel.definition.tunings(trial.call.spec, trial.gpu)

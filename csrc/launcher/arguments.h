@@ -37,7 +37,8 @@ struct Parameter {
 struct TensorNames {
   static py::handle intern(const char* name) { return PyUnicode_InternFromString(name); }
   py::handle data_ptr = intern("data_ptr"), dtype = intern("dtype"), shape = intern("shape"),
-             stride = intern("stride"), get_device = intern("get_device");
+             stride = intern("stride"), get_device = intern("get_device"),
+             is_cpu = intern("is_cpu");
 
   static const TensorNames& get() {
     static const TensorNames names;
@@ -57,6 +58,13 @@ inline uintptr_t address_of(py::handle tensor) {
 
 inline std::string text_of(py::handle object) { return py::str(object); }
 
+inline void set_dim(const Parameter& parameter, abi::Tensor& raw, int dim, int64_t size,
+                    int64_t stride) {
+  if (size > INT_MAX) throw py::value_error(parameter.label + " has a size of 2^31 or more");
+  raw.shape[dim] = size;
+  raw.stride[dim] = size == 1 ? 0 : stride;  // which PyTorch leaves arbitrary for a size of 1
+}
+
 inline abi::Tensor read_tensor(const Parameter& parameter, py::handle tensor, int device) {
   const TensorNames& names = TensorNames::get();
   abi::Tensor raw{};
@@ -70,7 +78,7 @@ inline abi::Tensor read_tensor(const Parameter& parameter, py::handle tensor, in
                          ", not " + text_of(dtype.is_none() ? py::type::of(tensor) : dtype));
   }
   if (call_method(tensor, names.get_device).cast<int>() != device ||
-      (device < 0 && !tensor.attr("is_cpu").cast<bool>())) {
+      (device < 0 && !py::getattr(tensor, names.is_cpu).cast<bool>())) {
     const std::string place = device < 0 ? "the CPU" : "cuda:" + std::to_string(device);
     throw py::value_error(parameter.label + " must be on " + place + ", not on " +
                           text_of(tensor.attr("device")));
@@ -82,13 +90,8 @@ inline abi::Tensor read_tensor(const Parameter& parameter, py::handle tensor, in
                           " dimensions, but its shape is " + text_of(shape));
   }
   raw.data = reinterpret_cast<void*>(address_of(tensor));
-  for (int dim = 0; dim < parameter.rank; ++dim) {
-    const long long size = shape[dim].cast<long long>();
-    if (size > INT_MAX) throw py::value_error(parameter.label + " has a size of 2^31 or more");
-    raw.shape[dim] = size;
-    // PyTorch leaves the stride of a dimension of size 1 arbitrary.
-    raw.stride[dim] = size == 1 ? 0 : stride[dim].cast<long long>();
-  }
+  for (int dim = 0; dim < parameter.rank; ++dim)
+    set_dim(parameter, raw, dim, shape[dim].cast<int64_t>(), stride[dim].cast<int64_t>());
   return raw;
 }
 
@@ -115,6 +118,11 @@ inline bool fits(const Parameter& parameter, const abi::Tensor& raw) {
                           std::to_string(raw.shape[parameter.rank - 1]));
   }
   return rows_are_aligned(parameter, raw, parameter.vector * parameter.item_bytes);
+}
+
+inline bool write_tensor(const Parameter& parameter, const abi::Tensor& raw, unsigned char* bytes) {
+  std::memcpy(bytes + parameter.tensor_offset(), &raw, sizeof(raw));
+  return fits(parameter, raw);
 }
 
 inline abi::TensorMap map_of(const Parameter& parameter, const abi::Tensor& raw) {
@@ -167,24 +175,30 @@ inline void encode_map(const Parameter& parameter, abi::TmaTensor& tma) {
                "make a tensor map for", parameter.label);
 }
 
-template <class T>
-void write_as(const Parameter& parameter, py::handle number, void* to) {
-  py::detail::make_caster<T> caster;
-  // Floats also take integers. Nothing else is converted, so nothing is truncated.
-  if (!caster.load(number, std::is_floating_point_v<T>)) {
-    throw py::type_error(parameter.label + " must be a number that fits " +
-                         text_of(parameter.dtype) + ", not " + std::string(py::repr(number)));
-  }
-  *static_cast<T*>(to) = static_cast<T>(caster);
+// Calls `use` with the parameter's place among the bytes, as its own type.
+template <class Use>
+bool with_number(const Parameter& parameter, unsigned char* bytes, Use use) {
+  void* const to = bytes + parameter.offset;
+  const bool wide = parameter.item_bytes == 8;
+  if (parameter.kind == Kind::boolean) return use(*static_cast<bool*>(to));
+  if (parameter.kind == Kind::real)
+    return wide ? use(*static_cast<double*>(to)) : use(*static_cast<float*>(to));
+  return wide ? use(*static_cast<int64_t*>(to)) : use(*static_cast<int32_t*>(to));
 }
 
-inline void write_number(const Parameter& parameter, py::handle number, void* to) {
-  const bool wide = parameter.item_bytes == 8;
-  if (parameter.kind == Kind::boolean) return write_as<bool>(parameter, number, to);
-  if (parameter.kind == Kind::real) {
-    return wide ? write_as<double>(parameter, number, to) : write_as<float>(parameter, number, to);
-  }
-  return wide ? write_as<int64_t>(parameter, number, to) : write_as<int32_t>(parameter, number, to);
+// Both return whether it fits. Floats also take integers, but nothing is truncated.
+inline bool write_number(const Parameter& parameter, py::handle number, unsigned char* bytes) {
+  return with_number(parameter, bytes, [&]<class T>(T& to) {
+    py::detail::make_caster<T> caster;
+    return caster.load(number, std::is_floating_point_v<T>) && (to = static_cast<T>(caster), true);
+  });
+}
+
+inline bool write_number(const Parameter& parameter, double number, unsigned char* bytes) {
+  return with_number(parameter, bytes, [&]<class T>(T& to) {
+    to = T(std::conditional_t<std::is_floating_point_v<T>, double, int64_t>(number));
+    return std::is_floating_point_v<T> || to == number;
+  });
 }
 
 }  // namespace vidrial::launcher

@@ -24,7 +24,6 @@ namespace vidrial::launcher {
   X(cuLibraryGetKernel)             \
   X(cuLibraryLoadData)              \
   X(cuTensorMapEncodeTiled)         \
-  X(cuTensorMapReplaceAddress)      \
   X(cuThreadExchangeStreamCaptureMode)
 
 struct LaunchError : std::runtime_error {

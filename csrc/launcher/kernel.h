@@ -1,6 +1,8 @@
 // Loads a cubin, and launches it with Python arguments.
 #pragma once
 
+#include <pybind11/stl.h>
+
 #include <array>
 #include <cstddef>
 #include <map>
@@ -23,81 +25,50 @@ struct Packed {
 
 class Kernel {
  public:
+  // For device -1, `emulate` gets the grid, the arguments' bytes and each tensor's layout.
   Kernel(std::string name, std::string cubin, int threads, bool starts_early, int shared_bytes,
-         int argument_bytes, std::vector<Parameter> parameters)
-      : name(std::move(name)),
+         int argument_bytes, std::vector<Parameter> parameters, py::object emulate)
+      : parameters(std::move(parameters)),
+        name(std::move(name)),
         cubin(std::move(cubin)),
         threads(threads),
         shared_bytes(shared_bytes),
         starts_early(starts_early),
-        parameters(std::move(parameters)) {
+        emulate(emulate) {
     if (argument_bytes > max_argument_bytes) throw py::value_error(this->name + " takes over 4 KB");
   }
 
   // Launches, unless some tensors must first be copied: then it returns their positions.
   std::vector<int> launch(int device, uintptr_t stream, Grid grid, const py::tuple& arguments) {
-    Packed packed;
-    const std::vector<int> misfits = pack(device, arguments, packed);
-    if (!misfits.empty()) return misfits;
-    const DeviceGuard guard(device);
-    write_maps(packed);
-    start(guard, stream, grid, packed);
-    return {};
-  }
-
-  // The positions that `launch` would return, and the bytes that the emulator's kernel reads.
-  std::pair<std::vector<int>, py::bytes> pack_for_emulator(const py::tuple& arguments) const {
-    Packed packed{};
-    const std::vector<int> misfits = pack(-1, arguments, packed);
-    for (const Parameter& parameter : parameters) {
-      if (!parameter.has_map()) continue;
-      auto& tma = *reinterpret_cast<abi::TmaTensor*>(packed.bytes + parameter.offset);
-      new (tma.map) abi::TensorMap(map_of(parameter, tma.tensor));
-    }
-    return {misfits, py::bytes(reinterpret_cast<const char*>(packed.bytes), sizeof(packed))};
-  }
-
-  // Writes all but the tensor maps.
-  std::vector<int> pack(int device, const py::tuple& arguments, Packed& packed) const {
     if (arguments.size() != parameters.size()) {
       throw py::type_error(name + " takes " + std::to_string(parameters.size()) +
                            " arguments, not " + std::to_string(arguments.size()));
     }
+    Packed packed;
     std::vector<int> misfits;
     for (size_t i = 0; i < parameters.size(); ++i) {
       const Parameter& parameter = parameters[i];
+      const py::handle argument = PyTuple_GET_ITEM(arguments.ptr(), i);
       if (parameter.is_tensor()) {
-        const abi::Tensor raw = read_tensor(parameter, arguments[i], device);
-        if (!fits(parameter, raw)) misfits.push_back(i);
-        std::memcpy(packed.bytes + parameter.tensor_offset(), &raw, sizeof(raw));
-      } else {
-        write_number(parameter, arguments[i], packed.bytes + parameter.offset);
+        const abi::Tensor raw = read_tensor(parameter, argument, device);
+        if (!write_tensor(parameter, raw, packed.bytes)) misfits.push_back(i);
+      } else if (!write_number(parameter, argument, packed.bytes)) {
+        throw py::type_error(parameter.label + " must be a number that fits " +
+                             text_of(parameter.dtype) + ", not " + std::string(py::repr(argument)));
       }
     }
+    if (misfits.empty()) start(device, stream, grid, packed);
     return misfits;
   }
 
-  // The driver wants a current context for this and for `move_tensor`.
-  void write_maps(Packed& packed) const {
+  // `packed` holds all but the tensor maps.
+  void start(int device, uintptr_t stream, Grid grid, Packed& packed) {
+    if (device < 0) return start_emulated(grid, packed);
+    const Driver& driver = Driver::get();
+    const DeviceGuard guard(device);
     for (const Parameter& parameter : parameters) {
-      if (!parameter.has_map()) continue;
-      encode_map(parameter, *reinterpret_cast<abi::TmaTensor*>(packed.bytes + parameter.offset));
+      if (parameter.has_map()) encode_map(parameter, tma_of(parameter, packed));
     }
-  }
-
-  void move_tensor(int position, uintptr_t address, Packed& packed) const {
-    const Parameter& parameter = parameters[position];
-    void* const data = reinterpret_cast<void*>(address);
-    reinterpret_cast<abi::Tensor*>(packed.bytes + parameter.tensor_offset())->data = data;
-    if (!parameter.has_map()) return;
-    auto& tma = *reinterpret_cast<abi::TmaTensor*>(packed.bytes + parameter.offset);
-    const Driver& driver = Driver::get();
-    driver.check(driver.cuTensorMapReplaceAddress(reinterpret_cast<CUtensorMap*>(tma.map), data),
-                 "move the tensor map of", parameter.label);
-  }
-
-  void start(const DeviceGuard& guard, uintptr_t stream, Grid grid, Packed& packed) {
-    const Driver& driver = Driver::get();
     const CUfunction function = function_on(guard.device);
     void* pointers[] = {packed.bytes};
     CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
@@ -110,7 +81,27 @@ class Kernel {
     driver.check(driver.cuLaunchKernelEx(&config, function, pointers, nullptr), "launch", name);
   }
 
+  const std::vector<Parameter> parameters;
+
  private:
+  static abi::TmaTensor& tma_of(const Parameter& parameter, Packed& packed) {
+    return *reinterpret_cast<abi::TmaTensor*>(packed.bytes + parameter.offset);
+  }
+
+  void start_emulated(Grid grid, Packed& packed) const {
+    py::dict tensors;
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      const Parameter& parameter = parameters[i];
+      if (!parameter.is_tensor()) continue;
+      const auto& raw = *reinterpret_cast<abi::Tensor*>(packed.bytes + parameter.tensor_offset());
+      if (parameter.has_map()) new (tma_of(parameter, packed).map) auto(map_of(parameter, raw));
+      tensors[py::int_(i)] = py::make_tuple(uintptr_t(raw.data), raw.item_bytes,
+                                            std::vector(raw.shape, raw.shape + parameter.rank),
+                                            std::vector(raw.stride, raw.stride + parameter.rank));
+    }
+    emulate(grid, py::bytes(reinterpret_cast<const char*>(packed.bytes), sizeof(packed)), tensors);
+  }
+
   // The code is never unloaded: a captured graph may outlive this object.
   CUfunction function_on(CUdevice device) {
     CUkernel& kernel = loaded[device];
@@ -136,7 +127,7 @@ class Kernel {
   const std::string name, cubin;
   const int threads, shared_bytes;
   const bool starts_early;
-  const std::vector<Parameter> parameters;
+  const py::object emulate;
   std::map<CUdevice, CUkernel> loaded;
 };
 

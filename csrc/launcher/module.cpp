@@ -1,11 +1,8 @@
 // torch_vidrial._launcher
-#include <pybind11/stl.h>
-
 #include "replays.h"
 
 PYBIND11_MODULE(_launcher, module) {
   using namespace vidrial::launcher;
-  using namespace py::literals;
 
   py::register_exception<LaunchError>(module, "LaunchError", PyExc_RuntimeError);
 
@@ -20,30 +17,27 @@ PYBIND11_MODULE(_launcher, module) {
       .value("BOOLEAN", Kind::boolean);
 
   py::class_<Parameter>(module, "Parameter")
-      .def(py::init<std::string, Kind, int, py::object, py::object, int, int, int, int, int, int>(),
-           "label"_a, "kind"_a, "offset"_a, "dtype"_a, "narrow_dtype"_a, "item_bytes"_a, "rank"_a,
-           "vector"_a, "box_rows"_a, "box_cols"_a, "swizzle_bytes"_a);
+      .def(
+          py::init<std::string, Kind, int, py::object, py::object, int, int, int, int, int, int>());
 
-  py::class_<Kernel>(module, "Kernel")
-      .def(py::init<std::string, std::string, int, bool, int, int, std::vector<Parameter>>(),
-           "name"_a, "cubin"_a, "threads"_a, "starts_early"_a, "shared_bytes"_a, "argument_bytes"_a,
-           "parameters"_a)
-      .def("launch", &Kernel::launch)
-      .def("pack_for_emulator", &Kernel::pack_for_emulator);
+  py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel")
+      .def(py::init<std::string, std::string, int, bool, int, int, std::vector<Parameter>,
+                    py::object>())
+      .def("launch", &Kernel::launch);
+
+  py::class_<Argument>(module, "Argument").def(py::init<int, int, int, Places, Places>());
 
   py::class_<Launch>(module, "Launch")
-      .def(py::init<py::object, int, Grid, py::tuple, std::vector<int>>(), "kernel"_a, "device"_a,
-           "grid"_a, "arguments"_a, "sources"_a);
+      .def(py::init<std::shared_ptr<Kernel>, Places, decltype(Launch::arguments)>());
 
   py::class_<Replay, std::shared_ptr<Replay>>(module, "Replay")
-      .def(py::init<std::vector<py::tuple>, std::vector<std::pair<int, int64_t>>,
-                    std::vector<Launch>, int, py::object>(),
-           "allocations"_a, "blanks"_a, "launches"_a, "results"_a, "collect"_a);
+      .def(py::init<std::vector<Instruction>, std::vector<Launch>, decltype(Replay::allocations),
+                    py::object, py::object, Places>());
 
   py::class_<Replays>(module, "Replays")
-      .def(py::init<py::tuple, py::object, py::object, py::object>(), "tensor_types"_a,
-           "current_device"_a, "stream_of"_a, "allocate"_a)
+      .def(py::init<py::tuple, py::object, py::object>())
       .def("run", &Replays::run)
       .def("add", &Replays::add)
-      .def("clear", &Replays::clear);
+      .def("clear", &Replays::clear)
+      .def_readonly("count", &Replays::count);
 }

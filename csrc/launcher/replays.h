@@ -1,106 +1,139 @@
-// Repeats the launches of an earlier call whose inputs differed only in their addresses.
-// torch_vidrial/tuning/recording.py records them.
+// Repeats the launches of a traced call, at any sizes and addresses for which its guards hold.
+// torch_vidrial/runtime/trace.py traces them. An int here is mostly a place among a tape's values.
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <unordered_map>
 
 #include "kernel.h"
 #include "signature.h"
+#include "tape.h"
 
 namespace vidrial::launcher {
 
-// Memory is numbered: first the call's input tensors, then the blanks, which its kernels fill.
+using Places = std::vector<int>;
+
+// A number, or a tensor that starts `value` bytes into an allocation. With -1, that is its address.
+struct Argument {
+  int value, allocation, item_bytes;
+  Places shape, strides;
+};
+
 struct Launch {
-  // `sources` has the memory of each argument, or -1 if it is no tensor.
-  Launch(py::object kernel, int device, Grid grid, const py::tuple& arguments,
-         std::vector<int> sources)
-      : owner(kernel), kernel(kernel.cast<Kernel*>()), grid(grid), sources(std::move(sources)) {
-    if (!this->kernel->pack(device, arguments, packed).empty())
-      throw py::value_error("a launch that copies a tensor cannot be repeated");
-    const DeviceGuard guard(device);
-    this->kernel->write_maps(packed);
-  }
-
-  void start(const DeviceGuard& guard, uintptr_t stream,
-             const std::vector<uintptr_t>& addresses) const {
-    Packed moved = packed;
-    for (size_t i = 0; i < sources.size(); ++i) {
-      if (sources[i] >= 0) kernel->move_tensor(i, addresses[sources[i]], moved);
-    }
-    kernel->start(guard, stream, grid, moved);
-  }
-
-  py::object owner;
-  Kernel* kernel;
-  Grid grid;
-  std::vector<int> sources;
-  Packed packed;
+  std::shared_ptr<Kernel> kernel;
+  Places grid;
+  std::vector<std::optional<Argument>> arguments;
 };
 
 struct Replay {
-  std::vector<py::tuple> allocations;           // the shape, strides and dtype of each
-  std::vector<std::pair<int, int64_t>> blanks;  // an allocation, and the bytes into it
-  std::vector<Launch> launches;
-  int results;         // how many of the allocations, from the first on
-  py::object collect;  // from a list of those to what the call returns
+  std::vector<Instruction> tape;
+  std::vector<Launch> launches;  // with none, such calls must be planned in Python
+  std::vector<std::tuple<Places, Places, py::object>> allocations;  // shape, strides and dtype
+  py::object allocate;
+  py::object collect;  // from the allocations and `returned` to what the call returns
+  Places returned;
 };
 
 class Replays {
  public:
-  // `allocate` uses PyTorch's current device.
-  Replays(py::tuple tensor_types, py::object current_device, py::object stream_of,
-          py::object allocate)
-      : tensor_types(tensor_types),
-        current_device(current_device),
-        stream_of(stream_of),
-        allocate(allocate) {}
+  Replays(py::tuple tensor_types, py::object current_device, py::object stream_of)
+      : tensor_types(tensor_types), current_device(current_device), stream_of(stream_of) {}
 
-  // The call's result; or None if it is new; or False if it cannot be repeated.
-  py::object run(const py::tuple& inputs) const {
+  // The call's result; or None if no trace fits it; or False if it must be planned in Python.
+  // `emulated` numbers the emulated GPU, and is 0 if there is none.
+  py::object run(const py::tuple& inputs, int emulated) {
     Signature call;
-    if (!call.read(inputs, tensor_types) || current_device().cast<int>() != call.device)
-      return py::bool_(false);
+    if (!read(call, inputs, emulated)) return py::bool_(false);
     const auto found = known.find(call.key);
     if (found == known.end()) return py::none();
-    // Another thread may forget it during a launch.
-    const std::shared_ptr<Replay> replay = found->second;
-    return replay ? repeat(*replay, call) : py::bool_(false);
+    auto& replays = found->second;
+    const size_t read_values = call.values.size();
+    for (auto each = replays.begin(); each != replays.end(); ++each) {
+      call.values.resize(read_values);
+      if (!evaluate((*each)->tape, call.values)) continue;
+      std::rotate(replays.begin(), each, each + 1);
+      const std::shared_ptr<Replay> replay = replays[0];  // which another thread may forget
+      return replay->launches.empty() ? py::bool_(false) : repeat(*replay, call);
+    }
+    return py::none();
   }
 
-  void add(const py::tuple& inputs, std::shared_ptr<Replay> replay) {
+  void add(const py::tuple& inputs, int emulated, std::shared_ptr<Replay> replay) {
     Signature call;
-    if (!call.read(inputs, tensor_types)) return;
-    if (known.size() >= most_known) clear();
-    known[call.key] = std::move(replay);
+    if (!read(call, inputs, emulated)) return;
+    if (count >= most_in_all) clear();
+    auto& replays = known[call.key];
+    if (replays.size() == most_for_a_key) replays.pop_back(), --count;
+    replays.insert(replays.begin(), std::move(replay)), ++count;
   }
 
-  void clear() { known.clear(); }
+  void clear() { known.clear(), count = 0; }
+
+  size_t count = 0;
 
  private:
-  py::object repeat(const Replay& replay, Signature& call) const {
-    std::vector<py::object> made;
-    for (const py::tuple& layout : replay.allocations) {
-      made.push_back(
-          py::reinterpret_steal<py::object>(PyObject_CallObject(allocate.ptr(), layout.ptr())));
-      if (!made.back()) throw py::error_already_set();
-    }
-    for (const auto& [allocation, bytes] : replay.blanks)
-      call.addresses.push_back(address_of(made[allocation]) + bytes);
-
-    const auto stream = stream_of(call.device).cast<uintptr_t>();
-    const DeviceGuard guard(call.device);
-    for (const Launch& launch : replay.launches) launch.start(guard, stream, call.addresses);
-
-    py::list results;
-    for (int i = 0; i < replay.results; ++i) results.append(made[i]);
-    return replay.collect(results);
+  bool read(Signature& call, const py::tuple& inputs, int emulated) const {
+    if (!call.read(inputs, tensor_types) || call.values.empty()) return false;
+    call.append(emulated);
+    // The allocator uses PyTorch's current device.
+    return call.device < 0 ? emulated != 0 : current_device().cast<int>() == call.device;
   }
 
-  static constexpr size_t most_known = 512;
+  py::object repeat(const Replay& replay, const Signature& call) const {
+    const auto integers = [&](const Places& places) {
+      py::tuple tuple(places.size());
+      for (size_t i = 0; i < places.size(); ++i) tuple[i] = int64_t(call.values[places[i]]);
+      return tuple;
+    };
+    py::list made;
+    std::vector<uintptr_t> addresses;
+    for (const auto& [shape, strides, dtype] : replay.allocations) {
+      const py::object tensor = replay.allocate(integers(shape), integers(strides), dtype);
+      made.append(tensor), addresses.push_back(address_of(tensor));
+    }
+    std::vector<Packed> packed(replay.launches.size());
+    for (size_t i = 0; i < packed.size(); ++i) {
+      if (!pack(replay.launches[i], call.values, addresses, packed[i])) return py::bool_(false);
+    }
+    const uintptr_t stream = call.device < 0 ? 0 : stream_of(call.device).cast<uintptr_t>();
+    for (size_t i = 0; i < packed.size(); ++i) {
+      const Launch& launch = replay.launches[i];
+      Grid grid;
+      for (int dim = 0; dim < 3; ++dim) grid[dim] = call.values[launch.grid[dim]];
+      launch.kernel->start(call.device, stream, grid, packed[i]);
+    }
+    return replay.collect(made, integers(replay.returned));
+  }
+
+  // False if a number does not fit its parameter, or a tensor needs an aligned copy.
+  static bool pack(const Launch& launch, const std::vector<double>& values,
+                   const std::vector<uintptr_t>& addresses, Packed& packed) {
+    for (size_t i = 0; i < launch.arguments.size(); ++i) {
+      const Parameter& parameter = launch.kernel->parameters[i];
+      const std::optional<Argument>& argument = launch.arguments[i];
+      if (!parameter.is_tensor()) {
+        if (!write_number(parameter, values[argument->value], packed.bytes)) return false;
+        continue;
+      }
+      abi::Tensor raw{};
+      if (argument) {
+        const uintptr_t start = argument->allocation < 0 ? 0 : addresses[argument->allocation];
+        raw.data = reinterpret_cast<void*>(start + uintptr_t(values[argument->value]));
+        raw.item_bytes = argument->item_bytes;
+        for (int dim = 0; dim < parameter.rank; ++dim)
+          set_dim(parameter, raw, dim, values[argument->shape[dim]],
+                  values[argument->strides[dim]]);
+      }
+      if (!write_tensor(parameter, raw, packed.bytes)) return false;
+    }
+    return true;
+  }
+
+  static constexpr size_t most_for_a_key = 64, most_in_all = 512;
   const py::tuple tensor_types;
-  const py::object current_device, stream_of, allocate;
-  std::unordered_map<std::string, std::shared_ptr<Replay>> known;
+  const py::object current_device, stream_of;
+  std::unordered_map<std::string, std::vector<std::shared_ptr<Replay>>> known;
 };
 
 }  // namespace vidrial::launcher

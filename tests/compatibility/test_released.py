@@ -11,6 +11,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import softmax
 import torch
 
 import torch_vidrial as tv
@@ -31,8 +32,11 @@ TUTORIAL = f"{RELEASED}/softmax.py:softmax"
 @pytest.mark.parametrize("shown", INTERFACE["signatures"], ids=lambda text: text.split("(")[0])
 def test_a_function_only_gains_optional_parameters(shown):
     name, _, parameters = shown.partition("(")
+    root, path = tv, name.split(".")
+    if path[0] == "Kernel":  # as tv.kernel gives it
+        root, path = type(softmax.softmax), path[1:]
     old = inspect.signature(eval(f"lambda {parameters[:-1]}: None")).parameters
-    new = inspect.signature(functools.reduce(getattr, name.split("."), tv)).parameters
+    new = inspect.signature(functools.reduce(getattr, path, root)).parameters
     for place, was in enumerate(old.values()):
         assert (new[was.name].kind, new[was.name].default) == (was.kind, was.default)
         assert was.kind is not was.POSITIONAL_OR_KEYWORD or list(new).index(was.name) == place

@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 import torch_vidrial
-from torch_vidrial import fallback, jit, settings
+from torch_vidrial import jit, settings
 from torch_vidrial.cli import naming
-from torch_vidrial.jit import headers, keep, nvrtc
+from torch_vidrial.jit import Runner, headers, keep, nvrtc
+from torch_vidrial.runtime import fallback
 from torch_vidrial.tuning import records, selection
-from torch_vidrial.tuning.runner import Runner
 from torch_vidrial.tuning.sweep import undisturbed
 from torch_vidrial.tuning.trial import Trial
 
@@ -29,8 +29,8 @@ class Finding(NamedTuple):
 def _versions() -> Iterator[Finding]:
     ours, python = torch_vidrial.__version__, platform.python_version()
     yield Finding("ok", f"torch_vidrial {ours}, PyTorch {torch.__version__}, Python {python}")
-    if gap := fallback.toolchain_gap():
-        yield Finding("note", f"{gap}: see https://pytorch.org/get-started")
+    if reason := fallback.unsupported_toolchain():
+        yield Finding("note", f"{reason}: see https://pytorch.org/get-started")
 
 
 def _compiler() -> Iterator[Finding]:
@@ -75,7 +75,7 @@ def _kernels() -> Iterator[Finding]:
     for device in range(torch.cuda.device_count()):
         gpu = jit.target_of(device)
         name = f"cuda:{device}, {gpu.model} ({gpu.arch}),"
-        if fallback.toolchain_gap() or not kernel.covers(gpu):
+        if fallback.unsupported_toolchain() or not kernel.covers(gpu):
             yield Finding("note", f"{name} runs PyTorch's attention: ours needs sm_80 and CUDA 13")
             continue
         with undisturbed(device):

@@ -15,41 +15,36 @@ from typing import Any
 import torch
 
 from torch_vidrial import jit
-from torch_vidrial.ops.attention.backward import gradient_pass
-from torch_vidrial.ops.attention.decode import decode
-from torch_vidrial.ops.attention.deltas import with_deltas
-from torch_vidrial.ops.attention.forward import forward
-from torch_vidrial.ops.attention.key_mask import pack
-from torch_vidrial.ops.attention.mask_summary import summarize
-from torch_vidrial.ops.matmul import dual, dual_gradients, grouped, skinny
-from torch_vidrial.ops.matmul.product import product
-from torch_vidrial.ops.nvfp4 import conversion
-from torch_vidrial.ops.nvfp4.product import product as nvfp4_product
-from torch_vidrial.ops.retention import (
+from torch_vidrial.jit.call import Call
+from torch_vidrial.ops.attention.kernels import backward, decode, deltas, key_mask, mask_summary
+from torch_vidrial.ops.attention.kernels.forward import forward
+from torch_vidrial.ops.matmul.kernels import dual, dual_gradients, grouped, product, skinny
+from torch_vidrial.ops.nvfp4.kernels import conversion
+from torch_vidrial.ops.nvfp4.kernels.product import product as nvfp4_product
+from torch_vidrial.ops.retention.kernels import (
     centers,
     ends,
-    far,
     gates,
-    near,
+    inter_chunk,
+    intra_chunk,
     operands,
     repair,
     scan,
     step,
     sums,
 )
+from torch_vidrial.runtime.kernel import Kernel
 from torch_vidrial.tuning import space
-from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.definition import Definition
-from torch_vidrial.tuning.kernel import Kernel
 
 BUILT_IN = {
     "attention": forward,
-    "attention_backward": gradient_pass,
-    "attention_decode": decode,
-    "attention_deltas": with_deltas,
-    "attention_key_mask": pack,
-    "attention_mask_summary": summarize,
-    "matmul": product,
+    "attention_backward": backward.gradient_pass,
+    "attention_decode": decode.decode,
+    "attention_deltas": deltas.with_deltas,
+    "attention_key_mask": key_mask.pack,
+    "attention_mask_summary": mask_summary.summarize,
+    "matmul": product.product,
     "matmul_dual": dual.dual,
     "matmul_dual_gradients": dual_gradients.of_products,
     "matmul_grouped": grouped.grouped,
@@ -57,11 +52,11 @@ BUILT_IN = {
     "nvfp4_dequantize": conversion.dequantize,
     "nvfp4_matmul": nvfp4_product,
     "nvfp4_quantize": conversion.quantize,
-    "retention_backward": near.backward,
+    "retention_backward": intra_chunk.backward,
     "retention_centers": centers.find_centers,
-    "retention_far": far.far_part,
+    "retention_far": inter_chunk.far_part,
     "retention_first_queries": ends.first_queries,
-    "retention_forward": near.forward,
+    "retention_forward": intra_chunk.forward,
     "retention_gates": gates.tile_sums,
     "retention_last_keys": ends.last_keys,
     "retention_operands": operands.operands_of,

@@ -61,6 +61,7 @@ def why_unused(record: Record) -> str | None:
         return f"this release has no kernel {record.kernel}" if unknown else None
     if record.revision != kernel.current_revision():
         return f"{kernel.name} has revision {kernel.current_revision()}, not {record.revision}"
+    record = selection.migrated(kernel, record)
     if mismatch := selection.mismatch(kernel, record):
         return mismatch
 

@@ -1,17 +1,15 @@
 """The ring's work: attention between one piece of the queries and one piece of the keys."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from torch_vidrial import jit
 from torch_vidrial.distributed.ranks import Ranks
-from torch_vidrial.ops.attention import gradients, pytorch, reference, remainders, variants
-from torch_vidrial.ops.attention.deltas import deltas_of
-from torch_vidrial.ops.attention.forward import forward
-from torch_vidrial.ops.attention.options import Options
+from torch_vidrial.ops.attention import reference, remainders
+from torch_vidrial.ops.attention.kernels.deltas import Output
+from torch_vidrial.ops.attention.op import op
+from torch_vidrial.ops.attention.params import Params
 
 # Odd, and with no pattern in either word, so that no two blocks' seeds lie close together.
 _SEED_STEP = 0x1E3779B97F4A7C15
@@ -21,10 +19,14 @@ _SEED_RANGE = 1 << 62
 class Block(NamedTuple):
     rows: slice  # of the rank's queries
     keys: slice  # of the keys that visit it
-    options: Options
+    options: Params
+
+    def params(self, q: Tensor, k: Tensor, v: Tensor, training: bool) -> Params:
+        q, k, v = q[:, :, self.rows], k[:, :, self.keys], v[:, :, self.keys]
+        return self.options._replace(q=q, k=k, v=v, for_backward=training)
 
 
-def _visible(rows: int, keys: int, lower: int, upper: int, options: Options) -> Block | None:
+def _visible(rows: int, keys: int, lower: int, upper: int, options: Params) -> Block | None:
     """Where query i sees keys i + lower to i + upper, cut down so that the op can express it."""
     first_row, first_key = max(-upper, 0), max(lower, 0)
     last_row, last_key = min(rows, keys - lower), min(keys, rows + upper)
@@ -45,7 +47,7 @@ def _moved(part: slice, by: int) -> slice:
 
 
 def between(
-    ranks: Ranks, owner: int, own_rows: int, own_keys: int, options: Options
+    ranks: Ranks, owner: int, own_rows: int, own_keys: int, options: Params
 ) -> Iterator[Block]:
     """The blocks of this rank's queries and `owner`'s keys in which anything is visible."""
     all_rows, all_keys = own_rows * ranks.count, own_keys * ranks.count
@@ -72,36 +74,25 @@ def between(
             yield Block(_moved(block.rows, i * rows), _moved(block.keys, j * keys), own)
 
 
-def _on_op(q: Tensor, v: Tensor) -> bool:
-    """Otherwise the formula runs, and keeps a float64 log-sum-exp that the op would round."""
-    other_gpu = forward.device_gap(q.get_device()) if jit.on_gpu(q) else None
-    if reason := other_gpu or variants.gap(q.dtype, q.shape[3], v.shape[3]):
-        pytorch.announce(q, reason)
-    return not reason
-
-
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, training: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The output, the log-sum-exp, and in training the statistics that `differentiate` takes.
+def attend(p: Params) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The output, the log-sum-exp, and `for_backward` the statistics that `differentiate` takes.
 
     That also needs the merged output's remainder, so in training a block's output is unrounded.
     """
-    if not _on_op(q, v):
-        return *reference.unrounded_attention(q, k, v, options), None
-    out, lse, *rest = forward(q, k, v, *options[:3], True, *options[3:], training)
-    if not training:
+    if op.unsupported(p):  # the reference keeps a float64 log-sum-exp, which the op would round
+        op.on_kernels(p)
+        return *reference.unrounded_attention(p), None
+    out, lse, *rest = op.dispatch(p._replace(return_lse=True))
+    if not p.for_backward:
         return out, lse, None
     statistics, remainder = rest
     return remainders.restored(out, remainder), lse, statistics
 
 
 def differentiate(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, statistics: Tensor | None, remainder: Tensor,
-    d_out: Tensor, d_lse: Tensor | None, wanted: str, options: Options,
-) -> dict[str, Tensor]:  # fmt: skip
+    p: Params, output: Output, statistics: Tensor | None, wanted: Sequence[str]
+) -> Mapping[str, Tensor]:
     if statistics is None:
-        found = deltas_of(out, remainder, torch.finfo(out.dtype).eps, d_out, d_lse)
-        return reference.gradients(q, k, v, d_out, found, options, k.shape[1])
-    inputs = q, k, v, out, None, statistics, remainder, d_out, d_lse, wanted, *options
-    return dict(zip(wanted, gradients.op(*inputs), strict=True))
+        return reference.gradients(p, output.d_out, output.deltas(), p.k.shape[1])
+    results = output.out, None, statistics, output.remainder
+    return op.backward(p, results, (output.d_out, output.d_lse), wanted)

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from torch_vidrial.distributed.ranks import Ranks
 from torch_vidrial.ops.attention import dropout
-from torch_vidrial.ops.attention.forward import forward
-from torch_vidrial.ops.attention.options import Options
+from torch_vidrial.ops.attention.op import op
+from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.retention.api import power_retention
 
 
@@ -27,25 +27,21 @@ def _own_heads(ranks: Ranks, x: Tensor | None, dim: int) -> Tensor | None:
     return x if x is None or x.shape[dim] == 1 else x.chunk(ranks.count, dim)[ranks.own]
 
 
-def gap(ranks: Ranks, heads: int, name: str) -> str | None:
+def unsupported_reason(ranks: Ranks, heads: int, name: str) -> str | None:
     return f"{ranks.count} ranks do not divide {heads} {name}" if heads % ranks.count else None
 
 
 def attention(
-    ranks: Ranks, options: Options, return_lse: bool, q: Tensor, k: Tensor, v: Tensor,
-    sinks: Tensor | None,
-) -> list[Tensor]:  # fmt: skip
+    ranks: Ranks, options: Params, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+) -> list[Tensor]:
     copies = math.lcm(k.shape[1], ranks.count) // k.shape[1]
     if copies > 1:
         k, v = (x.repeat_interleave(copies, 1) for x in (k, v))
     q, k, v = (_by_heads(ranks, x.transpose(1, 2)).transpose(1, 2) for x in (q, k, v))
-    options = options._replace(
-        mask=_own_heads(ranks, options.mask, 1), sinks=_own_heads(ranks, sinks, 0)
-    )
-    if options.dropout_p:
-        seeds = dropout.from_head(dropout.draw_seeds(q), ranks.own * q.shape[1])
-        options = options._replace(seeds=seeds)
-    found = forward(q, k, v, *options[:3], return_lse, *options[3:])
+    if (seeds := dropout.seeds_for(q, options.dropout_p)) is not None:
+        seeds = dropout.from_head(seeds, ranks.own * q.shape[1])
+    mask, sinks = _own_heads(ranks, options.mask, 1), _own_heads(ranks, sinks, 0)
+    found = op.dispatch(options._replace(q=q, k=k, v=v, mask=mask, sinks=sinks, seeds=seeds))
     return [_by_tokens(ranks, x.transpose(1, 2)).transpose(1, 2) for x in found]
 
 

@@ -5,22 +5,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from torch_vidrial.distributed import heads, ring, states
 from torch_vidrial.distributed.ranks import Ranks
-from torch_vidrial.ops import autocast
-from torch_vidrial.ops.attention import checks, op_inputs
-from torch_vidrial.ops.attention.api import window_sides
-from torch_vidrial.ops.attention.options import Options
-from torch_vidrial.ops.retention import checks as retention_checks
-from torch_vidrial.tuning.shortcut import needs_gradients
+from torch_vidrial.ops.attention import dropout, params
+from torch_vidrial.ops.attention.api import mask_for_op, window_sides
+from torch_vidrial.ops.attention.op import op
+from torch_vidrial.ops.retention import op as retention_op
+from torch_vidrial.ops.retention.params import Params as RetentionParams
+from torch_vidrial.runtime.shortcut import needs_gradients
 
 
 class Strategy(NamedTuple):
     run: Callable[..., list[Tensor]]  # on the problem's tensors
-    gap: str | None = None  # why it cannot
+    unsupported: str | None = None  # why it cannot
 
 
 @dataclass(frozen=True)
@@ -38,17 +37,17 @@ class Problem:
         return needs_gradients(list(self.tensors.values()))
 
     def valid(self) -> list[str]:
-        found = [name for name, strategy in self.strategies.items() if not strategy.gap]
+        found = [name for name, strategy in self.strategies.items() if not strategy.unsupported]
         if not found:
-            reasons = "; ".join(f"{name}: {x.gap}" for name, x in self.strategies.items())
+            reasons = "; ".join(f"{name}: {x.unsupported}" for name, x in self.strategies.items())
             raise ValueError(f"no strategy can run this call ({reasons})")
         return found
 
     def check_strategy(self, name: str) -> None:
         if name not in self.strategies:
             raise ValueError(f"strategy must be one of {sorted(self.strategies)}, not {name!r}")
-        if gap := self.strategies[name].gap:
-            raise ValueError(f"the strategy {name!r} cannot run this call: {gap}")
+        if reason := self.strategies[name].unsupported:
+            raise ValueError(f"the strategy {name!r} cannot run this call: {reason}")
 
 
 def attention(
@@ -57,24 +56,28 @@ def attention(
     scale: float | None = None, softcap: float | None = None, sinks: Tensor | None = None,
     dropout_p: float = 0.0, return_lse: bool = False,
 ) -> Problem:  # fmt: skip
-    q, k, v = autocast.as_autocast_would(q, k, v)
-    batch, query_heads, rows, keys, head_size, value_size = checks.check_tensors(q, k, v)
-    if mask is not None:
-        checks.check_mask_type("mask", mask, q)
-        if mask.dtype != torch.bool:
-            raise TypeError(f"over a split sequence, mask must be bool, not {mask.dtype}")
-        mask = op_inputs.with_rank(mask, 4)
     left, right = window_sides(window)
-    options = Options(bool(causal), False, scale, mask, left, right, softcap)
-    whole = batch, query_heads, rows * ranks.count, keys * ranks.count
-    checks.check_options(options._replace(sinks=sinks), q, whole)
-    checks.check_dropout(dropout_p)
-    options, key_heads = options._replace(dropout_p=float(dropout_p)), k.shape[1]
+    p = params.Params(
+        q, k, v, bool(causal), False, scale, bool(return_lse), None, left, right, softcap, sinks
+    )
+    params.check(p := op.autocast(p))
+    dropout.check(dropout_p)
+    q, k, v, (batch, query_heads, rows, keys, head_size, value_size) = p.q, p.k, p.v, p.sizes
+    whole, key_heads = (batch, query_heads, rows * ranks.count, keys * ranks.count), k.shape[1]
+    if mask is not None:
+        if isinstance(mask, Tensor) and mask.is_floating_point():
+            raise TypeError(f"over a split sequence, mask must be bool, not {mask.dtype}")
+        params.check_mask("mask", mask := mask_for_op(mask, q), q, whole)
+    # The strategies get the tensors as arguments, for a sweep runs them on copies.
+    tensors = dict(q=q, k=k, v=v, sinks=sinks)
+    absent: dict[str, Any] = dict.fromkeys(tensors)
+    options = p._replace(mask=mask, dropout_p=float(dropout_p), **absent)
 
-    bound = ranks, options, bool(return_lse)
+    bound = ranks, options
     strategies = {
         "all_to_all": Strategy(
-            functools.partial(heads.attention, *bound), heads.gap(ranks, query_heads, "heads")
+            functools.partial(heads.attention, *bound),
+            heads.unsupported_reason(ranks, query_heads, "heads"),
         ),
         "ring": Strategy(functools.partial(ring.attention, *bound)),
     }
@@ -88,8 +91,8 @@ def attention(
     sizes = dict(batch=batch, queries=whole[2], keys=whole[3])
     return Problem(
         "attention",
-        dict(q=q, k=k, v=v, sinks=sinks),
-        options._asdict() | {"return_lse": bool(return_lse)},
+        tensors,
+        {name: x for name, x in options._asdict().items() if name not in tensors},
         {"q": rows, "k": keys},
         strategies,
         spec,
@@ -102,16 +105,19 @@ def retention(
     chunk_size: int | None = None, initial_state: Tensor | None = None,
     return_final_state: bool = False,
 ) -> Problem:  # fmt: skip
-    q, k, v = autocast.as_autocast_would(q, k, v)
-    tensors = dict(q=q, k=k, v=v, log_g=log_g, initial_state=initial_state)
     form = deg, chunk_size, bool(return_final_state)
-    retention_checks.check_call(q, k, v, log_g, initial_state, *form)
+    p = retention_op.op.autocast(RetentionParams(q, k, v, log_g, initial_state, *form))
+    retention_op.op.check(p)
+    q, k, v = p.q, p.k, p.v
+    tensors = dict(q=q, k=k, v=v, log_g=log_g, initial_state=initial_state)
     (batch, length, query_heads, head_size), (key_heads, value_size) = q.shape, v.shape[2:]
     strategies = {
-        "state": Strategy(functools.partial(states.retention, ranks, *form), states.gap(deg)),
+        "state": Strategy(
+            functools.partial(states.retention, ranks, *form), states.unsupported_reason(deg)
+        ),
         "all_to_all": Strategy(
             functools.partial(heads.retention, ranks, *form),
-            heads.gap(ranks, key_heads, "key heads"),
+            heads.unsupported_reason(ranks, key_heads, "key heads"),
         ),
     }
     spec = dict(

@@ -10,9 +10,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives as collectives
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+
+from torch_vidrial import _torch_compat
+
+collectives = _torch_compat.functional_collectives()
 
 # Into how many pieces each rank's tokens fall.
 PIECES = {"contiguous": 1, "zigzag": 2}

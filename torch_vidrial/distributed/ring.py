@@ -13,9 +13,10 @@ from torch.autograd.function import once_differentiable
 
 from torch_vidrial.distributed import blocks
 from torch_vidrial.distributed.ranks import Ranks, arrived
-from torch_vidrial.ops.attention import dropout, gradients, remainders, variants
-from torch_vidrial.ops.attention.deltas import deltas_of
-from torch_vidrial.ops.attention.options import Options
+from torch_vidrial.ops.attention import dropout, remainders
+from torch_vidrial.ops.attention.kernels import passes, variants
+from torch_vidrial.ops.attention.kernels.deltas import Output
+from torch_vidrial.ops.attention.params import Params
 
 
 def _unpacked(flat: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -23,7 +24,7 @@ def _unpacked(flat: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _visits(
-    ranks: Ranks, options: Options, q: Tensor, k: Tensor, v: Tensor
+    ranks: Ranks, options: Params, q: Tensor, k: Tensor, v: Tensor
 ) -> Iterator[tuple[Tensor, Tensor, Iterator[blocks.Block]]]:
     """Each rank's keys and values, its own first. The next ones travel while these are used."""
     flat = k.new_empty(k.numel() + v.numel())
@@ -44,7 +45,7 @@ def _relative(lse: Tensor, top: Tensor) -> Tensor:
 class _Ring(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, ranks: Ranks, options: Options, q: Tensor, k: Tensor, v: Tensor,
+        ctx: Any, ranks: Ranks, options: Params, q: Tensor, k: Tensor, v: Tensor,
         sinks: Tensor | None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         wide = torch.promote_types(q.dtype, torch.float32)
@@ -56,10 +57,9 @@ class _Ring(torch.autograd.Function):
         training = any(ctx.needs_input_grad)
         kept: list[Tensor | None] = []
         for keys, values, visible in _visits(ranks, options, q, k, v):
-            for rows, cols, own in visible:
-                part, lse, statistics = blocks.attend(
-                    q[:, :, rows], keys[:, :, cols], values[:, :, cols], own, training
-                )
+            for block in visible:
+                rows = block.rows
+                part, lse, statistics = blocks.attend(block.params(q, keys, values, training))
                 higher = torch.maximum(top[:, :, rows], lse)
                 old, new = _relative(top[:, :, rows], higher), _relative(lse, higher)
                 sums[:, :, rows].mul_(old[..., None]).addcmul_(part, new[..., None])
@@ -82,11 +82,11 @@ class _Ring(torch.autograd.Function):
         ranks, options, kept = ctx.ranks, ctx.options._replace(mask=mask), iter(rest)
         d_out = torch.zeros_like(out) if d_out is None else d_out
         needed = dict(zip("qkvs", ctx.needs_input_grad[2:], strict=True))
-        wanted = "".join(name for name in "qkv" if needed[name])
-        found = {}
+        wanted = [name for name in "qkv" if needed[name]]
+        found, eps = {}, torch.finfo(out.dtype).eps
         if needed["s"]:
-            deltas = deltas_of(out, remainder, torch.finfo(out.dtype).eps, d_out, d_lse)
-            found["s"] = gradients.sink_gradient(sinks, top + total.log(), deltas)
+            deltas = Output(out, remainder, eps, d_out, d_lse).deltas()
+            found["s"] = passes.sink_gradient(sinks, top + total.log(), deltas)
         if not wanted:
             return None, None, None, None, None, found["s"]
 
@@ -94,24 +94,26 @@ class _Ring(torch.autograd.Function):
         for keys, values, visible in _visits(ranks, options, q, k, v):
             flat = top.new_zeros(k.numel() + v.numel())
             sums = dict(zip("qkv", (d_q, *_unpacked(flat, k, v)), strict=True))
-            for rows, cols, own in visible:
+            for block in visible:
+                rows, cols, _ = block
                 # A block's weights are its own softmax times its share of the row. So its backward
                 # is right if it gets the merged output, and that share of the gradients.
                 share = _relative(next(kept), top[:, :, rows]) / total[:, :, rows]
-                parts = blocks.differentiate(
-                    *(q[:, :, rows], keys[:, :, cols], values[:, :, cols], out[:, :, rows]),
-                    next(kept),
+                output = Output(
+                    out[:, :, rows],
                     remainder[:, :, rows],
+                    eps,
                     (d_out[:, :, rows] * share[..., None]).to(q.dtype),
                     None if d_lse is None else d_lse[:, :, rows] * share,
-                    wanted,
-                    own,
+                )
+                parts = blocks.differentiate(
+                    block.params(q, keys, values, True), output, next(kept), wanted
                 )
                 for name in wanted:
                     sums[name][:, :, rows if name == "q" else cols].add_(parts[name])
             if home is None:
                 home = flat
-            elif wanted != "q":  # they follow their keys, and one step more brings them home
+            elif wanted != ["q"]:  # they follow their keys, and one step more brings them home
                 travelling = ranks.pass_on(
                     flat if travelling is None else flat.add_(arrived(travelling))
                 )
@@ -123,9 +125,7 @@ class _Ring(torch.autograd.Function):
 
 
 def attention(
-    ranks: Ranks, options: Options, return_lse: bool, q: Tensor, k: Tensor, v: Tensor,
-    sinks: Tensor | None,
-) -> list[Tensor]:  # fmt: skip
-    if options.dropout_p:
-        options = options._replace(seeds=dropout.draw_seeds(q))
-    return list(_Ring.apply(ranks, options, q, k, v, sinks))[: 1 + return_lse]
+    ranks: Ranks, options: Params, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+) -> list[Tensor]:
+    options = options._replace(seeds=dropout.seeds_for(q, options.dropout_p))
+    return list(_Ring.apply(ranks, options, q, k, v, sinks))[: 1 + options.return_lse]

@@ -45,7 +45,7 @@ def _scan(
     return _joined(ranks.exchange(torch.stack(rows)), added.shape[-2:])
 
 
-def gap(deg: int) -> str | None:
+def unsupported_reason(deg: int) -> str | None:
     return None if deg == 2 else f"degree {deg} has no state"
 
 

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch_vidrial import jit
 from torch_vidrial.distributed.problems import Problem
 from torch_vidrial.distributed.ranks import Ranks
+from torch_vidrial.jit.call import Call, tensors_in
 from torch_vidrial.tuning import records, space
-from torch_vidrial.tuning.call import Call, tensors_in
 from torch_vidrial.tuning.records import Record
 
 # Raise it when a change to a strategy outdates the records.

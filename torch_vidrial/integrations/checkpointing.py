@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils import checkpoint
 
+from torch_vidrial import _torch_compat
 from torch_vidrial.integrations import state
 
 Pin = Callable[[int], contextlib.AbstractContextManager[None]]
@@ -47,7 +48,7 @@ def _pinning(name: str, pin: Pin) -> property:
 
 def _attributes() -> list[tuple[type, str]]:
     reentrant: Any = checkpoint.CheckpointFunction
-    frame: Any = getattr(checkpoint, "_CheckpointFrame", None)
+    frame: Any = _torch_compat.CheckpointFrame
     if (
         frame is None
         or "recompute_fn" not in frame.__init__.__code__.co_names
@@ -57,7 +58,7 @@ def _attributes() -> list[tuple[type, str]]:
             f"patch_sdpa cannot follow the activation checkpoints of PyTorch {torch.__version__}. "
             "Call torch_vidrial.scaled_dot_product_attention in the model instead."
         )
-    return [(frame, "recompute_fn"), (reentrant._backward_cls, "run_function")]
+    return [(frame, "recompute_fn"), (_torch_compat.ReentrantCheckpointNode, "run_function")]
 
 
 @contextlib.contextmanager

@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_vidrial import _torch_compat
 from torch_vidrial.integrations import routing, state
 from torch_vidrial.integrations.stand_in import StandIn
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
 
-_native_attention = torch._native_multi_head_attention
-_native_layer = torch._transformer_encoder_layer_fwd
+_native_attention = _torch_compat.native_multi_head_attention
+_native_layer = _torch_compat.transformer_encoder_layer
 
 
 def _is_ours(x: Tensor, mask: Tensor | None) -> bool:

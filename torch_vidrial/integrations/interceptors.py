@@ -4,25 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-# The modes, tensor subclasses and hooks of these modules treat our op like any other.
-_INDIFFERENT = (
-    "torch._dynamo.",
-    "torch._export.",
-    "torch._functorch.",
-    "torch._higher_order_ops.",
-    "torch._subclasses.",
-    "torch.autograd.graph.",
-    "torch.distributed._functional_collectives.",
-    "torch.export.",
-    "torch.fx.experimental.proxy_tensor.",
-    "torch.nested.",
-    "torch.nn.attention.bias.",
-    "torch.utils._device.",
-    "torch.utils.checkpoint.",
-)
+from torch_vidrial import _torch_compat
+
 _BACK_ENDS: tuple[Callable[[], bool], ...] = (
     torch.backends.cuda.flash_sdp_enabled,
     torch.backends.cuda.mem_efficient_sdp_enabled,
@@ -33,13 +17,15 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def _matters(owner: Any) -> bool:
-    return not f"{getattr(owner, '__module__', None)}.".startswith(_INDIFFERENT)
+    return not f"{getattr(owner, '__module__', None)}.".startswith(
+        _torch_compat.OP_AGNOSTIC_MODULES
+    )
 
 
 def function_modes() -> list[Any]:
-    if not torch._C._len_torch_function_stack():
+    if not _torch_compat.count_function_modes():
         return []
-    return [mode for mode in _get_current_function_mode_stack() if _matters(type(mode))]
+    return [mode for mode in _torch_compat.function_modes() if _matters(type(mode))]
 
 
 def subclasses(arguments: Iterable[Any]) -> list[Any]:
@@ -58,13 +44,12 @@ def handlers(arguments: Iterable[Any]) -> list[Any]:
 
 def pack_hooks() -> list[Any]:
     """PyTorch shows only the innermost pair, so the others are uncovered for a moment."""
-    autograd: Any = torch._C._autograd
     pairs = []
-    while pair := autograd._top_saved_tensors_default_hooks(True):
+    while pair := _torch_compat.top_saved_tensors_hooks(True):
         pairs.append(pair)
-        autograd._pop_saved_tensors_default_hooks()
+        _torch_compat.pop_saved_tensors_hooks()
     for pair in reversed(pairs):
-        autograd._push_saved_tensors_default_hooks(*pair)
+        _torch_compat.push_saved_tensors_hooks(*pair)
     return [pack for pack, _ in pairs if _matters(pack)]
 
 
@@ -74,7 +59,7 @@ def ambient() -> list[Any]:
     Hooks may be a checkpoint's, which needs the same tensors saved when it recomputes.
     """
     found = pack_hooks()
-    if torch._C._len_torch_dispatch_stack():
-        found += [mode for mode in _get_current_dispatch_mode_stack() if _matters(type(mode))]
+    if _torch_compat.count_dispatch_modes():
+        found += [mode for mode in _torch_compat.dispatch_modes() if _matters(type(mode))]
     back_ends = tuple([enabled() for enabled in _BACK_ENDS])
     return found if all(back_ends) else [*found, back_ends]

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from torch_vidrial import _torch_compat
 from torch_vidrial.integrations import fast_path, routing, stand_in
 from torch_vidrial.integrations.routing import routed_multi_head_attention, routed_sdpa
-from torch_vidrial.ops.attention import pytorch
 
 Alias = tuple[dict[str, Any], str]
 STAND_INS = {
@@ -62,7 +62,7 @@ def _handles_functions(names: dict[str, Any]) -> bool:
 def find_aliases() -> list[Alias]:
     """The module globals that hold PyTorch's SDPA, bar those that it may be compared with."""
     aliases: list[Alias] = []
-    theirs = pytorch.sdpa
+    theirs = _torch_compat.sdpa
     for module_name, module in sys.modules.copy().items():
         if module_name.partition(".")[0] in ("torch", "torch_vidrial"):
             continue
@@ -98,7 +98,7 @@ def _causal_bias_recognised() -> Iterator[None]:
     before = vars(CausalBias)["__torch_function__"]
 
     def __torch_function__(cls: type, func: Any, *args: Any, **kwargs: Any) -> Any:
-        func = F.scaled_dot_product_attention if func is pytorch.sdpa else func
+        func = F.scaled_dot_product_attention if func is _torch_compat.sdpa else func
         return before.__func__(cls, func, *args, **kwargs)
 
     CausalBias.__torch_function__ = classmethod(__torch_function__)  # type: ignore[assignment]
@@ -114,7 +114,7 @@ def bound(aliases: list[Alias]) -> Iterator[None]:
     torch.compiler.allow_in_graph(routing.pinned_multi_head_attention)
     torch.overrides.get_overridable_functions()  # cached for good, so it must not see our names
     for ours in routed_sdpa, *fast_path.STAND_INS:  # TorchScript then takes it for the original
-        torch.jit._builtins._register_builtin(ours, f"aten::{ours.__name__}")
+        _torch_compat.register_script_builtin(ours, f"aten::{ours.__name__}")
     with contextlib.ExitStack() as undo:
         undo.enter_context(_causal_bias_recognised())
         for names, name in [*aliases, (vars(F), routed_sdpa.__name__)]:

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from torch_vidrial.integrations import checkpointing, names, replays, state
+from torch_vidrial.integrations import checkpointing, dropout_history, names, state
 
 
 class _Switch:
@@ -27,7 +27,7 @@ class _Switch:
         with self._lock:
             state.patches.discard(patch)
             if not state.patches:
-                replays.forget()
+                dropout_history.forget()
             self._release()
 
     @contextlib.contextmanager

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_vidrial.integrations import interceptors, replays, stand_in, state
+from torch_vidrial import _torch_compat
+from torch_vidrial.integrations import dropout_history, interceptors, stand_in, state
 from torch_vidrial.jit import on_gpu
-from torch_vidrial.ops.attention import pytorch
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
 
 _multi_head_attention = F.multi_head_attention_forward
@@ -31,7 +31,7 @@ def _is_ours(
         return calls != state.NONE
     if torch.compiler.is_compiling() or not on_gpu(query):
         return calls == state.ALL
-    return replays.is_ours(calls, query.device)
+    return dropout_history.is_ours(calls, query.device)
 
 
 def _sdpa(*args: Any, **kwargs: Any) -> Any:
@@ -39,22 +39,24 @@ def _sdpa(*args: Any, **kwargs: Any) -> Any:
         return scaled_dot_product_attention(*args, **kwargs)
     handlers = interceptors.handlers((*args, *kwargs.values()))
     if torch.compiler.is_dynamo_compiling():
-        return (_traced_without_patch if handlers else pytorch.sdpa)(*args, **kwargs)
+        return (_traced_without_patch if handlers else _torch_compat.sdpa)(*args, **kwargs)
     if type(F) is types.ModuleType and F.scaled_dot_product_attention is routed_sdpa:
-        F.scaled_dot_product_attention = pytorch.sdpa  # a patch that outlived ours put us back
+        F.scaled_dot_product_attention = (
+            _torch_compat.sdpa
+        )  # a patch that outlived ours put us back
     stand_in.withdraw_from(handlers)
     outer, stand_in.this_thread.hidden = stand_in.this_thread.hidden, True
     try:
-        return pytorch.sdpa(*args, **kwargs)
+        return _torch_compat.sdpa(*args, **kwargs)
     finally:
         stand_in.this_thread.hidden = outer
 
 
 def _traced_without_patch(*args: Any, **kwargs: Any) -> Any:
     """Dynamo only notes the assignments, so other threads do not see them."""
-    bound, F.scaled_dot_product_attention = F.scaled_dot_product_attention, pytorch.sdpa
+    bound, F.scaled_dot_product_attention = F.scaled_dot_product_attention, _torch_compat.sdpa
     try:
-        return pytorch.sdpa(*args, **kwargs)
+        return _torch_compat.sdpa(*args, **kwargs)
     finally:
         F.scaled_dot_product_attention = bound
 
@@ -76,7 +78,7 @@ def _traced_or_plain_multi_head_attention(*args: Any, **kwargs: Any) -> Any:
     return _multi_head_attention(*args, **kwargs)
 
 
-routed_sdpa = stand_in.StandIn(pytorch.sdpa, _sdpa)
+routed_sdpa = stand_in.StandIn(_torch_compat.sdpa, _sdpa)
 routed_multi_head_attention = stand_in.StandIn(
     _multi_head_attention, _traced_or_plain_multi_head_attention
 )

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad
 
+from torch_vidrial import _torch_compat
 from torch_vidrial.integrations import interceptors
-from torch_vidrial.ops.attention import pytorch
 
 NONE, WITHOUT_DROPOUT, ALL = range(3)
 
@@ -33,14 +32,16 @@ _thread = _Thread()
 
 def _ambient() -> list[Any]:
     bound = vars(F)["scaled_dot_product_attention"]
-    return interceptors.ambient() + ([] if bound == pytorch.sdpa else [bound])  # another's patch
+    return interceptors.ambient() + (
+        [] if bound == _torch_compat.sdpa else [bound]
+    )  # another's patch
 
 
 def _can_follow(graph_task: int) -> bool:
     """Another library's checkpoint runs a block in an autograd.Function's forward, where forward
     mode is off, and again within a backward. Either run may lie outside the patch."""
-    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return not in_function and torch._C._current_graph_task_id() == graph_task
+    in_function = not (_torch_compat.forward_grad_enabled() or torch.is_inference_mode_enabled())
+    return not in_function and _torch_compat.graph_task_id() == graph_task
 
 
 def _taken() -> int:
@@ -53,16 +54,15 @@ def _taken() -> int:
 
 def in_checkpoint() -> bool:
     """Whether a pin, or one that saved-tensor hooks may lead to, holds this call to `taken()`."""
-    autograd: Any = torch._C._autograd
-    return _thread.pin is not None or bool(autograd._top_saved_tensors_default_hooks(True))
+    return _thread.pin is not None or bool(_torch_compat.top_saved_tensors_hooks(True))
 
 
 @contextlib.contextmanager
 def _pinned(calls: int, ignored: list[Any]) -> Iterator[None]:
-    outer, _thread.pin = _thread.pin, _Pin(calls, ignored, torch._C._current_graph_task_id())
+    outer, _thread.pin = _thread.pin, _Pin(calls, ignored, _torch_compat.graph_task_id())
     try:
         # With forward mode on, an autograd.Function within the block differs from one around it.
-        with forward_ad._set_fwd_grad_enabled(not torch.is_inference_mode_enabled()):
+        with _torch_compat.set_forward_grad_enabled(not torch.is_inference_mode_enabled()):
             yield
     finally:
         _thread.pin = outer
@@ -81,12 +81,10 @@ def within_block() -> contextlib.AbstractContextManager[None]:
     return _pinned(ALL, hooks + (pin.ignored if pin else []))
 
 
+@_torch_compat.constant_under_compile
 def _taken_while_tracing(guarded: int) -> int:
     """Unlike `guarded`, it sees an `sdpa_kernel` within the compiled function."""
     return _taken()
-
-
-_taken_while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def __getattr__(name: str) -> int:

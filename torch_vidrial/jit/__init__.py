@@ -8,12 +8,12 @@ except ModuleNotFoundError as error:
         "Run `pip install -e .` there, or start Python in another folder."
     ) from error
 
+from torch_vidrial.emulator.context import emulate
+from torch_vidrial.emulator.reports import EmulatorError
 from torch_vidrial.jit.binary import Binary
 from torch_vidrial.jit.build import CompileError, build, build_many
 from torch_vidrial.jit.devices import on_gpu, on_host, target_of
-from torch_vidrial.jit.emulator.context import emulate
-from torch_vidrial.jit.emulator.reports import EmulatorError
-from torch_vidrial.jit.launch import Launcher, aligned
+from torch_vidrial.jit.launch import Launcher, Runner, aligned
 from torch_vidrial.jit.program import Program, Template
 from torch_vidrial.jit.target import Target, target_named
 
@@ -24,6 +24,7 @@ __all__ = [
     "LaunchError",
     "Launcher",
     "Program",
+    "Runner",
     "Target",
     "Template",
     "aligned",

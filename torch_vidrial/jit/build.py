@@ -12,10 +12,10 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from torch_vidrial import settings
+from torch_vidrial.emulator import compiler as host_compiler
+from torch_vidrial.emulator import launch as emulator
 from torch_vidrial.jit import cache, keep, nvrtc
 from torch_vidrial.jit.binary import Binary
-from torch_vidrial.jit.emulator import compiler as host_compiler
-from torch_vidrial.jit.emulator import launch as emulator
 from torch_vidrial.jit.program import Program, emulator_runtime
 
 _Compiler = Callable[[dict[bytes, bytes], list[str]], tuple[bytes, str, str]]

@@ -2,8 +2,8 @@
 
 import torch
 
+from torch_vidrial.emulator import context
 from torch_vidrial.jit import target
-from torch_vidrial.jit.emulator import context
 
 
 def on_gpu(x: torch.Tensor) -> bool:

@@ -1,48 +1,60 @@
 """Launching a binary on PyTorch's current stream."""
 
-import functools
 from typing import Any
 
 import torch
 
-from torch_vidrial import _launcher
+from torch_vidrial import _launcher, _torch_compat
+from torch_vidrial.emulator.launch import EmulatedKernel
 from torch_vidrial.jit.binary import Binary
-from torch_vidrial.jit.emulator.launch import EmulatedKernel
+from torch_vidrial.jit.call import Call
+from torch_vidrial.jit.target import Target
 
+_Kind = _launcher.Kind
 _NUMBER_KINDS = {
-    "bool": _launcher.Kind.BOOLEAN,
-    "int32": _launcher.Kind.INTEGER,
-    "int64": _launcher.Kind.INTEGER,
-    "float32": _launcher.Kind.REAL,
-    "float64": _launcher.Kind.REAL,
+    "bool": _Kind.BOOLEAN,
+    "int32": _Kind.INTEGER,
+    "int64": _Kind.INTEGER,
+    "float32": _Kind.REAL,
+    "float64": _Kind.REAL,
 }
 _TENSOR_KINDS = {
-    "global": _launcher.Kind.GLOBAL,
-    "integers": _launcher.Kind.INTEGERS,
-    "tma": _launcher.Kind.TMA,
-    "ragged tma": _launcher.Kind.RAGGED_TMA,
-    "tiled": _launcher.Kind.TILED,
+    "global": _Kind.GLOBAL,
+    "integers": _Kind.INTEGERS,
+    "tma": _Kind.TMA,
+    "ragged tma": _Kind.RAGGED_TMA,
+    "tiled": _Kind.TILED,
+}
+_TYPES: dict[_Kind, tuple[type, ...]] = {
+    _Kind.BOOLEAN: (bool,),
+    _Kind.INTEGER: (int, bool),
+    _Kind.REAL: (float, int, bool),
+    _Kind.GLOBAL: (type(None),),
+    _Kind.INTEGERS: (type(None),),
 }
 
 
-def _parameter(label: str, facts: dict[str, Any]) -> _launcher.Parameter:
-    kind = _TENSOR_KINDS.get(facts["kind"], _NUMBER_KINDS.get(facts["dtype"]))
-    if kind is None:
-        raise TypeError(f"{label} is {facts['dtype']}: pass one of {', '.join(_NUMBER_KINDS)}")
-    dtype = getattr(torch, facts["dtype"])
-    return _launcher.Parameter(
-        label,
-        kind,
-        facts["offset"],
-        dtype,
-        narrow_dtype=torch.int32,
-        item_bytes=dtype.itemsize,
-        rank=facts.get("rank", 0),
-        vector=facts.get("vector", 1),
-        box_rows=facts.get("box_rows", 0),
-        box_cols=facts.get("box_cols", 0),
-        swizzle_bytes=facts.get("swizzle_bytes", 0),
-    )
+class Parameter:
+    """Of a kernel's `run`, from the facts in its binary."""
+
+    def __init__(self, label: str, facts: dict[str, Any]) -> None:
+        kind = _TENSOR_KINDS.get(facts["kind"], _NUMBER_KINDS.get(facts["dtype"]))
+        if kind is None:
+            raise TypeError(f"{label} is {facts['dtype']}: pass one of {', '.join(_NUMBER_KINDS)}")
+        self._kind, self._rank = kind, facts.get("rank", 0)
+        self._dtype, self.writable = getattr(torch, facts["dtype"]), facts.get("writable")
+        self.for_launcher = _launcher.Parameter(
+            *(label, kind, facts["offset"], self._dtype, torch.int32, self._dtype.itemsize),
+            *(self._rank, facts.get("vector", 1)),
+            *(facts.get(name, 0) for name in ("box_rows", "box_cols", "swizzle_bytes")),
+        )
+
+    def takes(self, x: Any) -> bool:
+        """By its type, dtype and rank, as the launcher does."""
+        if not isinstance(x, torch.Tensor):
+            return type(x) in _TYPES.get(self._kind, ())
+        dtypes = (self._dtype, torch.int32) if self._kind == _Kind.INTEGERS else (self._dtype,)
+        return self._kind in _TENSOR_KINDS.values() and x.dtype in dtypes and x.dim() == self._rank
 
 
 def _aligned_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -53,17 +65,21 @@ def _aligned_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor, or a copy if TMA cannot read it. Its storage is taken to start on 16 bytes."""
+    """The tensor, or a copy if TMA cannot read it."""
     *outer, (cols, step) = zip(tensor.shape, tensor.stride(), strict=True)
-    starts = [tensor.storage_offset(), *(stride for size, stride in outer if size > 1)]
-    fits = (step == 1 or cols == 1) and all(n * tensor.element_size() % 16 == 0 for n in starts)
+    item = tensor.element_size()
+    rows_fit = all(stride * item % 16 == 0 or size <= 1 for size, stride in outer)
+    fits = (step == 1 or cols == 1) and tensor.data_ptr() % 16 == 0 and rows_fit
     return tensor if fits else _aligned_copy(tensor)
 
 
 class Launcher:
     def __init__(self, binary: Binary) -> None:
-        self._binary, facts = binary, binary.facts
-        self.writable = [parameter.get("writable") for parameter in facts["parameters"]]
+        facts, emulated = binary.facts, EmulatedKernel(binary)
+        self.parameters = [
+            Parameter(f"argument {position} of {binary.name}", parameter)
+            for position, parameter in enumerate(facts["parameters"])
+        ]
         self.kernel = _launcher.Kernel(
             binary.name,
             binary.cubin,
@@ -71,34 +87,33 @@ class Launcher:
             facts["starts_early"],
             facts["shared_bytes"],
             facts["argument_bytes"],
-            [
-                _parameter(f"argument {position} of {binary.name}", parameter)
-                for position, parameter in enumerate(facts["parameters"])
-            ],
+            [parameter.for_launcher for parameter in self.parameters],
+            lambda *launch: emulated.launch(*launch),
         )
 
-    @functools.cached_property
-    def _emulated(self) -> EmulatedKernel:
-        return EmulatedKernel(self._binary, self.kernel)
+    def __call__(self, device: int, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
+        """`grid` has three sizes. A tensor whose layout the kernel cannot use goes by a copy."""
+        stream = _torch_compat.cuda_stream(device) if device >= 0 else 0
+        if misfits := self.kernel.launch(device, stream, grid, arguments):
+            copied = tuple(_aligned_copy(a) if i in misfits else a for i, a in enumerate(arguments))
+            if self.kernel.launch(device, stream, grid, copied):
+                raise ValueError("a Global's Vector must span a power of two of bytes, at most 16")
+            for position in misfits:
+                if self.parameters[position].writable:
+                    arguments[position].copy_(copied[position])
 
-    def _launch(self, device: int, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> list[int]:
-        if device < 0:
-            return self._emulated.launch(grid, arguments)
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        return self.kernel.launch(device, stream, grid, arguments)
 
-    def __call__(self, device: int, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> bool:
-        """`grid` has three sizes. A tensor whose layout the kernel cannot use goes by a copy.
+class Runner:
+    """One compiled config, ready to launch calls."""
 
-        Returns whether none did.
-        """
-        misfits = self._launch(device, grid, arguments)
-        if not misfits:
-            return True
-        copied = tuple(_aligned_copy(a) if i in misfits else a for i, a in enumerate(arguments))
-        if self._launch(device, grid, copied):
-            raise ValueError("a Global's Vector must span a power of two of bytes, at most 16")
-        for position in misfits:
-            if self.writable[position]:
-                arguments[position].copy_(copied[position])
-        return False
+    def __init__(self, binary: Binary, tuning: Any, gpu: Target) -> None:
+        self.launcher, self._tuning, self._gpu = Launcher(binary), tuning, gpu
+
+    def grid_of(self, call: Call[Any]) -> tuple[int, ...]:
+        grid = call.grid(self._tuning, self._gpu)
+        return (*grid, *(1,) * (3 - len(grid))) if isinstance(grid, tuple | list) else (grid, 1, 1)
+
+    def __call__(self, call: Call[Any], device: int) -> Any:
+        if all(grid := self.grid_of(call)):
+            self.launcher(device, grid, call.arguments)
+        return call.result

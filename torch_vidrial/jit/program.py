@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from torch_vidrial import settings
+from torch_vidrial.emulator import compiler
 from torch_vidrial.jit import headers, nvrtc, snapshot
-from torch_vidrial.jit.emulator import compiler
 from torch_vidrial.jit.target import Target
 
 _CPP_TYPES = {

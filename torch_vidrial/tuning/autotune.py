@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from torch_vidrial import jit
+from torch_vidrial.jit.call import Call
 from torch_vidrial.tuning import records, selection, space
-from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.progress import ProgressBar
 from torch_vidrial.tuning.sweep import sweep, undisturbed
@@ -32,19 +32,19 @@ class Session:
         self.records: list[records.Record] = []
         self.untuned = 0
         self._seconds_left, self._progress = seconds, progress
-        self._met: set[Any] = set()
+        self._seen: set[Any] = set()
         self._lock = threading.RLock()
 
-    def meet(self, kernel: Definition, inputs: Sequence[Any], call: Call[Any], device: int) -> bool:
+    def tune(self, kernel: Definition, inputs: Sequence[Any], call: Call[Any], device: int) -> bool:
         """Tunes this call if it is new, and says whether its record has changed."""
         if kernel.tuning is space.NoTuning or device < 0:  # the emulator's times mean nothing
             return False
         gpu = jit.target_of(device)
         key = (kernel, gpu, call.spec, *call.bucket().values())
         with self._lock, torch.cuda.device(device):
-            if key in self._met or torch.cuda.is_current_stream_capturing():
+            if key in self._seen or torch.cuda.is_current_stream_capturing():
                 return False
-            self._met.add(key)
+            self._seen.add(key)
             choice = selection.choose(kernel, call, gpu)
             if choice.origin == "your record" and choice.record and choice.record.complete:
                 return True  # perhaps another process's, and new to this one
@@ -53,7 +53,7 @@ class Session:
                 return False
             start = time.monotonic()
             try:
-                return self._tune(kernel, inputs, call, device, start + self._seconds_left)
+                return self._sweep(kernel, inputs, call, device, start + self._seconds_left)
             except torch.OutOfMemoryError:
                 _warn(
                     f"{kernel.name} is not tuned for {dict(call.sizes)}: the check is out of memory"
@@ -62,7 +62,7 @@ class Session:
             finally:
                 self._seconds_left -= time.monotonic() - start
 
-    def _tune(
+    def _sweep(
         self, kernel: Definition, inputs: Sequence[Any], call: Call[Any], device: int, until: float
     ) -> bool:
         title = f"{kernel.name} {space.label(call.sizes)}"

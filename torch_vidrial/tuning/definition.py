@@ -3,25 +3,33 @@
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
 from torch_vidrial import jit
 from torch_vidrial.jit import headers
+from torch_vidrial.jit.call import Call, leaves
 from torch_vidrial.tuning import space
 from torch_vidrial.tuning.accuracy import input_scale
-from torch_vidrial.tuning.call import Call
+
+
+def check_name(name: str) -> list[str]:
+    parts = name.split("::")
+    if len(parts) != 2 or not all(part.isidentifier() for part in parts):
+        raise ValueError(f'a name must look like "library::op", not {name!r}')
+    return parts
 
 
 @dataclass(frozen=True, eq=False)
-class Definition:
-    """The fields after `plan` are the arguments of `tv.kernel`; docs/kernels.md explains them."""
+class KernelOptions:
+    """The parameters of `tv.kernel` that concern the kernel. docs/kernels.md explains them."""
 
-    plan: Callable[..., Call[Any]]
     name: str
-    header: Path
+    _: KW_ONLY
+    header: str | os.PathLike[str]
     struct: str
     tuning: type
     reference: Callable[..., Any]
@@ -30,11 +38,8 @@ class Definition:
     heuristic: Callable[[Any, jit.Target], Any] | None = None
     capabilities: Sequence[int] | None = None
     mutates: Sequence[str] = ()
-    backward: Callable[..., Any] | None = None
-    setup_context: Callable[..., None] | None = None
     fallback: Callable[..., Any] | None = None
-    instead: Callable[..., Any] | None = None
-    repeatable: Callable[[Any], bool] | None = None
+    repeatable: Callable[[Any], bool] | bool | None = None
     scaled_by: Sequence[str] | None = None
     checked_results: int | None = None
     check: Callable[..., str | None] | None = None
@@ -45,19 +50,23 @@ class Definition:
     table_spec: Callable[[Any], Any] = lambda spec: spec
     cost: Callable[[Any, Any, Mapping[str, int], jit.Target], float] | None = None
     revision: int | None = None
+    renamed: Mapping[str, str] | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Definition(KernelOptions):
+    plan: Callable[..., Call[Any]]
+    header: Path
 
     def __post_init__(self) -> None:
-        parts = self.name.split("::")
-        if len(parts) != 2 or not all(part.isidentifier() for part in parts):
-            raise ValueError(f'a kernel\'s name must look like "library::op", not {self.name!r}')
+        check_name(self.name)
+        object.__setattr__(self, "header", Path(self.header).resolve())
         if not self.header.is_file():
             raise FileNotFoundError(f"the header of {self.name}, {self.header}, does not exist")
         if not (dataclasses.is_dataclass(self.tuning) and issubclass(self.tuning, Hashable)):
             raise TypeError(f"the tuning of {self.name} must be a frozen dataclass")
         if self.repeatable and self.mutates:
             raise ValueError(f"{self.name} mutates its inputs, and so cannot be repeatable")
-        if self.backward and self.mutates:
-            raise ValueError(f"{self.name} mutates its inputs, and so cannot have a backward")
         for each in dataclasses.fields(self.tuning):
             if each.default is dataclasses.MISSING:
                 raise TypeError(f"the Tuning field {each.name} needs values: use tv.choices(...)")
@@ -78,19 +87,20 @@ class Definition:
         """One for each parameter. The dispatcher drops trailing arguments that equal theirs."""
         return tuple(p.default for p in inspect.signature(self.plan).parameters.values())
 
-    @functools.cached_property
-    def mutated_positions(self) -> list[int]:
-        return self.positions_of(self.mutates)
-
-    def positions_of(self, parameters: Sequence[str]) -> list[int]:
-        names = list(inspect.signature(self.plan).parameters)
-        return [names.index(name) for name in parameters]
+    def named(self, names: Sequence[str], inputs: Sequence[Any]) -> list[Any]:
+        """Among the plan's inputs, or among the fields of those that are NamedTuples."""
+        found = dict(zip(inspect.signature(self.plan).parameters, inputs, strict=False))
+        for x in inputs:
+            found = x._asdict() | found if hasattr(x, "_fields") else found
+        return [found[name] for name in names]
 
     def scale_of(self, inputs: Sequence[Any]) -> float:
         """The inputs' scale, as the accuracy bound takes it."""
-        if self.scaled_by is not None:
-            inputs = [inputs[position] for position in self.positions_of(self.scaled_by)]
-        return input_scale(inputs)
+        scaled = inputs if self.scaled_by is None else self.named(self.scaled_by, inputs)
+        return input_scale(leaves(scaled))
+
+    def repeats(self, spec: Any) -> bool:
+        return bool(self.repeatable(spec) if callable(self.repeatable) else self.repeatable)
 
     def with_defaults(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         return (*inputs, *self.defaults[len(inputs) :])

@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_vidrial.tuning.call import span_of
+from torch_vidrial._torch_compat import TorchDispatchMode, schema_of
+from torch_vidrial.jit.call import span_of
 
 _BAND_BYTES = 1 << 16
 _POISON = 0xFF  # a NaN in every floating-point type
@@ -39,6 +39,6 @@ class GuardedMemory(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not isinstance(result, torch.Tensor) or func._schema.returns[0].alias_info:
+        if not isinstance(result, torch.Tensor) or schema_of(func).returns[0].alias_info:
             return result
         return self._poisoned_like(result) if "empty" in func.name() else self.copy_of(result)

@@ -7,9 +7,11 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from torch_vidrial.jit import Target
+from torch_vidrial.jit.call import Call
 from torch_vidrial.tuning import records, space
-from torch_vidrial.tuning.call import Call
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.records import Record
 
@@ -22,6 +24,14 @@ class Choice(NamedTuple):
 
 _BEARABLE_COST = 1.05  # as a multiple of the least
 _read_table = functools.cache(records.read)
+
+
+def migrated(kernel: Definition, record: Record) -> Record:
+    """With today's names for the fields of its config."""
+    renamed = kernel.renamed or {}
+    return dataclasses.replace(
+        record, tuning={renamed.get(n, n): x for n, x in record.tuning.items()}
+    )
 
 
 def mismatch(kernel: Definition, record: Record) -> str | None:
@@ -45,6 +55,7 @@ def _usable(
         found_for = record.kernel, record.revision, record.arch
         if found_for != wanted or record.with_defaults(listed_as).spec != fields:
             continue
+        record = migrated(kernel, record)
         if reason := mismatch(kernel, record):
             message = f"a record of {kernel.name} is skipped, and kept: {reason}"
             warnings.warn(message, records.RecordWarning, stacklevel=1)
@@ -82,20 +93,20 @@ def candidates(kernel: Definition, call: Call[Any], gpu: Target) -> list[Choice]
     return shipped or [Choice(kernel.untuned(call.spec, gpu), "the heuristic")]
 
 
-def first_that_suits(
-    kernel: Definition, call: Call[Any], gpu: Target, choices: Sequence[Choice]
-) -> Choice:
+def best_fit(kernel: Definition, call: Call[Any], gpu: Target, choices: Sequence[Choice]) -> Choice:
     """A bucket spans a factor of two, in which a config may fill its tiles or the GPU badly."""
     measured_here = choices[0].record and choices[0].record.bucket == call.sizes
     if kernel.cost is None or len(choices) == 1 or measured_here:
         return choices[0]
     costs = [kernel.cost(call.spec, choice.tuning, call.sizes, gpu) for choice in choices]
-    bearable = _BEARABLE_COST * min(costs)
+    bearable = _BEARABLE_COST * functools.reduce(
+        torch.sym_min, costs
+    )  # which gives a trace no guard
     return next(choice for choice, cost in zip(choices, costs, strict=True) if cost <= bearable)
 
 
 def choose(kernel: Definition, call: Call[Any], gpu: Target) -> Choice:
-    return first_that_suits(kernel, call, gpu, candidates(kernel, call, gpu))
+    return best_fit(kernel, call, gpu, candidates(kernel, call, gpu))
 
 
 def reachable(kernel: Definition, spec: Any, gpu: Target) -> list[Any]:

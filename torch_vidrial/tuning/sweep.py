@@ -10,10 +10,10 @@ from typing import Any, Literal
 import torch
 
 from torch_vidrial import jit
+from torch_vidrial.jit import Runner
 from torch_vidrial.tuning import selection, space
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.records import Record, now
-from torch_vidrial.tuning.runner import Runner
 from torch_vidrial.tuning.timing import Race
 from torch_vidrial.tuning.trial import Trial
 

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from torch_vidrial import jit
+from torch_vidrial.jit import Runner
+from torch_vidrial.jit.call import first_tensor, leaves, map_leaves, tensors_in
 from torch_vidrial.tuning.accuracy import Bound
-from torch_vidrial.tuning.call import tensors_in
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.guards import GuardedMemory
-from torch_vidrial.tuning.runner import Runner
 
 
-def _map_tensors(f: Callable[[torch.Tensor], torch.Tensor], inputs: Sequence[Any]) -> list[Any]:
-    return [f(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+def _map_tensors(f: Callable[[torch.Tensor], torch.Tensor], inputs: Sequence[Any]) -> Any:
+    return map_leaves(lambda x: f(x) if isinstance(x, torch.Tensor) else x, inputs)
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -50,8 +50,8 @@ class Trial:
     def __init__(self, kernel: Definition, inputs: Sequence[Any]) -> None:
         inputs = kernel.with_defaults(inputs)
         self.kernel, self._inputs = kernel, _map_tensors(torch.Tensor.detach, inputs)
-        self.device = tensors_in(self._inputs)[0].get_device()
-        if not jit.on_gpu(tensors_in(self._inputs)[0]):
+        self.device = first_tensor(self._inputs).get_device()
+        if not jit.on_gpu(first_tensor(self._inputs)):
             raise ValueError(
                 f"configs of {kernel.name} can be tried only on CUDA tensors, or in tv.emulate"
             )
@@ -80,7 +80,7 @@ class Trial:
 
     def _effects(self, result: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
         checked = tensors_in(result)[: self.kernel.checked_results]
-        return checked + tensors_in([inputs[i] for i in self.kernel.mutated_positions])
+        return checked + tensors_in(leaves(self.kernel.named(self.kernel.mutates, inputs)))
 
     def fault(
         self, runner: Runner, watch: AbstractContextManager[None] | None = None

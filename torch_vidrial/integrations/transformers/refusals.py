@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.utils.import_utils import is_tracing
 
+from torch_vidrial import _torch_compat
 from torch_vidrial.integrations.transformers import models
 
 NAME = "vidrial"
@@ -28,7 +28,9 @@ def refusal(what: str) -> ValueError:
 def refuse_if(condition: Tensor, what: str) -> None:
     """In a graph, where the host cannot read `condition`, the device asserts instead."""
     if is_tracing(condition):
-        torch._assert_async(~condition, f'attn_implementation="{NAME}" does not support {what}')
+        _torch_compat.assert_async(
+            ~condition, f'attn_implementation="{NAME}" does not support {what}'
+        )
     elif condition:
         raise refusal(what)
 

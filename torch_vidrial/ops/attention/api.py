@@ -1,11 +1,13 @@
 """`tv.attention` and `tv.varlen_attention`."""
 
+import math
+
+import torch
 from torch import Tensor
 
-from torch_vidrial.ops import autocast
-from torch_vidrial.ops.attention import checks, op_inputs
-from torch_vidrial.ops.attention.forward import forward
-from torch_vidrial.ops.live_sizes import check_integers
+from torch_vidrial.ops.attention import dropout
+from torch_vidrial.ops.attention.op import op
+from torch_vidrial.ops.attention.params import MASK_DTYPES, Params, check_offsets
 
 
 def attention(
@@ -31,19 +33,26 @@ def attention(
     With `return_lse`, the float32 log-sum-exp of each row is returned too. docs/attention.md
     describes the other arguments.
     """
-    q, k, v = autocast.as_autocast_would(q, k, v)
     left, right = window_sides(window)
-    if sinks is not None:
-        checks.check_sinks(sinks, q)
-    if mask is not None:
-        mask = op_inputs.mask_for_op("mask", mask, q)
-    sizes = {"q_lengths": q_lengths, "kv_lengths": kv_lengths, "page_table": page_table}
-    for name, integers in sizes.items():
-        if integers is not None:
-            check_integers(name, integers, "query", q)
-    seeds = op_inputs.seeds_for_op(q, dropout_p)
-    rest = mask, left, right, softcap, sinks, dropout_p, seeds, *sizes.values()
-    result: list[Tensor] = forward(q, k, v, causal, False, scale, return_lse, *rest)
+    p = Params(
+        q,
+        k,
+        v,
+        causal=causal,
+        scale=scale,
+        return_lse=return_lse,
+        mask=None if mask is None else mask_for_op(mask, q),
+        left=left,
+        right=right,
+        softcap=softcap,
+        sinks=sinks,
+        dropout_p=dropout_p,
+        seeds=dropout.seeds_for(q, dropout_p),
+        q_lengths=q_lengths,
+        kv_lengths=kv_lengths,
+        page_table=page_table,
+    )
+    result: list[Tensor] = op.dispatch(op.autocast(p))
     return (result[0], result[1]) if return_lse else result[0]
 
 
@@ -72,17 +81,21 @@ def varlen_attention(
             "query, key and value must be (tokens, heads, head size), but have shapes "
             f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
         )
-    sequences = checks.check_offsets(
-        {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}, q
-    )
-    q, k, v = (x.transpose(0, 1)[None] for x in autocast.as_autocast_would(q, k, v))
+    sequences = check_offsets({"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}, q)
     left, right = window_sides(window)
-    if sinks is not None:
-        checks.check_sinks(sinks, q)
-    seeds = op_inputs.seeds_for_op(q, dropout_p, sequences)
-    rest = None, left, right, softcap, sinks, dropout_p, seeds, None, None, None
-    out, *lse = forward(
-        q, k, v, causal, False, scale, return_lse, *rest, cu_seqlens_q, cu_seqlens_k
+    out, *lse = op(
+        *(x.transpose(0, 1)[None] for x in (q, k, v)),
+        causal=causal,
+        scale=scale,
+        return_lse=return_lse,
+        left=left,
+        right=right,
+        softcap=softcap,
+        sinks=sinks,
+        dropout_p=dropout_p,
+        seeds=dropout.seeds_for(q, dropout_p, sequences),
+        q_offsets=cu_seqlens_q,
+        kv_offsets=cu_seqlens_k,
     )
     # Unlike indexing, `squeeze` has a gradient that copies nothing.
     packed: Tensor = out.squeeze(0).transpose(0, 1)
@@ -92,5 +105,23 @@ def varlen_attention(
 def window_sides(window: tuple[int | None, int | None] | None) -> tuple[int | None, int | None]:
     if window is None:
         return None, None
-    checks.check_window(window)
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window must be (left, right), not {window!r}")
     return window[0], window[1]
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    return x[(None,) * (rank - x.dim())] if x.dim() < rank else x
+
+
+def mask_for_op(mask: Tensor, q: Tensor) -> Tensor:
+    """With four dimensions, and a dtype that the kernels read."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask must be a tensor, not {type(mask).__name__}")
+    if mask.dtype not in MASK_DTYPES and mask.dtype != q.dtype and mask.is_floating_point():
+        # A finite value must stay finite, for -inf means something else, and keep its gradient.
+        wide = mask.double()
+        finite = wide.detach().clamp(min=torch.finfo(torch.float32).min) + (wide - wide.detach())
+        mask = finite.where(wide != -math.inf, wide)
+        mask = mask.to(torch.promote_types(q.dtype, torch.float32))
+    return with_rank(mask, 4)

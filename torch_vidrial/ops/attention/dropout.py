@@ -8,8 +8,16 @@ from torch_vidrial.ops.attention import random_seeds
 _WORD = (1 << 32) - 1
 
 
-def draw_seeds(q: Tensor, sequences: int | None = None) -> Tensor:
+def check(p: float) -> None:
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout_p must be from 0 to 1, not {p}")
+
+
+def seeds_for(q: Tensor, p: float, sequences: int | None = None) -> Tensor | None:
     """Drawn outside the op, so that graphs, checkpoints and compilers see the randomness."""
+    if p == 0:
+        return None
+    check(p)  # before the generator moves on
     return random_seeds.draw(q.shape[0] if sequences is None else sequences, q.device)
 
 

@@ -5,14 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_vidrial.ops import autocast
-from torch_vidrial.ops.attention import checks, op_inputs, pytorch
-from torch_vidrial.ops.attention.forward import forward
+from torch_vidrial import _torch_compat, jit
+from torch_vidrial.ops.attention import dropout
+from torch_vidrial.ops.attention.op import op
+from torch_vidrial.ops.attention.params import check_offsets
+from torch_vidrial.runtime import fallback
 
 
 def _is_packed(x: Any) -> bool:
     """Whether it is (batch, heads, ragged length, head size), with no gaps between sequences."""
-    return x.layout == torch.jagged and x.dim() == 4 and x._ragged_idx == 2 and x.lengths() is None
+    return (
+        x.layout == torch.jagged
+        and x.dim() == 4
+        and _torch_compat.ragged_dim(x) == 2
+        and x.lengths() is None
+    )
 
 
 def sdpa(
@@ -26,8 +33,11 @@ def sdpa(
     enable_gqa: bool,
 ) -> Tensor:
     if attn_mask is not None or not all(_is_packed(x) for x in (query, key, value)):
-        pytorch.announce(query, "of nested tensors, it takes jagged ones with no gaps and no mask")
-        return pytorch.sdpa(
+        if jit.on_gpu(query):
+            fallback.announce(
+                op.name, "of nested tensors, it takes jagged ones with no gaps and no mask"
+            )
+        return _torch_compat.sdpa(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     # Equal offsets in two tensors cannot be told from unequal ones without reading them.
@@ -39,14 +49,16 @@ def sdpa(
             "for grouped heads, pass enable_gqa=True"
         )
 
-    q, k, v = autocast.as_autocast_would(*(x.values()[None] for x in (query, key, value)))
-    offsets = {"query's offsets": query.offsets(), "key's offsets": key.offsets()}
-    seeds = op_inputs.seeds_for_op(q, dropout_p, checks.check_offsets(offsets, q))
-    rest = None, None, None, None, None, dropout_p, seeds, None, None, None, *offsets.values()
-    out = forward(q, k, v, is_causal, True, scale, False, *rest)[0]
-    return torch.nested.nested_tensor_from_jagged(
-        out.squeeze(0).transpose(0, 1),
-        query.offsets(),
-        min_seqlen=query._maybe_min_seqlen,
-        max_seqlen=query._maybe_max_seqlen,
-    ).transpose(1, 2)
+    q, k, v = (x.values()[None] for x in (query, key, value))
+    sequences = check_offsets(
+        {"query's offsets": query.offsets(), "key's offsets": key.offsets()}, q
+    )
+    (out,) = op(
+        q, k, v, causal=is_causal, top_left=True, scale=scale, dropout_p=dropout_p,
+        seeds=dropout.seeds_for(q, dropout_p, sequences), q_offsets=query.offsets(),
+        kv_offsets=key.offsets(),
+    )  # fmt: skip
+    packed, lengths = out.squeeze(0).transpose(0, 1), _torch_compat.known_lengths(query)
+    return torch.nested.nested_tensor_from_jagged(packed, query.offsets(), **lengths).transpose(
+        1, 2
+    )

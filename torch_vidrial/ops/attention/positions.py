@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_vidrial.ops import live_sizes
-from torch_vidrial.ops.attention.options import Options
+from torch_vidrial.ops.attention.params import Params
 
 
 class Positions(NamedTuple):
@@ -35,20 +35,21 @@ def _of(x: Tensor, lengths: Tensor | None, offsets: Tensor | None) -> Positions:
     return Positions(live, sequence, token - offsets[sequence], lengths)
 
 
-def of_queries(options: Options, q: Tensor) -> Positions:
-    return _of(q, options.q_lengths, options.q_offsets)
+def of_queries(p: Params) -> Positions:
+    return _of(p.q, p.q_lengths, p.q_offsets)
 
 
-def of_keys(options: Options, k: Tensor) -> Positions:
-    return _of(k, options.kv_lengths, options.kv_offsets)
+def of_keys(p: Params, k: Tensor) -> Positions:
+    """`k` has no pages."""
+    return _of(k, p.kv_lengths, p.kv_offsets)
 
 
-def nan_if_falling(options: Options, q: Tensor, k: Tensor) -> Tensor | None:
+def nan_if_falling(p: Params) -> Tensor | None:
     """For packed sequences, the factor of `live_sizes.nan_if_falling`."""
-    if options.q_offsets is None or options.kv_offsets is None:
+    if p.q_offsets is None or p.kv_offsets is None:
         return None
-    factor = live_sizes.nan_if_falling("cu_seqlens_q", options.q_offsets, q.shape[2])
-    return factor * live_sizes.nan_if_falling("cu_seqlens_k", options.kv_offsets, k.shape[2])
+    factor = live_sizes.nan_if_falling("cu_seqlens_q", p.q_offsets, p.q.shape[2])
+    return factor * live_sizes.nan_if_falling("cu_seqlens_k", p.kv_offsets, p.k.shape[2])
 
 
 def spoiled_sequences(*sides: tuple[Tensor, Positions]) -> Tensor:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import traceback
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from torch_vidrial import _torch_compat
 
 _NAME = "vidrial::dropout_seeds"
 _LEAST_BUDGET = 1e-12
@@ -24,19 +25,14 @@ def draw(count: int, device: torch.device) -> Tensor:
 
 def _draw(count: int, device: torch.device) -> Tensor:
     seeds = torch.randint(1 << 62, (count,), device=device)
-    for mode in _get_current_dispatch_mode_stack():
-        if getattr(mode, "_mode_key", None) == torch._C._TorchDispatchModeKey.PROXY:
-            _save_in_graph(mode.tracer.graph)  # type: ignore[attr-defined]
-            break
-    else:
-        seeds = _save_in_selective_checkpoints(seeds)
+    if (graph := _torch_compat.traced_graph()) is None:
+        return _save_in_selective_checkpoints(seeds)
+    _save_in_graph(graph)
     return seeds
 
 
 def _save_in_graph(graph: torch.fx.Graph) -> None:
     """Under a memory budget, the partitioner would run the random op again in the backward."""
-    from torch._functorch import config
-
     drawn = next(
         node
         for node in reversed(graph.nodes)
@@ -49,17 +45,17 @@ def _save_in_graph(graph: torch.fx.Graph) -> None:
             "attention with dropout must save its seeds, which a region's memory budget of 0 "
             f"forbids. A budget of {_LEAST_BUDGET} saves nothing else."
         )
-    if config.activation_memory_budget == 0:  # at which it ignores MUST_SAVE
+    if _torch_compat.activation_memory_budget() == 0:  # at which it ignores MUST_SAVE
         next(iter(graph.nodes)).meta["memory_budget"] = _LEAST_BUDGET
 
 
 def _save_in_selective_checkpoints(seeds: Tensor) -> Tensor:
     """A policy that saves an earlier random op skips it later, and so shifts the generator."""
     mode: Any
-    for mode in _get_current_dispatch_mode_stack():
-        if isinstance(mode, checkpoint._CachingTorchDispatchMode):
+    for mode in _torch_compat.dispatch_modes():
+        if isinstance(mode, _torch_compat.SelectiveSavingMode):
             mode.storage.setdefault(_NAME, collections.deque()).append(seeds)
-        elif isinstance(mode, checkpoint._CachedTorchDispatchMode) and mode.storage.get(_NAME):
+        elif isinstance(mode, _torch_compat.SelectiveRecomputingMode) and mode.storage.get(_NAME):
             seeds = mode.storage[_NAME].popleft()
     return seeds
 

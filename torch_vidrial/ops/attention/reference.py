@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from torch_vidrial.ops import autocast
-from torch_vidrial.ops.attention import dropout, positions
-from torch_vidrial.ops.attention.options import Options, scale_for
+from torch_vidrial import _torch_compat
+from torch_vidrial.ops.attention import dropout, positions, remainders
+from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.attention.positions import Positions
-from torch_vidrial.tuning import shortcut
+from torch_vidrial.ops.built_in import without_autocast
+from torch_vidrial.runtime.shortcut import needs_gradients
 
 # Queries go a block at a time, so that no more scores than this exist at once.
 _MOST_SCORES, _MOST_SCORES_ON_CPU = 1 << 27, 1 << 22
@@ -34,20 +35,20 @@ def _unpaged(pages: Tensor, page_table: Tensor) -> Tensor:
     return gathered.transpose(1, 2).flatten(2, 3)
 
 
-def _lacks_a_key(known: Tensor, options: Options, rows: Positions, keys: Positions) -> Tensor:
+def _lacks_a_key(known: Tensor, p: Params, rows: Positions, keys: Positions) -> Tensor:
     """Whether a sequence has a live key, from its first query's window on, that is not `known`."""
     needed = keys.live
-    if options.left is not None:
-        first = 0 if options.top_left else keys.lengths - rows.lengths
-        needed = needed & (first - keys.place <= options.left)
+    if p.left is not None:
+        first = 0 if p.top_left else keys.lengths - rows.lengths
+        needed = needed & (first - keys.place <= p.left)
     return (needed & ~known[:, None, :, None]).any(2, keepdim=True)
 
 
-def _cleaned(x: Tensor, own: Positions, options: Options) -> Tensor:
+def _cleaned(x: Tensor, own: Positions, p: Params) -> Tensor:
     """Zero times NaN is NaN, so what one sequence must not see of another has to be finite."""
-    if not options.ragged:
+    if not p.ragged:
         return x
-    return x.where(own.live if options.q_offsets is None else own.live & x.isfinite(), 0)
+    return x.where(own.live if p.q_offsets is None else own.live & x.isfinite(), 0)
 
 
 def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -78,8 +79,8 @@ def _row_blocks(q: Tensor, k: Tensor) -> list[slice]:
 
 def _can_recompute(*inputs: object) -> bool:
     """Checkpointing serves plain autograd alone."""
-    transformed = torch._C._are_functorch_transforms_active() or shortcut.in_forward_mode()
-    return shortcut.needs_gradients(inputs) and not transformed
+    transformed = _torch_compat.transforms_active() or _torch_compat.in_forward_mode()
+    return needs_gradients(inputs) and not transformed
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
@@ -100,101 +101,110 @@ class _Weights(NamedTuple):
 
 
 def _weights(
-    q: Tensor, k: Tensor, block: slice, options: Options, of_rows: Positions, of_keys: Positions
+    q: Tensor, k: Tensor, block: slice, p: Params, of_rows: Positions, of_keys: Positions
 ) -> _Weights:
-    (batch, heads, rows, head_size), keys = q.shape, k.shape[2]
+    (batch, heads, rows, _), keys = q.shape, k.shape[2]
     live, sequence, row = (x[:, :, block] for x in of_rows[:3])
     key, position = of_keys.place.mT, row
-    if not options.top_left:
+    if not p.top_left:
         position = row + (of_keys.lengths - of_rows.lengths)[:, :, sequence.flatten()]
     keep = live & of_keys.live.mT & (sequence == of_keys.sequence.mT)
-    keep = keep if options.left is None else keep & (position - key <= options.left)
-    keep = keep if options.reach is None else keep & (key - position <= options.reach)
+    keep = keep if p.left is None else keep & (position - key <= p.left)
+    keep = keep if p.reach is None else keep & (key - position <= p.reach)
 
-    scores = _grouped_product(q[:, :, block], k.mT) * scale_for(options.scale, head_size)
+    scores = _grouped_product(q[:, :, block], k.mT) * p.softmax_scale
     capped = None
-    if options.softcap is not None:
-        capped = torch.tanh(scores / options.softcap)
-        scores = options.softcap * capped
-    if options.mask is not None:
-        part = options.mask.expand(batch, heads, rows, keys)[:, :, block]
+    if p.softcap is not None:
+        capped = torch.tanh(scores / p.softcap)
+        scores = p.softcap * capped
+    if p.mask is not None:
+        part = p.mask.expand(batch, heads, rows, keys)[:, :, block]
         if part.dtype == torch.bool:
             keep = keep & part
         else:
             scores = scores + part.to(scores.dtype)
-    softmax, lse = _softmax(scores.where(keep, -math.inf), options.sinks)
+    softmax, lse = _softmax(scores.where(keep, -math.inf), p.sinks)
     dropped = softmax
-    if options.seeds is not None:
-        seeds = (
-            options.seeds if options.q_offsets is None else F.pad(options.seeds, (0, 1))[sequence]
-        )
-        stays = dropout.stays(seeds, heads, row, key, options.dropout_p)
-        dropped = softmax * stays * dropout.rescale(options.dropout_p)
+    if p.seeds is not None:
+        seeds = p.seeds if p.q_offsets is None else F.pad(p.seeds, (0, 1))[sequence]
+        stays = dropout.stays(seeds, heads, row, key, p.dropout_p)
+        dropped = softmax * stays * dropout.rescale(p.dropout_p)
     return _Weights(softmax, dropped, lse.where(live, -math.inf), capped)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    """The output in q's dtype, and the log-sum-exp in the working dtype: float32 or wider."""
-    out, lse = unrounded_attention(q, k, v, options)
-    return out.to(q.dtype), lse
+def results(p: Params) -> list[Tensor]:
+    """Those of the op."""
+    unrounded, lse = unrounded_attention(p)
+    out, lse = unrounded.to(p.q.dtype), lse.float()
+    if not p.for_backward:
+        return [out, lse] if p.return_lse else [out]
+    # Of the statistics, the backward's formula asks only whether a row is empty.
+    statistics = torch.stack([torch.zeros_like(lse), lse.detach()], 2)
+    return [out, lse, statistics, remainders.of(unrounded, p.q.dtype)]
 
 
-def unrounded_attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    known, factor = None, positions.nan_if_falling(options, q, k)
-    if (table := options.page_table) is not None:
+def unrounded_attention(p: Params) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp, in float32 or wider."""
+    q, k, v, known, factor = p.q, p.k, p.v, None, positions.nan_if_falling(p)
+    if (table := p.page_table) is not None:
         known = _known(table, k).repeat_interleave(k.shape[2], 1)
         k, v = _unpaged(k, table), _unpaged(v, table)
-    rows, keys = positions.of_queries(options, q), positions.of_keys(options, k)
+    rows, keys = positions.of_queries(p), positions.of_keys(p, k)
     inputs, spoiled = ((q, rows), (k, keys), (v, keys)), None
     if known is not None:
-        spoiled = _lacks_a_key(known, options, rows, keys) & rows.live
-    elif options.q_offsets is not None:
+        spoiled = _lacks_a_key(known, p, rows, keys) & rows.live
+    elif p.q_offsets is not None:
         spoiled = positions.spoiled_sequences(*inputs)[rows.sequence]
-    q, k, v = (_cleaned(_widened(x), own, options) for x, own in inputs)
+    q, k, v = (_cleaned(_widened(x), own, p) for x, own in inputs)
 
     def attend(block: slice) -> tuple[Tensor, Tensor]:
-        with autocast.disabled(q.device):
-            weights = _weights(q, k, block, options, rows, keys)
+        with without_autocast(q.device):
+            weights = _weights(q, k, block, p, rows, keys)
             return _grouped_product(weights.dropped, v), weights.lse
 
     blocks = _row_blocks(q, k)
     # Or autograd would keep the scores of every block.
-    if len(blocks) > 1 and _can_recompute(q, k, v, *options):
+    if len(blocks) > 1 and _can_recompute(*p):
         attend = functools.partial(
             checkpoint, attend, use_reentrant=False, preserve_rng_state=False
         )
     out, lse = (torch.cat(parts, 2) for parts in zip(*map(attend, blocks), strict=True))
     if spoiled is not None:
         out, lse = (x.masked_fill(spoiled, math.nan) for x in (out, lse))
-    out, lse = out.where(rows.live, 0) if options.ragged else out, lse.squeeze(-1)
+    out, lse = out.where(rows.live, 0) if p.ragged else out, lse.squeeze(-1)
     return (out, lse) if factor is None else (out * factor, lse * factor)
 
 
-def gradients(
-    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, deltas: Tensor, options: Options, groups: int
-) -> dict[str, Tensor]:
-    """Those of "q", "k", "v" and of a float mask, "b". Keys and values get `groups` heads.
+def gradients(p: Params, d_out: Tensor, deltas: Tensor, groups: int) -> dict[str, Tensor]:
+    """Those of q, k, v and a float mask. Keys and values get `groups` heads.
 
     As in any formula computed in q's dtype, the weights and their gradients are rounded to it.
     """
-    dtype, rows, keys = q.dtype, positions.of_queries(options, q), positions.of_keys(options, k)
+    q, k, v, dtype, rows, keys = (
+        p.q,
+        p.k,
+        p.v,
+        p.q.dtype,
+        positions.of_queries(p),
+        positions.of_keys(p, p.k),
+    )
     inputs = (q, rows), (k, keys), (v, keys), (d_out, rows), (deltas[..., None], rows)
-    q, k, v, d_out, deltas = (_cleaned(_widened(x), own, options) for x, own in inputs)
-    scale, mask = scale_for(options.scale, q.shape[3]), options.mask
+    q, k, v, d_out, deltas = (_cleaned(_widened(x), own, p) for x, own in inputs)
+    scale, mask = p.softmax_scale, p.mask
     found = {"q": torch.zeros_like(q)}
     found |= {n: x.new_zeros((x.shape[0], groups, *x.shape[2:])) for n, x in (("k", k), ("v", v))}
     if mask is not None and mask.is_floating_point():
-        found["b"] = q.new_zeros(mask.shape)
+        found["mask"] = q.new_zeros(mask.shape)
 
     def rounded(x: Tensor) -> Tensor:
         return x.to(dtype).to(q.dtype)
 
-    with autocast.disabled(q.device):
+    with without_autocast(q.device):
         for block in _row_blocks(q, k):
-            weights = _weights(q, k, block, options, rows, keys)
+            weights = _weights(q, k, block, p, rows, keys)
             d_scores = weights.dropped * _grouped_product(d_out[:, :, block], v.mT)
             d_scores -= weights.softmax * deltas[:, :, block]
-            if (d_bias := found.get("b")) is not None:
+            if (d_bias := found.get("mask")) is not None:
                 part = d_bias if d_bias.shape[2] == 1 else d_bias[:, :, block]
                 part += rounded(d_scores).sum_to_size(part.shape)
             if weights.capped is not None:
@@ -204,11 +214,11 @@ def gradients(
             found["k"] += _by_group(d_scores, groups).mT @ _by_group(q[:, :, block], groups) * scale
             dropped = _by_group(rounded(weights.dropped), groups)
             found["v"] += dropped.mT @ _by_group(d_out[:, :, block], groups)
-    if (factor := positions.nan_if_falling(options, q, k)) is not None:
+    if (factor := positions.nan_if_falling(p)) is not None:
         spoiled = positions.spoiled_sequences(*inputs)
         for name, own in (("q", rows), ("k", keys), ("v", keys)):
             found[name].masked_fill_(spoiled[own.sequence], math.nan).mul_(factor)
-    elif options.ragged:  # a NaN in what is live must not reach past it either
+    elif p.ragged:  # a NaN in what is live must not reach past it either
         for name, own in (("q", rows), ("k", keys), ("v", keys)):
             found[name].masked_fill_(~own.live, 0)
-    return {name: x if name == "b" else x.to(dtype) for name, x in found.items()}
+    return {name: x if name == "mask" else x.to(dtype) for name, x in found.items()}

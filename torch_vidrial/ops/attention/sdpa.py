@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
-from torch_vidrial.ops import autocast
-from torch_vidrial.ops.attention import checks, nested, op_inputs
-from torch_vidrial.ops.attention.forward import forward
+from torch_vidrial.ops.attention import dropout, nested
+from torch_vidrial.ops.attention.api import mask_for_op, with_rank
+from torch_vidrial.ops.attention.op import op
+from torch_vidrial.ops.attention.params import Params, check_grouping, check_mask
 
 
 def scaled_dot_product_attention(
@@ -25,12 +26,15 @@ def scaled_dot_product_attention(
     """
     if query.is_nested or key.is_nested or value.is_nested:
         return nested.sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    q, k, v = autocast.as_autocast_would(query, key, value)
-    if attn_mask is None and dropout_p == 0 and _in_op_form(q, k, v, enable_gqa):
-        out: Tensor = forward(q, k, v, is_causal, True, scale)[0]
+    p = op.autocast(Params(query, key, value, causal=is_causal, top_left=True, scale=scale))
+    in_op_form = _in_op_form(query, key, value, enable_gqa)
+    if in_op_form and attn_mask is None and dropout_p == 0:
+        out: Tensor = op.dispatch(p)[0]
         return out
 
-    q, k, v, leading = _broadcast(q, k, v, enable_gqa)
+    q, k, v, leading = (
+        (p.q, p.k, p.v, p.q.shape[:2]) if in_op_form else _broadcast(p.q, p.k, p.v, enable_gqa)
+    )
     rows, keys = q.shape[-2], k.shape[-2]
     top_left = True
     # A CausalBias is a tensor only in name: its storage is uninitialised.
@@ -40,16 +44,20 @@ def scaled_dot_product_attention(
         top_left = bias_top_left or (is_causal and rows <= keys)
         attn_mask, is_causal = None, True
     if attn_mask is not None:
-        checks.check_mask("attn_mask", attn_mask, q, (*leading, rows, keys))
+        check_mask("attn_mask", attn_mask, q, (*leading, rows, keys))
         if q.dim() > 4:
-            attn_mask = op_inputs.with_rank(attn_mask, q.dim())
+            attn_mask = with_rank(attn_mask, q.dim())
             attn_mask = attn_mask.expand(*q.shape[:-3], -1, -1, -1).flatten(0, -4)
-        attn_mask = op_inputs.mask_for_op("attn_mask", attn_mask, q)
+        attn_mask = mask_for_op(attn_mask, q)
 
-    q, k, v = (x.flatten(0, -4) for x in (q, k, v))
-    rest = attn_mask, None, None, None, None, dropout_p, op_inputs.seeds_for_op(q, dropout_p)
-    out = forward(q, k, v, is_causal, top_left, scale, False, *rest)[0]
-    return out.view(*leading, rows, v.shape[-1])
+    if not in_op_form:
+        q, k, v = (x.flatten(0, -4) for x in (q, k, v))
+    seeds = dropout.seeds_for(q, dropout_p)
+    p = Params(
+        q, k, v, is_causal, top_left, scale, mask=attn_mask, dropout_p=dropout_p, seeds=seeds
+    )
+    out = op.dispatch(p)[0]
+    return out if in_op_form else out.view(*leading, rows, v.shape[-1])
 
 
 def _in_op_form(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
@@ -84,7 +92,7 @@ def _broadcast(
     if min(q.dim(), k.dim(), v.dim()) < 2:
         raise ValueError(f"query, key and value need two dimensions or more, but are {shapes}")
     rank = max(q.dim(), k.dim(), v.dim())
-    q, k, v = (op_inputs.with_rank(x, max(rank, 4)) for x in (q, k, v))
+    q, k, v = (with_rank(x, max(rank, 4)) for x in (q, k, v))
 
     def common(dim: int, hint: str = "") -> int:
         sizes = [x.shape[dim] for x in (q, k, v) if x.shape[dim] != 1] or [1]
@@ -95,8 +103,8 @@ def _broadcast(
     batch = [common(dim) for dim in range(q.dim() - 3)]
     if enable_gqa:
         heads = q.shape[-3]
-        checks.check_grouping(heads, k.shape[-3], "key")
-        checks.check_grouping(heads, v.shape[-3], "value")
+        check_grouping(heads, k.shape[-3], "key")
+        check_grouping(heads, v.shape[-3], "value")
     else:
         heads = common(-3, "; for grouped heads, pass enable_gqa=True")
     if k.shape[-3] != v.shape[-3] and k.shape[-3] != 1 and v.shape[-3] != 1:

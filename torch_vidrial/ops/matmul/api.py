@@ -3,11 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_vidrial.ops import autocast
-from torch_vidrial.ops.matmul import checks
-from torch_vidrial.ops.matmul.dual import dual
-from torch_vidrial.ops.matmul.grouped import grouped
-from torch_vidrial.ops.matmul.product import product
+from torch_vidrial.ops.matmul import op, params
 
 
 def matmul(
@@ -23,33 +19,35 @@ def matmul(
     The sizes are integer tensors on the device, each with no dimensions or with those of the batch.
     They are never read on the host, so one CUDA graph serves them all.
     """
-    a, b = autocast.as_autocast_would(a, b)
-    checks.check_operands(a, b)
-    batch = () if a.dim() == b.dim() == 2 else _common_batch(a, b)
-    checks.check_sizes((m, n, k), a, batch)
-    if not batch:
-        out: Tensor = product(a, b, m, n, k)
+    p = op.matmul.autocast(params.Params(a, b, m, n, k))
+    if isinstance(b, Tensor) and a.dim() == b.dim() == 2:
+        out: Tensor = op.matmul.dispatch(p)
         return out
 
+    a, b = p.a, p.b
+    params.check_operands(a, b)
+    batch = tuple(a.shape[:-2]) if b.dim() == 2 else _common_batch(a, b)
+    params.check_sizes((m, n, k), a, batch)
     shape = (*batch, a.shape[-2], b.shape[-1])
     # A DTensor cannot fold every sharded dimension into the rows.
     whole = all(getattr(x, "dim", a.dim()) >= a.dim() - 1 for x in getattr(a, "placements", ()))
     folds = b.dim() == 2 and m is None and whole
     if folds and all(size is None or size.dim() == 0 for size in (n, k)):
         # As one product, the gradient of b is summed in float32 and needs no copy for each batch.
-        out = product(a.flatten(0, -2), b, None, n, k)
+        out = op.matmul(a.flatten(0, -2), b, None, n, k)
     else:
         a, b = (x.expand(*batch, -1, -1).flatten(0, -3) for x in (a, b))
-        out = product(a, b, *(x if x is None or x.dim() < 2 else x.flatten() for x in (m, n, k)))
+        out = op.matmul(a, b, *(x if x is None or x.dim() < 2 else x.flatten() for x in (m, n, k)))
     return out.view(shape)
 
 
 def dual_matmul(a: Tensor, b_gate: Tensor, b_up: Tensor, *, activation: str = "silu") -> Tensor:
     """`activation(a @ b_gate) * (a @ b_up)` in one kernel, with "silu", "gelu" or "gelu_tanh"."""
-    a, b_gate, b_up = autocast.as_autocast_would(a, b_gate, b_up)
-    checks.check_dual(a, b_gate, b_up, activation)
-    trains = torch.is_grad_enabled() and any(x.requires_grad for x in (a, b_gate, b_up))
-    out: Tensor = dual(a.flatten(0, -2), b_gate, b_up, activation, trains)[0]
+    if a.dim() != 2:  # so that an error has the caller's shapes
+        p = op.dual_matmul.autocast(params.DualParams(a, b_gate, b_up))
+        params.check_dual(p.a, p.b_gate, p.b_up, activation)
+        a, b_gate, b_up = p.a, p.b_gate, p.b_up
+    out: Tensor = op.dual_matmul(a.flatten(0, -2), b_gate, b_up, activation)[0]
     return out if a.dim() == 2 else out.view(*a.shape[:-1], b_gate.shape[1])
 
 
@@ -59,18 +57,15 @@ def grouped_matmul(a: Tensor, b: Tensor, *, offs: Tensor | None = None) -> Tenso
     With (T, K) and (G, K, N) the groups are rows, with (G, M, K) and (K, T) columns, and with
     (M, T) and (T, N) they divide the sum. Two batches of matrices need no `offs`.
     """
-    a, b = autocast.as_autocast_would(a, b)
-    if offs is None:
-        checks.check_operands(a, b)
-        if a.dim() != 3 or a.shape[:-2] != b.shape[:-2]:
-            raise ValueError(
-                "without offs, a and b must be (G, M, K) and (G, K, N), but have shapes "
-                f"{tuple(a.shape)} and {tuple(b.shape)}"
-            )
-        return matmul(a, b)
-    checks.check_groups(a, b, offs)
-    out: Tensor = grouped(a, b, offs)
-    return out
+    if offs is not None:
+        out: Tensor = op.grouped_matmul(a, b, offs)
+        return out
+    if isinstance(b, Tensor) and (a.dim() != 3 or a.shape[:-2] != b.shape[:-2]):
+        raise ValueError(
+            "without offs, a and b must be (G, M, K) and (G, K, N), but have shapes "
+            f"{tuple(a.shape)} and {tuple(b.shape)}"
+        )
+    return matmul(a, b)
 
 
 def _common_batch(a: Tensor, b: Tensor) -> tuple[int, ...]:

@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_vidrial.ops import autocast, live_sizes
+from torch_vidrial.ops import live_sizes
+from torch_vidrial.ops.built_in import without_autocast
+from torch_vidrial.ops.matmul.params import DualGradientParams, DualParams, Params
 
 
 class Activation(NamedTuple):
@@ -26,7 +28,6 @@ def _silu_backward(d_out: Tensor, x: Tensor) -> Tensor:
     return d_out * weight * (1 + x * (1 - weight))
 
 
-# In the order of csrc/vidrial/matmul/activation.cuh.
 ACTIVATIONS = {
     "silu": Activation(F.silu, _silu_backward),
     "gelu": _gelu("none"),
@@ -45,16 +46,23 @@ def _zero_past(x: Tensor, rows: Tensor | None, cols: Tensor | None) -> Tensor:
 def matmul(
     a: Tensor, b: Tensor, m: Tensor | None = None, n: Tensor | None = None, k: Tensor | None = None
 ) -> Tensor:
-    with autocast.disabled(a.device):
+    with without_autocast(a.device):
         return _zero_past(_zero_past(a, m, k) @ _zero_past(b, k, n), m, n)
 
 
-def dual_matmul(
-    a: Tensor, b_gate: Tensor, b_up: Tensor, activation: str = "silu", for_backward: bool = False
-) -> list[Tensor]:
-    gate, up = matmul(a, b_gate), matmul(a, b_up)
-    out = ACTIVATIONS[activation].forward(gate) * up
-    return [out, torch.stack([gate, up])] if for_backward else [out]
+def product(p: Params) -> Tensor:
+    return matmul(*p)
+
+
+def dual_matmul(p: DualParams) -> list[Tensor]:
+    gate, up = matmul(p.a, p.b_gate), matmul(p.a, p.b_up)
+    out = ACTIVATIONS[p.activation].forward(gate) * up
+    return [out, torch.stack([gate, up])] if p.for_backward else [out]
+
+
+def dual_gradients(p: DualGradientParams) -> Tensor:
+    (gate, up), (activated, pull_back) = p.products, ACTIVATIONS[p.activation]
+    return torch.stack([pull_back(p.d_out * up, gate), p.d_out * activated(gate)])
 
 
 def grouped_matmul(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:

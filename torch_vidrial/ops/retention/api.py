@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_vidrial.ops import autocast
-from torch_vidrial.ops.retention import checks, library, states
-from torch_vidrial.ops.retention.step import step
+from torch_vidrial.ops.retention import states
+from torch_vidrial.ops.retention.op import op, step_op
 
 
 def power_retention(
@@ -26,10 +25,7 @@ def power_retention(
     Tensors are (batch, length, heads, size), and `log_g` is (batch, length, key heads). A gate of
     -inf starts a new document. Returns the output, and with `return_final_state` the state too.
     """
-    q, k, v = autocast.as_autocast_would(q, k, v)
-    inputs = q, k, v, log_g, initial_state, deg, chunk_size, bool(return_final_state)
-    checks.check_call(*inputs)
-    out, state, *_ = library.op(*inputs)
+    out, state, *_ = op(q, k, v, log_g, initial_state, deg, chunk_size, bool(return_final_state))
     return (out, state) if return_final_state else out
 
 
@@ -37,9 +33,7 @@ def power_retention_step(
     q: Tensor, k: Tensor, v: Tensor, log_g: Tensor | None = None, *, state: Tensor
 ) -> Tensor:
     """`power_retention` for one more token, in constant time. It updates `state` in place."""
-    q, k, v = autocast.as_autocast_would(q, k, v)
-    checks.check_step(q, k, v, log_g, state)
-    out: Tensor = step(q, k, v, log_g, state)
+    out: Tensor = step_op(q, k, v, log_g, state)
     return out
 
 

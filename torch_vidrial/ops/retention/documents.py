@@ -43,8 +43,8 @@ def invalid_results(
 
 def gradient_factors(
     log_g: Tensor, deg: int, results: tuple[Tensor, ...], cotangents: tuple[Tensor, ...]
-) -> list[Tensor]:
-    """For q, k, v, the gates and the state: NaN where a gradient depends on one, and else 1."""
+) -> dict[str, Tensor]:
+    """For each input: NaN where a gradient depends on one, and else 1."""
     rows = _has_invalid(results[0]) | _has_invalid(cotangents[0])
     queries, closed = rows.unflatten(2, (log_g.shape[2], -1)).any(3), _closed(log_g, deg)
     last = torch.zeros_like(queries[:, 0])
@@ -54,4 +54,5 @@ def gradient_factors(
     keys = _follows(backwards, F.pad(closed[:, 1:], (0, 0, 0, 2)).flip(1)).flip(1)[:, :-1]
     gates = keys & ~closed
     masks = rows[..., None], keys[..., None], keys[..., None], gates, gates[:, 0, :, None, None]
-    return [torch.where(mask, math.nan, 1.0) for mask in masks]
+    names = "q", "k", "v", "log_g", "initial_state"
+    return {name: torch.where(x, math.nan, 1.0) for name, x in zip(names, masks, strict=True)}

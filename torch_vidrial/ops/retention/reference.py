@@ -1,12 +1,16 @@
 """Power Retention in plain PyTorch, a chunk at a time. At degree 2 it is linear in the length."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_vidrial.ops import autocast
+from torch_vidrial.ops.built_in import without_autocast
 from torch_vidrial.ops.retention import documents, states
+from torch_vidrial.ops.retention.params import Params, StepParams
+from torch_vidrial.runtime.autograd import with_torch_func
 
 _CHUNK = 256
 
@@ -61,6 +65,34 @@ def retention(
     )
 
 
+def step(p: StepParams) -> Tensor:
+    out, final = retention(p.q, p.k, p.v, p.log_g, p.state, 2)
+    assert final is not None
+    p.state.copy_(final)
+    return out
+
+
+def gradients(
+    p: Params, d_out: Tensor, d_final: Tensor | None, wanted: Sequence[str]
+) -> dict[str, Tensor]:
+    """It depends on the forward's inputs and not its results, so it can be differentiated."""
+    cotangents = (d_out,) if d_final is None else (d_out, d_final)
+
+    def retain(*leaves: Any) -> tuple[Any, ...]:
+        own = p._replace(**dict(zip(wanted, leaves, strict=True)))
+        return retention(own.q, own.k, own.v, own.log_g, own.initial_state, p.deg)[
+            : len(cotangents)
+        ]
+
+    with with_torch_func():
+        results, pull_back = torch.func.vjp(retain, *(getattr(p, name) for name in wanted))[:2]
+        if p.log_g is None or p.log_g.numel() == 0:
+            return dict(zip(wanted, pull_back(cotangents), strict=True))
+        found = zip(wanted, pull_back(tuple(map(documents.zeroed, cotangents))), strict=True)
+        factors = documents.gradient_factors(p.log_g, p.deg, results, cotangents)
+        return {name: x * factors[name].to(x.dtype) for name, x in found}
+
+
 def _by_chunks(
     q: Tensor, k: Tensor, v: Tensor, gates: Tensor, state: Tensor | None, deg: int
 ) -> tuple[Tensor, Tensor | None]:
@@ -71,7 +103,7 @@ def _by_chunks(
 
     q, k, v, gates = map(by_head, (q, k, states.with_ones(v), gates))
     state, outputs = None if state is None else state[:, :, None], []
-    with autocast.disabled(q.device):
+    with without_autocast(q.device):
         chunks = zip(*(x.split(_CHUNK, 3) for x in (q, k, v, gates)), strict=True)
         for index, (queries, *keys) in enumerate(chunks):
             if state is None:

@@ -1,1 +1,0 @@
-"""The workloads of gemm_family.py."""

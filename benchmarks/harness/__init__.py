@@ -1,0 +1,1 @@
+"""What the benchmarks share: checked races, their tables and their plots."""

@@ -1,1 +1,0 @@
-"""The parts of the benchmark of sizes that live on the device."""

@@ -1,0 +1,1 @@
+"""For each op, its shapes, its peers and its rows."""

@@ -1,0 +1,1 @@
+"""Attention: dense, packed and decode."""

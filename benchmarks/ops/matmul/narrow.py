@@ -1,0 +1,58 @@
+"""A few tokens times a weight, in bfloat16 and in NVFP4."""
+
+from collections.abc import Callable
+
+import torch
+from harness.contest import Contest, Row, Run
+from torch import Tensor
+
+import torch_vidrial as tv
+from ops.attention.peers import OURS
+from ops.matmul.common import bytes_of, cold, judge_by, random
+
+# The (N, K) of the layers of Llama 3 8B, and the MLP of 70B.
+_LAYERS = [(4096, 4096), (6144, 4096), (14336, 4096), (4096, 14336), (28672, 8192), (8192, 28672)]
+Shape = tuple[int, int, int]
+
+
+def _named(shapes: list[Shape]) -> dict[str, Shape]:
+    return {"m{} n{} k{}".format(*shape): shape for shape in shapes}
+
+
+SKINNY = _named([(m, *layer) for layer in _LAYERS for m in (1, 4, 16)])
+NVFP4 = _named(
+    [(1, *layer) for layer in _LAYERS] + [(m, 14336, 4096) for m in (8, 16, 64, 256, 4096)]
+)
+
+
+def skinny_row(
+    shape: Shape, contest: Contest, row_major: bool = False, chained: bool = True
+) -> Row:
+    """Unless `chained`, a kernel of PyTorch's runs before each, so that ours cannot overlap."""
+    m, n, k = shape
+    a, b = random(m, k), random(k, n) if row_major else random(n, k).T
+    weights = cold(b)
+
+    def run(multiply: Callable[..., Tensor]) -> Run:
+        return lambda: multiply(a if chained else a * 1, *next(weights))
+
+    contest.enter({OURS: run(tv.matmul), "cuBLAS": run(torch.matmul)})
+    return {"bytes": bytes_of(b), **contest.run(judge_by(lambda a, b: a @ b, a, b))}
+
+
+def nvfp4_row(shape: Shape, contest: Contest) -> Row:
+    m, n, k = shape
+    a, (codes, scales, _) = random(m, k), tv.nvfp4.quantize(random(n, k))
+    # With a power of two as the global scale, bfloat16 holds the same weight exactly.
+    global_scale = a.new_tensor(2**-9).float()
+    b = tv.nvfp4.dequantize(codes, scales, global_scale).T
+    packed, weights = cold(codes, scales, global_scale), cold(b)
+    contest.enter(
+        {
+            OURS: lambda: tv.nvfp4.matmul(a, *next(packed)),
+            f"{OURS} bf16": lambda: tv.matmul(a, *next(weights)),
+            "cuBLAS": lambda: a @ next(weights)[0],
+        }
+    )
+    times = contest.run(judge_by(lambda a, b: a @ b, a, b))
+    return {"bytes": bytes_of(codes, scales), "in_mean": m == 1, **times}

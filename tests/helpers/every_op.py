@@ -1,0 +1,76 @@
+"""A small call of every op in torch.ops.vidrial, for the tests that must forget none."""
+
+import inspect
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_vidrial.cli.naming import BUILT_IN
+from torch_vidrial.jit.call import leaves
+
+NAMES = sorted(
+    name.removeprefix("vidrial::")
+    for name in torch._C._dispatch_get_all_op_names()
+    if name.startswith("vidrial::")
+)
+_KERNELS = {k.definition.name.removeprefix("vidrial::"): k.definition for k in BUILT_IN.values()}
+_SMALL = {
+    **{"batch": 1, "heads": 2, "key_heads": 2, "head_size": 32, "length": 8, "keys": 16},
+    **{"m": 8, "n": 16, "k": 32, "groups": 2, "tokens": 8},
+}
+
+
+def op_named(name):
+    return getattr(torch.ops.vidrial, name).default
+
+
+class _Recorded(Exception):
+    pass
+
+
+def _first_call(name, run):
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is op_named(name):
+                calls.append(args)
+                raise _Recorded
+            return op(*args, **(kwargs or {}))
+
+    with pytest.raises(_Recorded), Recorder():
+        run()
+    return [x.detach() if torch.is_tensor(x) else x for x in calls[0]]
+
+
+def _of_backward(name, forward, device):
+    inputs = inputs_of(forward, device)
+    own = [x.requires_grad_() for x in inputs[:3]]
+    out = op_named(forward)(*inputs)[0]
+    return _first_call(name, lambda: torch.autograd.grad(out, own, torch.randn_like(out)))
+
+
+def inputs_of(name, device):
+    """Fails for an op that is neither a built-in kernel nor listed here."""
+
+    def random(*shape):
+        return torch.randn(shape, device=device, dtype=torch.bfloat16)
+
+    if name == "power_retention":
+        gates = -torch.rand(1, 8, 2, device=device)
+        return [*(random(1, 8, 2, 32) for _ in "qkv"), gates, None, 2, None, True]
+    if name == "_power_retention_backward":
+        return _of_backward(name, "power_retention", device)
+    if name == "_attention_backward":
+        return _of_backward(name, "attention", device)
+    if name == "dropout_seeds":
+        return [2, random(0)]
+    if name == "_dual_gradients":
+        return [random(8, 16), random(2, 8, 16), "silu"]
+    kernel = _KERNELS[name]
+    known = inspect.signature(kernel.example).parameters
+    case = {key: value for key, value in _SMALL.items() if key in known}
+    if "retention" in name:
+        case |= {"keys": False, "length": 256, "chunk_size": 128}
+    return leaves(kernel.example_inputs(device, case))

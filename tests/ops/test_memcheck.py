@@ -1,0 +1,118 @@
+"""compute-sanitizer finds no access outside a tensor. It runs this file as a program."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import retention_formula
+import torch
+from ragged import integers, paged
+from support import qkv
+
+import torch_vidrial as tv
+
+
+def trained(function, *inputs, **options):
+    out = function(*(x.requires_grad_() if x.is_floating_point() else x for x in inputs), **options)
+    out.sum().backward()
+    return [out, *(x.grad for x in inputs if x.requires_grad)]
+
+
+def every_feature():
+    options = {"window": (70, 0), "softcap": 5.0, "dropout_p": 0.1}
+    options["sinks"] = torch.randn(200, device="cuda")
+    options["mask"] = torch.randn(193, 131, device="cuda").bfloat16().requires_grad_()
+    return trained(tv.attention, *qkv("cuda", 1, 200, 193, keys=131), **options)
+
+
+def head_sizes():
+    mask = torch.rand(193, 131, device="cuda") > 0.5
+    calls = (128, {"mask": mask}), (256, {"causal": True}), (7, {})
+    return [
+        x
+        for size, options in calls
+        for x in trained(tv.attention, *qkv("cuda", 1, 3, 193, size, keys=131), **options)
+    ]
+
+
+def ragged():
+    q, k, v = qkv("cuda", 3, rows=193, keys=131)
+    lengths, offsets = integers([-1, 70, 999], "cuda"), integers([3, 3, 130, 999], "cuda")
+    tokens = [x[0].transpose(0, 1).clone() for x in (q, k, v)]
+    return [
+        *trained(tv.attention, q, k, v, causal=True, q_lengths=lengths, kv_lengths=lengths),
+        *trained(tv.varlen_attention, *tokens, offsets, offsets, causal=True),
+    ]
+
+
+def caches():
+    q, k, v = qkv("cuda", 3, 4, 90, 128, keys=1001, key_heads=2)
+    lengths, mask = integers([0, 5000, 700], "cuda"), torch.rand(1001, device="cuda") > 0.5
+    *pools, table = paged(k, v, 16)
+    table[2] = integers([-1, 1 << 40, len(pools[0])], "cuda", torch.int64).repeat(21)
+    options = {"page_table": table, "kv_lengths": lengths.clamp(max=1001), "causal": True}
+    return [
+        *(tv.attention(q[:, :, :rows], *pools, **options)[:2] for rows in (3, 90)),
+        tv.attention(q[:, :, :3], k, v, kv_lengths=lengths, mask=mask),
+    ]
+
+
+def products():
+    results = []
+    for m, n, k in (200, 328, 264), (72, 136, 2056):
+        a, b = (torch.randn(3, *shape, device="cuda").bfloat16() for shape in ((m, k), (k, n)))
+        sizes = integers([-1, 70, 9999], "cuda")
+        results.append(tv.matmul(a, b, m=sizes, n=sizes, k=sizes))
+    return results
+
+
+def variations():
+    def random(*shape):
+        return torch.randn(shape, device="cuda").bfloat16()
+
+    weight = tv.nvfp4.quantize(random(333, 2096))
+    falling = integers([-1, 70, 3, 199, 9999], "cuda")  # their results are NaN
+    trained(tv.grouped_matmul, random(200, 264), random(5, 264, 328), offs=falling)
+    return [
+        *trained(tv.grouped_matmul, random(200, 264), random(5, 264, 328), offs=falling.sort()[0]),
+        tv.matmul(random(3, 2056), random(2056, 1000)),
+        *trained(tv.dual_matmul, random(200, 264), *random(2, 264, 328)),
+        *(tv.nvfp4.matmul(random(rows, 2096), *weight) for rows in (3, 300)),
+        tv.nvfp4.dequantize(*weight),
+    ]
+
+
+def retention():
+    q, k, v, log_g = retention_formula.tokens("cuda", 333)
+    state = tv.power_retention_state(2, 2, 64, device="cuda")
+    options = {"chunk_size": 128, "return_final_state": True}
+    results = retention_formula.trained(tv.power_retention, q, k, v, log_g, state, **options)
+    out = tv.power_retention_step(*(x[:, -1:] for x in (q, k, v, log_g)), state=results["state"])
+    return [out, *results.values()]
+
+
+PROGRAMS = {
+    f.__name__: f
+    for f in (every_feature, head_sizes, ragged, caches, products, variations, retention)
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_memcheck_is_clean(name):
+    # Without the caching allocator, each tensor has bounds of its own.
+    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    options = ["--tool", "memcheck", "--error-exitcode", "1", "--kernel-name", "kns=vidrial_"]
+    command = ["compute-sanitizer", *options, sys.executable, __file__, name]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert run.returncode == 0 and "0 errors" in run.stdout, run.stdout + run.stderr
+    assert "finite True" in run.stdout
+
+
+if __name__ == "__main__":
+    print("finite", all(x.isfinite().all() for x in PROGRAMS[sys.argv[1]]()))

@@ -1,0 +1,300 @@
+"""A traced call is repeated from C++, at other addresses and sizes, with the same launches."""
+
+import dataclasses
+import functools
+import math
+import operator
+import random
+import threading
+from unittest import mock
+
+import pytest
+import softmax
+import torch
+from devices import by_device
+from support import assert_attention, check_sdpa, qkv
+
+import torch_vidrial as tv
+from torch_vidrial import _launcher, jit
+from torch_vidrial.emulator.launch import EmulatedKernel
+from torch_vidrial.ops.attention.kernels.deltas import Output, with_deltas
+from torch_vidrial.ops.attention.kernels.forward import forward
+from torch_vidrial.ops.attention.op import op as attention
+from torch_vidrial.runtime import replay, trace
+from torch_vidrial.runtime.symbols import Tape
+
+pytestmark = pytest.mark.kernels
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """The traces, and the launches that come from Python and so not from a replay."""
+    replay.forget_all()
+    found = mock.Mock()
+    found.traces.side_effect, launch = trace.traced, jit.Launcher.__call__
+    monkeypatch.setattr(trace, "traced", found.traces)
+    monkeypatch.setattr(jit.Launcher, "__call__", lambda *a: found.planned() and launch(*a))
+    yield found
+    replay.forget_all()
+
+
+def in_python():
+    return mock.patch.object(replay.Replayed, "attempt", lambda self, inputs: False)
+
+
+def trained(attend, q, k, v):
+    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    out = attend(*leaves)
+    return [out, *torch.autograd.grad(out, leaves, out.detach())]
+
+
+def random_like(device, *shapes):
+    return [torch.randn(shape, device=device).bfloat16() for shape in shapes]
+
+
+def padded(device, n, rows):
+    mask = torch.rand(2, 1, rows, n, device=device) < 0.5
+    return [*qkv(device, 2, 2, rows, keys=n), mask]
+
+
+def offsets(device, n):
+    return torch.tensor([0, n // 3, n], device=device)
+
+
+# For a device and a length, the inputs; and the call.
+CALLS = {
+    "forward": (
+        lambda device, n: qkv(device, 2, 2, n),
+        lambda *x: tv.attention(*x, causal=True, return_lse=True),
+    ),
+    "training": (lambda device, n: qkv(device, 2, 2, n), functools.partial(trained, tv.attention)),
+    "window": (
+        lambda device, n: qkv(device, 1, 2, n // 2 + 17, keys=n),
+        lambda *x: [tv.attention(*x, window=(100, 3))],
+    ),
+    "mask": (
+        lambda device, n: padded(device, n, n),
+        lambda q, k, v, mask: trained(functools.partial(tv.attention, mask=mask), q, k, v),
+    ),
+    "packed": (
+        lambda device, n: [*random_like(device, *[(n, 2, 64)] * 3), offsets(device, n)],
+        lambda q, k, v, ends: trained(lambda *x: tv.varlen_attention(*x, ends, ends), q, k, v),
+    ),
+    "decode": (
+        lambda device, n: [*qkv(device, rows=1, keys=n, key_heads=2), offsets(device, n)[1:]],
+        lambda q, k, v, lengths: [tv.attention(q, k, v, kv_lengths=lengths)],
+    ),
+    "masked decode": (
+        lambda device, n: padded(device, 256 + n, 1),
+        lambda q, k, v, mask: [tv.scaled_dot_product_attention(q, k, v, mask)],
+    ),
+    "matmul": (
+        lambda device, n: [*random_like(device, (n, 512), (64, 512)), offsets(device, n)[1]],
+        lambda a, b, k: [tv.matmul(a, b.mT, k=k)],
+    ),
+    "skinny": (
+        lambda device, n: random_like(device, (3, 512), (n, 512)),
+        lambda a, b: [tv.matmul(a, b.mT)],
+    ),
+    "dual": (
+        lambda device, n: random_like(device, (n, 64), (64, 128), (64, 128)),
+        lambda *x: [tv.dual_matmul(*x)],
+    ),
+    "grouped": (
+        lambda device, n: [*random_like(device, (n, 64), (2, 64, 128)), offsets(device, n)[1:]],
+        lambda a, b, ends: [tv.grouped_matmul(a, b, offs=ends)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_replay_at_a_new_length_equals_the_plan_in_python(device, name, counts):
+    make, call = CALLS[name]
+    earlier = call(*make(device, 150))
+    kept, inputs = [x.clone() for x in earlier], make(device, 171)
+    counts.reset_mock()
+    repeated = call(*inputs)
+    assert not counts.traces.called and not counts.planned.called
+    with in_python():
+        for ours, expected in zip(repeated, call(*inputs), strict=True):
+            assert torch.equal(ours, expected) and ours.stride() == expected.stride()
+    assert counts.planned.called and all(map(torch.equal, earlier, kept))
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Of an emulated GPU that compiles a stand-in for each config, and runs nothing."""
+    found, build, binaries = [], jit.build, {}
+
+    def first_of_its_spec(program):
+        binary = binaries.setdefault(key := (program.name, program.config.split("\n")[0]), None)
+        binaries[key] = binary = binary or build(program)
+        return dataclasses.replace(binary, log=program.config)
+
+    def note(kernel, grid, packed, layouts):
+        numbers = [
+            packed[x["offset"] : x["offset"] + getattr(torch, x["dtype"]).itemsize]
+            for position, x in enumerate(kernel._binary.facts["parameters"])
+            if position not in layouts
+        ]
+        tensors = [(address % 16, *layout) for address, *layout in layouts.values()]
+        found.append((kernel._binary.log, grid, numbers, tensors))
+
+    monkeypatch.setattr(jit, "build", first_of_its_spec)
+    monkeypatch.setattr(EmulatedKernel, "launch", note)
+    # No other test has so many multiprocessors, and so none gets these stand-ins.
+    with tv.emulate("sm_90", multiprocessors=131):
+        yield found
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.sampled(3)
+def test_random_lengths_get_the_configs_and_arguments_of_the_plan(name, launches, counts):
+    make, call = CALLS[name]
+    for length in random.Random(0).sample(range(33, 1200), 150):
+        inputs = make("cpu", length)
+        call(*inputs)
+        repeated, launches[:] = launches[:], []
+        with in_python():
+            call(*inputs)
+        assert repeated == launches != [], length
+        launches.clear()
+    assert counts.traces.call_count < 75
+
+
+def test_memory_stays_bounded_over_many_shapes(launches):
+    """Every hundredth call has a scale that was never seen, which no trace can serve."""
+    q, k, v = qkv("cpu", 1, 4, 1, keys=8, key_heads=2)
+    k, v = (x[:, :, :1].expand(-1, -1, 100_001, -1) for x in (k, v))
+    for keys in range(1, 100_001):
+        scale = 1 / keys if keys % 100 == 0 else None
+        tv.attention(q, k[:, :, :keys], v[:, :, :keys], scale=scale)
+        launches.clear()
+    assert 0 < attention.run.replays.count <= 512
+
+
+def test_the_launcher_computes_as_python_does():
+    """Through the shape of a result, for random expressions at random sizes."""
+    kernel = jit.Launcher(dataclasses.replace(_NOTHING, name="nothing")).kernel
+    operations = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
+    operations += [lambda a, b: math.ceil(a / b), lambda a, b: a if a < b else b * (a != 7)]
+    rng, agreed = random.Random(0), 0
+
+    def expression(seed, *values):
+        own, values = random.Random(seed), [*values, 3, -64]
+        for _ in range(6):
+            a, b = own.sample(values, 2)
+            values.append(own.choice(operations)(a, b or 1))
+        return values[-1]
+
+    for seed in range(100):
+        tape, replays = Tape([0, 5, 9, 0, 0]), _launcher.Replays((torch.Tensor,), None, None)
+        returned = [tape.place_of(expression(seed, *tape.inputs[1:3]))]
+        launch = _launcher.Launch(kernel, [1, 1, 1], [])
+        found = _launcher.Replay([*tape.instructions], [launch], [], None, lambda _, x: x, returned)
+        replays.add((torch.empty(1, 1),), 1, found)
+        for _ in range(20):
+            shape = rng.randrange(1, 30), rng.randrange(1, 30)
+            with mock.patch.object(EmulatedKernel, "launch"):
+                result = replays.run((torch.empty(shape),), 1)
+            assert result in (None, (expression(seed, *shape),))
+            agreed += result is not None
+    assert agreed > 1000
+
+
+_NOTHING = jit.Binary(
+    "", b'{"vidrial_facts":1, "threads":1, "starts_early":false, "shared_bytes":0, '
+    b'"argument_bytes":0, "parameters":[]}\0', "",
+)  # fmt: skip
+
+
+def test_inputs_that_were_one_tensor_may_be_several(device, counts):
+    q, k, v = qkv(device, 1, 2)
+    for inputs in [(q, q, q), (q, k, k), (q, k, v), (k, v, k)]:
+        check_sdpa(*inputs)
+    assert counts.traces.call_count == 1 and not counts.planned.called
+
+
+def test_every_number_and_layout_tells_calls_apart(device):
+    q, k, v = qkv(device, *by_device(device, (), (1, 2, 70)))
+    shifted = torch.randn(k.numel() + 1, device=device).bfloat16()[1:].view_as(k)
+    by_length = k.transpose(1, 2).contiguous().transpose(1, 2)
+    for _ in range(2):
+        for keys in (k, shifted, by_length):
+            for options in [{}, {"is_causal": True}, {"scale": 0.5}, {"scale": -0.5}]:
+                check_sdpa(q, keys, v, **options)
+        check_sdpa(q[:, :, :50], k, v)
+        q, k = k.clone(), q.clone()
+        shifted.normal_()
+    with pytest.raises(ValueError, match="one device"):
+        tv.attention(q, k.to("meta"), v)
+    with pytest.raises(ValueError, match="key has length"):  # which only a guard can tell
+        tv.attention(q, k, v[:, :, 1:])
+
+
+def test_a_zeroed_gradient_is_not_replayed(device):
+    q, k, v = qkv(device, 1, 2)
+    bias = torch.randn(1, 2, 150, 150, device=device, dtype=q.dtype, requires_grad=True)
+    found = []
+    for _ in range(3):
+        tv.testing.poison_free_memory()
+        found += torch.autograd.grad(tv.attention(q, k, v, mask=bias), bias, q)
+    assert found[0].any() and torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
+
+
+def test_a_repeated_result_keeps_its_padding(device, counts):
+    out, saved = qkv(device)[0], torch.zeros(2, 4, 2, 150, device=device)
+    statistics = with_deltas(Output(out, out.char(), 2**-7, out, None), saved)
+    assert statistics.untyped_storage().nbytes() == 2 * 4 * 3 * 152 * 4
+    assert statistics.shape == (2, 4, 3, 150) and not counts.planned.called
+
+
+# How a user's plan may make its result, whether that repeats, and whether at other sizes too.
+RESULTS = {
+    "new_empty": (lambda x: x.new_empty(x.shape), True, True),
+    "empty_like": (torch.empty_like, True, False),
+    "torch.empty": (lambda x: torch.empty(*x.shape, dtype=x.dtype, device=x.device), True, False),
+    "a view": (lambda x: x.new_empty(x.numel()).view(len(x), -1), True, False),
+    "a cache": (lambda x: x.new_empty(functools.cache(tuple)(x.shape)), True, False),
+    "zeros": (lambda x: torch.zeros(x.shape, dtype=x.dtype, device=x.device), False, False),
+}
+
+
+@pytest.mark.emulates(None)
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_user_s_plan_repeats_if_it_only_allocates(device, name, counts):
+    allocate, repeats, at_any_size = RESULTS[name]
+    options = {x: getattr(softmax.softmax.definition, x) for x in ("header", "struct", "tuning")}
+
+    @tv.kernel("tests::repeated", **options, reference=lambda x: x.softmax(1), repeatable=True)
+    def repeated(x: torch.Tensor) -> tv.Call[torch.Tensor]:
+        out, spec = allocate(x), softmax.Spec(x.dtype, 512, 4)
+        return tv.Call(out, spec, (x, out), lambda tuning, gpu: math.ceil(x.shape[0] / tuning.rows))
+
+    for rows in (5, 5, 7):
+        x = torch.randn(rows, 300, device=device, dtype=torch.float16)
+        torch.testing.assert_close(repeated(x), x.softmax(1))
+    assert counts.planned.called != repeats
+    assert not repeats or counts.traces.call_count == 2 - at_any_size
+
+
+@pytest.mark.gpu
+def test_a_replay_follows_the_stream_and_the_thread():
+    q, k, v = qkv("cuda")
+    tv.attention(q, k, v)
+    graph, results = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        results.append(tv.attention(q, k, v))
+    v.normal_()
+    graph.replay()
+    thread = threading.Thread(target=lambda: results.append(tv.attention(q, k, v)))
+    thread.start()
+    thread.join()
+    assert len(results) == 2
+    for out in results:
+        assert_attention(out, q, k, v)
+
+
+def test_a_kernel_that_mutates_cannot_be_repeatable():
+    with pytest.raises(ValueError, match="cannot be repeatable"):
+        dataclasses.replace(forward.definition, mutates=("q",))

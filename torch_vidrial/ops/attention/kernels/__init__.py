@@ -1,0 +1,1 @@
+"""The kernels of attention: their plans, configs and shipped tables."""

@@ -1,0 +1,77 @@
+"""The forward kernel: from a call's params to its arguments."""
+
+import functools
+import math
+from pathlib import Path
+
+from torch import Tensor
+
+from torch_vidrial.jit.call import Call
+from torch_vidrial.ops.attention import fallback, positions, reference
+from torch_vidrial.ops.attention.kernels import cases, forward_configs, sequences, variants
+from torch_vidrial.ops.attention.params import Params
+from torch_vidrial.ops.built_in import example_of, kernel
+
+
+@kernel(
+    "attention",
+    "attention/forward.cuh",
+    "attention::Forward",
+    tuning=forward_configs.Tuning,
+    valid=forward_configs.valid,
+    promising=forward_configs.promising,
+    heuristic=forward_configs.heuristic,
+    revision=forward_configs.REVISION,
+    table=Path(__file__).with_name("forward_table.json"),
+    table_spec=forward_configs.table_spec,
+    cost=forward_configs.cost,
+    reference=reference.results,
+    fallback=fallback.fused,
+    scaled_by=("q", "k", "v"),
+    checked_results=2,  # how the statistics split a huge log-sum-exp depends on the tiling
+    example=example_of(cases.example),
+    cases=cases.FORWARD_CASES,
+    peers={
+        "cuDNN": fallback.on_back_end("CUDNN_ATTENTION"),
+        "FlashAttention-2": fallback.on_back_end("FLASH_ATTENTION"),
+    },
+)
+def forward(p: Params) -> Call[list[Tensor]]:
+    (batch, heads, rows, keys, _, value_size), results = p.sizes, variants.new_results(p)
+    if reason := variants.unsupported_reason(p):
+        return Call(results, unsupported=reason)
+    if 0 in (batch, heads, rows, keys, p.sequences):
+        return Call(_with_no_keys(results, p))
+
+    own = {"sinks": p.sinks is not None, "page_rows": sequences.page_rows(p)}
+    spec = variants.spec_of(forward_configs.Spec, p, aligned_output=value_size % 8 == 0, **own)
+    k, v, source = sequences.source_arguments(p)
+    arguments = (
+        *(variants.signed_queries(p), k, v, *(*results, None, None, None)[:4]),
+        None if p.sinks is None else p.sinks.float(),
+        *variants.arguments(p),
+        *sequences.arguments(p, batch * heads, rows),
+        *source,
+    )
+    typical, shared_bytes = (
+        variants.typical(p),
+        functools.partial(forward_configs.shared_bytes_at_most, spec),
+    )
+    sizes = {"queries": typical.rows, "keys": typical.keys, "heads": typical.batch * heads}
+    return Call(
+        results,
+        spec,
+        arguments,
+        variants.persistent_grid(sizes["heads"], rows, shared_bytes),
+        sizes,
+    )
+
+
+def _with_no_keys(results: list[Tensor], p: Params) -> list[Tensor]:
+    out, *rest = results
+    out.zero_()
+    for x in rest:
+        x.fill_(-math.inf if x.is_floating_point() else 0)
+    if rest and p.sinks is not None:
+        rest[0].copy_(p.sinks[:, None].where(positions.of_queries(p).live[..., 0], -math.inf))
+    return results

@@ -1,0 +1,49 @@
+"""The pass over a bool mask that comes before decode, csrc/vidrial/attention/key_mask.cuh."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_vidrial.jit.call import Call
+from torch_vidrial.ops.built_in import kernel
+
+_WORD_BITS = 32
+
+
+@dataclass(frozen=True)
+class Spec:
+    vector: int
+
+
+def _formula(mask: Tensor) -> list[Tensor]:
+    keys = mask.shape[3]
+    words = F.pad(mask, (0, -keys % _WORD_BITS)).unflatten(3, (-1, _WORD_BITS)).long()
+    bits = (words << torch.arange(_WORD_BITS, device=mask.device)).sum(-1)
+    kept, key = mask.any((1, 2)), torch.arange(keys, device=mask.device)
+    spans = torch.stack([key.where(kept, keys).amin(1), (key + 1).where(kept, 0).amax(1)], 1)
+    return [bits.int(), spans.int()]
+
+
+def _example(device: str, keys: int = 32768) -> tuple[Tensor]:
+    return (torch.arange(keys, device=device).expand(8, 1, 1, -1) < keys // 2,)
+
+
+@kernel(
+    "_attention_key_mask",
+    "attention/key_mask.cuh",
+    "attention::PackKeyMask",
+    reference=_formula,
+    example=_example,
+    cases=[{"keys": 32768}, {"keys": 1001}],
+)
+def pack(mask: Tensor) -> Call[list[Tensor]]:
+    """Of a (batch, 1, query, key) mask: its bits, and the span of keys that each sequence keeps."""
+    batch, _, queries, keys = mask.shape
+    bits = mask.new_empty((batch, 1, queries, -(-keys // _WORD_BITS)), dtype=torch.int32)
+    spans = mask.new_empty((batch, 2), dtype=torch.int32)
+    spec = Spec(16 if keys % 16 == 0 and mask.stride(3) == 1 else 1)
+    return Call(
+        [bits, spans], spec, (mask.view(torch.uint8), bits, spans), lambda tuning, gpu: batch
+    )

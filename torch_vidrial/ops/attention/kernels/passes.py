@@ -1,0 +1,96 @@
+"""The backward, as a chain of kernels."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_vidrial import jit
+from torch_vidrial.ops.attention.kernels import backward_configs, variants
+from torch_vidrial.ops.attention.kernels.backward import gradient_pass
+from torch_vidrial.ops.attention.kernels.deltas import DELTAS, Output, with_deltas
+from torch_vidrial.ops.attention.params import Params
+
+
+def new_gradient(p: Params, name: str) -> Tensor:
+    x: Tensor = getattr(p, name)
+    return (
+        variants.new_like(x, x.shape[1], x.shape[3])
+        if name in ("q", "k", "v")
+        else x.new_empty(x.shape)
+    )
+
+
+def backward(
+    p: Params, results: Sequence[Any], d_results: Sequence[Any], wanted: Sequence[str]
+) -> dict[str, Tensor]:
+    (out, lse, saved, remainder), (d_out, d_lse) = results, d_results
+    if 0 in (*out.shape, p.k.shape[2], p.sequences):
+        found = {name: new_gradient(p, name).zero_() for name in wanted}
+        if p.sinks is not None and "sinks" in wanted and d_lse is not None:
+            found["sinks"] = sink_gradient(p.sinks, lse, -d_lse)
+        return found
+
+    # Aligned once, and not by the launcher for each kernel.
+    d_out = torch.zeros_like(out) if d_out is None else jit.aligned(d_out)
+    output = Output(out, remainder, torch.finfo(out.dtype).eps, d_out, d_lse)
+    if "q" in wanted or "mask" in wanted:
+        found, statistics = _query_pass(p, output, saved, "mask" in wanted)
+    else:
+        found, statistics = {}, with_deltas(output, saved)
+    found |= _key_passes(p, output, statistics, wanted)
+    if p.sinks is not None and "sinks" in wanted:
+        found["sinks"] = sink_gradient(p.sinks, lse, statistics[:, :, DELTAS])
+    return found
+
+
+def _query_pass(
+    p: Params, output: Output, saved: Tensor, with_bias: bool
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Its gradients, and the statistics."""
+    q, bias = p.q, p.mask
+    if bias is None or not with_bias:
+        d_q, statistics = gradient_pass(p, output, saved, "q", q.shape[1])
+        return {"q": d_q}, statistics
+    # Where the bias is broadcast, blocks add to its gradient in any order.
+    leading = q.shape[:3] if torch.are_deterministic_algorithms_enabled() else bias.shape[:3]
+    p = p._replace(mask=bias.expand(*leading, p.k.shape[2]))
+    d_q, d_bias, statistics = gradient_pass(p, output, saved, "qb", q.shape[1])
+    d_bias = d_bias.sum_to_size(bias.shape)
+    return {"q": d_q, "mask": bias.new_empty(bias.shape).copy_(d_bias)}, statistics
+
+
+def _splits(p: Params) -> int:
+    """Into how many parts each group of heads must go, for its keys to keep the GPU busy."""
+    (batch, key_heads, keys, _), group = p.k.shape, p.q.shape[1] // p.k.shape[1]
+    if group == 1 or not jit.on_gpu(p.q):
+        return 1
+    # Under a causal band, a block needs two tiles to even out their costs.
+    enough = jit.target_of(p.q.get_device()).multiprocessors * (1 if p.reach is None else 2)
+    tiles = batch * key_heads * -(-keys // 128)
+    return next((n for n in range(1, group) if group % n == 0 and n * tiles >= enough), group)
+
+
+def _key_passes(
+    p: Params, output: Output, statistics: Tensor, wanted: Sequence[str]
+) -> dict[str, Tensor]:
+    key_heads, splits = p.k.shape[1], _splits(p)
+    found: dict[str, Tensor] = {}
+    for of in backward_configs.key_passes(p.k.shape[3], p.v.shape[3]):
+        if any(name in wanted for name in of):
+            found.update(
+                zip(of, gradient_pass(p, output, statistics, of, key_heads * splits), strict=True)
+            )
+    if splits > 1:
+        for name, parts in found.items():
+            found[name] = torch.sum(
+                parts.unflatten(1, (key_heads, splits)), 2, out=new_gradient(p, name)
+            )
+    return found
+
+
+def sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
+    weights = (sinks[:, None] - lse).exp().masked_fill(lse == -math.inf, 0)
+    return -(weights * deltas.masked_fill(lse == -math.inf, 0)).sum((0, 2)).to(sinks.dtype)

@@ -1,0 +1,45 @@
+"""From lengths, offsets and pages to the arguments of the Sequence and Source policies."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from torch_vidrial.ops import live_sizes
+from torch_vidrial.ops.attention.params import Params
+
+_LARGEST_KEY_TILE = 128
+_LEAST_DYNAMIC_ROWS = 50_000  # about three tiles for each block
+_MOST_DYNAMIC_CAUSAL_ROWS = 4096  # longer ones are 1 to 2% faster in static pairs
+
+
+def page_rows(p: Params) -> int:
+    """The most keys that one TMA box can take from a page, or 0 with no pages."""
+    return 0 if p.page_table is None else math.gcd(p.k.shape[2], _LARGEST_KEY_TILE)
+
+
+def ragged_arguments(p: Params, by_keys: bool = False, counters: int = 1) -> tuple[Any, ...]:
+    """The parameters of RaggedSequences from `packed` on."""
+    packed = p.q_offsets is not None
+    sizes = (p.q_offsets, p.kv_offsets) if packed else (p.q_lengths, p.kv_lengths)
+    rows, cols = reversed(sizes) if by_keys else sizes
+    return packed, p.top_left, rows, cols, live_sizes.new_counters(p.q, counters)
+
+
+def arguments(p: Params, problems: int, rows: int, by_keys: bool = False) -> tuple[Any, ...]:
+    """Those, or the last of DenseSequences: a counter, if the tile scheduler is to be dynamic."""
+    if p.ragged:
+        return ragged_arguments(p, by_keys)
+    uneven = p.mask is not None or (p.reach is not None and rows <= _MOST_DYNAMIC_CAUSAL_ROWS)
+    dynamic = uneven and problems * rows >= _LEAST_DYNAMIC_ROWS
+    return (live_sizes.new_counters(p.q, 1) if dynamic else None,)
+
+
+def source_arguments(p: Params) -> tuple[Tensor, Tensor, tuple[Any, ...]]:
+    """The keys, the values and the parameters of their Source."""
+    k, v, (pages, _, page_size, _) = p.k, p.v, p.k.shape
+    if p.page_table is None:
+        return k, v, ()
+    if pages == 0:  # TMA needs memory to point at, though every page number is then bad
+        k, v = (x.new_empty((1, *x.shape[1:])) for x in (k, v))
+    return k, v, (p.page_table, pages, page_size)

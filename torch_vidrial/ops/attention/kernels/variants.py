@@ -1,0 +1,205 @@
+"""From a call's params to the policies of csrc/vidrial/attention/variants/variants.cuh."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from torch_vidrial import jit
+from torch_vidrial.ops import built_in
+from torch_vidrial.ops.attention import dropout
+from torch_vidrial.ops.attention.kernels import mask_summary, mma_sync
+from torch_vidrial.ops.attention.params import Params, Sizes
+
+ROWS_PER_WARPGROUP = 64
+TABLE_HEAD_SIZES = (64, 96, 128, 192, 256)
+_LOG2_E = math.log2(math.e)
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What the forward's and the backward's Specs share."""
+
+    dtype: torch.dtype
+    head_size: int  # both sizes are rounded up to 16; TMA fills the rest with zeros
+    value_size: int
+    causal: bool  # whether the band has a right edge
+    aligned_output: bool  # whether the rows of the results are multiples of 16 bytes
+    windowed: bool = False  # whether the band has a left edge
+    masked: bool = False
+    mask_type: torch.dtype = torch.bool
+    softcap: bool = False
+    dropout: bool = False
+    ragged: bool = False  # whether the device says where the sequences lie
+
+    @property
+    def has_bias(self) -> bool:
+        return self.mask_type != torch.bool
+
+    def bias_bytes(self, tuning: Any, tile: int) -> int:
+        """The shared memory of the bias's ring."""
+        stage = tuning.warpgroups * ROWS_PER_WARPGROUP * tile * self.mask_type.itemsize
+        if tuning.stack:
+            return self.has_bias * 2 * stage
+        return self.has_bias * ((1 if tile == 16 else 2) * stage + 1024)
+
+    def policy_registers(self) -> int:
+        """An estimate of what the policies add to a consumer thread's registers."""
+        return self.masked * 8 + self.dropout * 24
+
+    def shared_sizes(self) -> tuple[int, int]:
+        """The head and value sizes, as shared tiles pad them."""
+        return -(-self.head_size // 32) * 32, -(-self.value_size // 32) * 32
+
+
+AnySpec = TypeVar("AnySpec", bound=Spec)
+
+
+def spec_of(kind: type[AnySpec], p: Params, **own: Any) -> AnySpec:
+    # A box of one key must fill a whole line of the swizzle.
+    unit = 64 if own.get("page_rows") == 1 else 16
+    fields: dict[str, Any] = {
+        "head_size": -(-int(p.q.shape[3]) // unit) * unit,
+        "value_size": -(-int(p.v.shape[3]) // unit) * unit,
+        "causal": p.reach is not None,
+        "windowed": p.left is not None,
+        "masked": p.mask is not None,
+        "mask_type": torch.bool if p.mask is None else p.mask.dtype,
+        "softcap": p.softcap is not None,
+        "dropout": p.seeds is not None,
+        "ragged": p.ragged,
+    }
+    return kind(p.q.dtype, **fields | own)
+
+
+def table_sized(spec: AnySpec) -> AnySpec:
+    """With the dtype of the shipped tables, and their next larger head size."""
+    size = next(n for n in TABLE_HEAD_SIZES if n >= max(spec.head_size, spec.value_size))
+    return replace(
+        spec,
+        dtype=torch.bfloat16,
+        head_size=size,
+        value_size=size,
+        aligned_output=True,
+        ragged=False,
+    )
+
+
+def unsupported_tensors(p: Params) -> str | None:
+    head_size, value_size = p.q.shape[3], p.v.shape[3]
+    if reason := built_in.unsupported_dtype(p.q.dtype):
+        return reason
+    if not (0 < head_size <= 256 and 0 < value_size <= 256):
+        return f"its kernels take head sizes from 1 to 256, not {head_size} and {value_size}"
+    return None
+
+
+def unsupported_reason(p: Params) -> str | None:
+    """The op leaves the lengths to the plans, for under torch.compile a test would be a guard."""
+    batch, heads, rows, keys, *_ = p.sizes
+    longest = torch.sym_max(rows, keys)
+    tiles = heads * (batch * (longest // 64) + p.sequences)
+    if torch.sym_max(longest, tiles) > built_in.LARGEST_COUNT:
+        return "a length, or the number of tiles, is over 2^29"
+    return unsupported_tensors(p)
+
+
+def new_like(x: Tensor, heads: int, size: int) -> Tensor:
+    """As with PyTorch, the heads and the length are ordered in memory as they are in x."""
+    batch, _, rows, _ = x.shape
+    _, head_stride, row_stride, _ = x.stride()
+    if head_stride < row_stride:
+        strides = (rows * heads * size, size, heads * size, 1)
+    else:
+        strides = (rows * heads * size, rows * size, size, 1)
+    return x.new_empty_strided((batch, heads, rows, size), strides)
+
+
+def new_results(p: Params) -> list[Tensor]:
+    q, (batch, heads, rows, _) = p.q, p.q.shape
+    results = [new_like(q, heads, p.v.shape[3])]
+    if p.return_lse or p.for_backward:
+        results.append(q.new_empty((batch, heads, rows), dtype=torch.float32))
+    if p.for_backward:
+        results.append(q.new_empty((batch, heads, 2, rows), dtype=torch.float32))
+        results.append(q.new_empty(results[0].shape, dtype=torch.int8))
+    return results
+
+
+def signed_queries(p: Params) -> Tensor:
+    """The kernels find a row's largest score before they scale it, so their scales are positive."""
+    if p.scale is None or p.scale > 0:
+        return p.q
+    return -p.q if p.scale else p.q * 0
+
+
+def unexpanded(mask: Tensor) -> Tensor:
+    sizes = [1 if step == 0 else size for size, step in zip(mask.shape, mask.stride(), strict=True)]
+    return mask.detach().as_strided(sizes, mask.stride())
+
+
+def _mask_arguments(mask: Tensor, shape: tuple[int, ...], by_keys: bool) -> tuple[Tensor, Tensor]:
+    """The kinds of the mask's blocks, and its bits or its values."""
+    mask = unexpanded(mask)
+    one_block = [mask_summary.BLOCK if size == 1 else size for size in mask.shape[2:]]
+    kinds, *bits = mask_summary.summarize(mask.expand(-1, -1, *one_block), by_keys)
+    if by_keys:
+        kinds, bits = kinds.mT, [x.transpose(2, 3) for x in bits]
+    # Aligned before it is broadcast, or its copy would be as large as the scores.
+    return kinds, bits[0] if bits else jit.aligned(mask.expand(-1, -1, -1, shape[3])).expand(shape)
+
+
+def band_arguments(p: Params, ragged: bool, by_keys: bool = False) -> tuple[int, int]:
+    """Query i sees the keys from i + lower to i + upper. The device shifts a ragged band itself."""
+    _, _, rows, keys, *_ = p.sizes
+    shift, widest = 0 if p.top_left or ragged else keys - rows, torch.sym_max(rows, keys)
+    left, right = (widest if x is None else torch.sym_min(x, widest) for x in (p.left, p.reach))
+    lower, upper = shift - left, shift + right
+    return (-upper, -lower) if by_keys else (lower, upper)
+
+
+def scale_arguments(p: Params) -> tuple[float, float, float]:
+    """Those of the softcap, of the bias and of the exponent."""
+    scale, cap_scale, bias_scale = abs(p.softmax_scale) or 1.0, 0.0, 0.0
+    if p.softcap is not None:
+        cap_scale, scale = min(scale / p.softcap, _FLOAT32.max), p.softcap
+    if p.mask is not None and p.mask.dtype != torch.bool:
+        bias_scale, scale = scale, 1.0
+    return cap_scale, bias_scale, max(scale * _LOG2_E, _FLOAT32.tiny)
+
+
+def arguments(p: Params, by_keys: bool = False) -> tuple[Any, ...]:
+    """The parameters of Variants, and the first three of its sequences."""
+    _, _, rows, keys, *_ = sizes = p.sizes
+    return (
+        *((None, None) if p.mask is None else _mask_arguments(p.mask, sizes[:4], by_keys)),
+        p.seeds,
+        *band_arguments(p, p.ragged, by_keys),
+        *scale_arguments(p),
+        *(dropout.threshold(p.dropout_p), dropout.rescale(p.dropout_p)),
+        *((p.sequences, keys, rows) if by_keys else (p.sequences, rows, keys)),
+    )
+
+
+def typical(p: Params) -> Sizes:
+    """For choosing a config, packed sequences count as a batch of equally long ones."""
+    sizes, count = p.sizes, p.sequences
+    rows, keys = (-(-length * sizes.batch // count) for length in (sizes.rows, sizes.keys))
+    return sizes._replace(batch=count, rows=rows, keys=keys)
+
+
+def persistent_grid(
+    problems: int, rows: int, shared_bytes: Callable[[Any], int]
+) -> Callable[[Any, jit.Target], int]:
+    def grid(tuning: Any, gpu: jit.Target) -> int:
+        tiles = -(-rows // (tuning.warpgroups * ROWS_PER_WARPGROUP))
+        return torch.sym_min(
+            gpu.multiprocessors * mma_sync.blocks_per_sm(tuning, shared_bytes, gpu),
+            problems * tiles,
+        )
+
+    return grid

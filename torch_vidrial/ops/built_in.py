@@ -1,0 +1,45 @@
+"""What the built-in ops and kernels share."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_vidrial.jit import headers
+from torch_vidrial.jit.call import Call
+from torch_vidrial.runtime import short_form
+from torch_vidrial.runtime.kernel import Kernel
+from torch_vidrial.tuning.space import NoTuning
+
+DTYPES = torch.bfloat16, torch.float16
+# Positions, their differences and counts of tiles are 32-bit in the kernels.
+LARGEST_COUNT = 1 << 29
+
+
+def kernel(
+    name: str, header: str, struct: str, **options: Any
+) -> Callable[[Callable[..., Call[Any]]], Kernel]:
+    """`tv.kernel` within csrc/vidrial, for a kernel that an op of ours runs."""
+    usual: dict[str, Any] = {"tuning": NoTuning, "repeatable": True, "register": False}
+    path = headers.own_dir() / "vidrial" / header
+    return short_form.kernel(
+        f"vidrial::{name}", header=path, struct=f"vidrial::{struct}", **usual | options
+    )
+
+
+def example_of(params: Callable[..., Any]) -> Callable[..., tuple[Any]]:
+    """For a kernel whose one input is its op's params."""
+    return functools.wraps(params)(lambda *args, **case: (params(*args, **case),))
+
+
+def unsupported_dtype(dtype: torch.dtype) -> str | None:
+    return None if dtype in DTYPES else f"its kernels take bfloat16 and float16, not {dtype}"
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """For a reference, which must compute in the dtypes that it is given."""
+    if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()

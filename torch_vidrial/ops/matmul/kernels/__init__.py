@@ -1,0 +1,1 @@
+"""The variations of the GEMM: their plans, configs and shipped table."""

@@ -1,0 +1,124 @@
+"""The parameters of the matrix products, and their one validation."""
+
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+from torch import Tensor
+
+from torch_vidrial.ops import live_sizes
+from torch_vidrial.runtime.roles import Role
+
+# In the order of csrc/vidrial/matmul/activation.cuh.
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+
+
+def _operand(dims: str) -> Role:
+    return Role(dims, grad=True, autocast=True)
+
+
+def _live_size(letter: str) -> Role:
+    return Role("b", from_start=(letter, lambda size, start: size.clamp(min=0) - start))
+
+
+class Params(NamedTuple):
+    """Two matrices, or two batches of them of one length."""
+
+    a: Annotated[Tensor, _operand("bmk")]
+    b: Annotated[Tensor, _operand("bkn")]
+    m: Annotated[Tensor | None, _live_size("m")] = None
+    n: Annotated[Tensor | None, _live_size("n")] = None
+    k: Annotated[Tensor | None, _live_size("k")] = None
+
+
+class DualParams(NamedTuple):
+    """K is never split, for the activation needs whole sums."""
+
+    a: Annotated[Tensor, _operand("m-")]
+    b_gate: Annotated[Tensor, _operand("-n")]
+    b_up: Annotated[Tensor, _operand("-n")]
+    activation: str = "silu"
+    for_backward: bool = False  # also returns the two products, stacked
+
+
+class DualGradientParams(NamedTuple):
+    d_out: Annotated[Tensor, Role("mn")]
+    products: Annotated[Tensor, Role("-mn")]
+    activation: str
+
+
+class GroupedParams(NamedTuple):
+    """One operand, or each, has two dimensions, of which `offs` divides one."""
+
+    a: Annotated[Tensor, _operand("-k")]
+    b: Annotated[Tensor, _operand("-kn")]
+    offs: Tensor
+
+
+def check_operands(a: Tensor, b: Tensor, name: str = "b") -> None:
+    live_sizes.check_device(name, b, "a", a)
+    if a.dtype != b.dtype or not a.is_floating_point():
+        raise TypeError(
+            f"a and {name} must have one floating-point dtype, but have {a.dtype} and {b.dtype}"
+        )
+    if a.dim() < 2 or b.dim() < 2 or a.shape[-1] != b.shape[-2]:
+        raise ValueError(
+            f"a and {name} must be (..., M, K) and (..., K, N), but have shapes "
+            f"{tuple(a.shape)} and {tuple(b.shape)}"
+        )
+
+
+def check_sizes(sizes: Sequence[Tensor | None], a: Tensor, batch: tuple[int, ...]) -> None:
+    for name, size in zip("mnk", sizes, strict=True):
+        if size is not None:
+            live_sizes.check_integers(name, size, "a", a)
+            if size.dim() and tuple(size.shape) != batch:
+                each = f", or one for each product, {batch}" if batch else ""
+                raise ValueError(
+                    f"{name} must be one size with no dimensions{each}, "
+                    f"but has shape {tuple(size.shape)}"
+                )
+
+
+def check(p: Params) -> None:
+    a, b, *sizes = p
+    check_operands(a, b)
+    if a.dim() > 3 or a.shape[:-2] != b.shape[:-2]:
+        raise ValueError(
+            f"the op takes two matrices or two equal batches, not {a.shape} and {b.shape}"
+        )
+    check_sizes(sizes, a, tuple(a.shape[:-2]))
+
+
+def check_dual_matrix(p: DualParams) -> None:
+    check_dual(p.a, p.b_gate, p.b_up, p.activation)
+    if p.a.dim() != 2:
+        raise ValueError(f"the op takes a matrix as a, not {tuple(p.a.shape)}")
+
+
+def check_dual(a: Tensor, b_gate: Tensor, b_up: Tensor, activation: str) -> None:
+    check_operands(a, b_gate, "b_gate")
+    check_operands(a, b_up, "b_up")
+    if b_gate.dim() != 2 or b_gate.shape != b_up.shape:
+        raise ValueError(
+            "b_gate and b_up must be matrices of one shape, but have shapes "
+            f"{tuple(b_gate.shape)} and {tuple(b_up.shape)}"
+        )
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+
+
+def check_grouped(p: GroupedParams) -> None:
+    a, b, offs = p
+    check_operands(a, b)
+    if min(a.dim(), b.dim()) > 2 or max(a.dim(), b.dim()) > 3:
+        raise ValueError(
+            "with offs, one of a and b must have 2 dimensions and the other 2 or 3, but they have "
+            f"shapes {tuple(a.shape)} and {tuple(b.shape)}"
+        )
+    live_sizes.check_integers("offs", offs, "a", a)
+    groups = tuple(a.shape[:-2] or b.shape[:-2])
+    if offs.dim() != 1 or (groups and offs.shape != groups):
+        raise ValueError(
+            f"offs must hold one end for each group, {groups or '(groups,)'}, "
+            f"but has shape {tuple(offs.shape)}"
+        )

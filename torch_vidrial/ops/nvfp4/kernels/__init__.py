@@ -1,0 +1,1 @@
+"""The kernels for NVFP4 weights."""

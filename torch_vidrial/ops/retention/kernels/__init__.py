@@ -1,0 +1,1 @@
+"""The kernels of Power Retention. passes.py chains them."""

@@ -1,0 +1,135 @@
+"""The forward and the backward, as chains of kernels, which take heads before length."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from torch_vidrial import jit
+from torch_vidrial.ops.retention.kernels import chunks, ends, gates, intra_chunk, repair
+from torch_vidrial.ops.retention.kernels.centers import find_centers
+from torch_vidrial.ops.retention.kernels.chunks import Side
+from torch_vidrial.ops.retention.kernels.inter_chunk import far_part
+from torch_vidrial.ops.retention.kernels.operands import operands_of
+from torch_vidrial.ops.retention.kernels.scan import scan
+from torch_vidrial.ops.retention.kernels.sums import chunk_sums
+from torch_vidrial.ops.retention.params import Params
+
+
+class Passes:
+    """Of a call that is not empty."""
+
+    def __init__(self, p: Params) -> None:
+        self.p, self.deg, self.initial = p, p.deg, p.initial_state
+        self.q, self.k, self.v = map(_by_head, (p.q, p.k, p.v))
+        self.log_g_by_head = None if p.log_g is None else p.log_g.float().mT
+        self.gates = gates.summed(self.k, self.log_g_by_head, p.deg)
+        self.centers = self.starts = None
+        length, size = self.q.shape[2:]
+        self.queries = chunks.queries_of(
+            length, size, p.deg, p.chunk_size, self.initial is not None
+        )
+
+    def forward(self) -> tuple[Tensor, ...]:
+        """The op's results."""
+        q, k, v, queries = self.q, self.k, self.v, self.queries
+        with_final, for_backward = self.p.return_final_state, self.p.for_backward
+        final, far = self.gates.within.new_empty((0, 0, 0, 0)), (None, None)
+        if queries.span or with_final:
+            self._find_centers()
+            exact_from = max(queries.length - ends.TOKENS, 0)
+            keys = self._keys(with_final and exact_from > 0)._replace(length=exact_from)
+            met, final, _ = self._scan(keys, k, self._operands(keys), self.initial, with_final)
+            if with_final:
+                ends.last_keys(k, v, final, self.starts, *self.gates, exact_from)
+            if queries.span:
+                far = far_part(q, None, met, *self.gates, queries)
+            del met
+        if self.initial is not None:
+            ends.first_queries(q, self.initial.contiguous(), *far, self.centers, *self.gates)
+        tensors = q, k, v, *far, self.centers
+        out, remainders, shifts = intra_chunk.forward(
+            *tensors, *self.gates, self.deg, for_backward, queries
+        )
+        if (log_g := self.log_g_by_head) is not None:
+            repair.forward(*tensors, out, remainders, shifts, log_g, *self.gates, self.deg, queries)
+        return out.transpose(1, 2), final, remainders.transpose(1, 2), shifts
+
+    def backward(
+        self,
+        out: Tensor,
+        remainders: Tensor,
+        shifts: Tensor,
+        d_out: Tensor,
+        d_final: Tensor | None,
+        wanted: Sequence[str],
+    ) -> dict[str, Tensor]:
+        """At least the `wanted` gradients. The states are computed again."""
+        q, k, queries, keys = self.q, self.k, self.queries, self._keys(d_final is not None)
+        d_out, out, remainders = map(_by_head, (d_out, out, remainders))
+        if queries.span or keys.span:
+            self._find_centers()
+        of_queries, statistics = operands_of(
+            d_out, out, remainders, shifts, self.centers, self.starts, *self.gates, queries
+        )
+        of_keys, found, flows, met, through = self._operands(keys), {}, [], None, None
+
+        def near_pass(
+            side: Side, heads: Tensor | None, values: Tensor | None, far_flows: Tensor | None
+        ) -> list[Tensor]:
+            tensors = q, k, self.v, d_out, statistics, heads, values
+            results = intra_chunk.backward(*tensors, *self.gates, self.deg, side)
+            if (log_g := self.log_g_by_head) is not None:
+                repair.backward(*tensors, far_flows, *results, log_g, *self.gates, self.deg, side)
+            flows.append(gates.Flows(side, results[2], far_flows))
+            return [x.transpose(1, 2) for x in results[:2]]
+
+        if "q" in wanted or "log_g" in wanted:
+            far_q = far_flows = None
+            if queries.span:
+                met = self._scan(self._keys(False), k, of_keys, self.initial, False)[0]
+                far_q, far_flows = far_part(q, of_queries, met, *self.gates, queries)
+            found["q"], _ = near_pass(queries, far_q, None, far_flows)
+            del far_q
+
+        far_k = far_v = far_flows = None
+        if keys.span or "initial_state" in wanted:
+            forward = met if "log_g" in wanted else None
+            met, found["initial_state"], shares = self._scan(
+                queries, q, of_queries, d_final, "initial_state" in wanted, forward
+            )
+            through = None if forward is None else shares.sum(-1).unflatten(0, k.shape[:2])
+            del forward, of_queries
+        if any(name in wanted for name in ("k", "v", "log_g")):
+            if keys.span:
+                far_k, far_flows = far_part(k, of_keys, met, *self.gates, keys)
+                far_v = far_part(k, None, met, *self.gates, keys)[0]
+            del met, of_keys
+            found["k"], found["v"] = near_pass(keys, far_k, far_v, far_flows)
+        if self.p.log_g is not None and "log_g" in wanted:
+            found["log_g"] = gates.gradient(self.p.log_g, self.deg, flows[0], flows[1], through)
+        return found
+
+    def _keys(self, whole: bool) -> Side:
+        return self.queries._replace(keys=True, whole=whole)
+
+    def _operands(self, keys: Side) -> Tensor | None:
+        tensors = self.v, None, None, None, self.centers, self.starts, *self.gates
+        return operands_of(*tensors, keys)[0] if keys.span else None
+
+    def _find_centers(self) -> None:
+        """Only a call that has states needs them."""
+        tensors = self.k, self.v, self.log_g_by_head, self.initial, *self.gates
+        self.centers, self.starts = find_centers(*tensors, self._keys(True))
+
+    def _scan(
+        self, side: Side, x: Tensor, operands: Tensor | None, start: Tensor | None, with_end: bool,
+        forward: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+        sums = chunk_sums(x, operands, self.starts, self.k.shape[1], side) if side.span else None
+        tensors = sums, start, forward, self.centers, self.starts, *self.gates
+        found: tuple[Tensor, Tensor, Tensor] = scan(*tensors, self.k.shape[3], with_end, side)
+        return found
+
+
+def _by_head(tokens: Tensor) -> Tensor:
+    return jit.aligned(tokens).transpose(1, 2)  # once, and not by the launcher for each kernel

@@ -1,0 +1,1 @@
+"""The way from a call to a launch: ops, their gradients, kernels and replays."""

@@ -1,0 +1,101 @@
+"""A kernel: how something is computed. It plans a call, chooses a config and launches it."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from torch_vidrial import jit
+from torch_vidrial.jit import nvrtc
+from torch_vidrial.jit.call import Call, first_tensor
+from torch_vidrial.runtime import fallback, replay
+from torch_vidrial.runtime.symbols import guarded
+from torch_vidrial.runtime.trace import NotRepeatable
+from torch_vidrial.runtime.traced_tensor import TracedTensor
+from torch_vidrial.tuning import autotune, selection
+from torch_vidrial.tuning.definition import Definition
+
+
+class Kernel:
+    """`tv.kernel` makes one. This base class knows nothing of autograd or of the dispatcher."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition, self.__doc__ = definition, definition.plan.__doc__
+        self._run = (
+            replay.Replayed(self.plan_and_run) if definition.repeatable else self.plan_and_run
+        )
+        self._candidates: dict[Any, list[selection.Choice]] = {}  # by bucket
+        self._runner = functools.cache(self._compile)
+        self._unsupported_on = functools.cache(self._find_unsupported)
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self._run(inputs)
+
+    def run_with(self, tuning: Any, *inputs: Any) -> Any:
+        """Runs one config on a GPU or in the emulator, outside the dispatcher and autograd."""
+        call, first = self.definition.plan(*inputs), first_tensor(inputs)
+        device = first.get_device()
+        elsewhere = self.device_gap(device) if jit.on_gpu(first) else "its inputs are not on a GPU"
+        if reason := call.unsupported or elsewhere:
+            raise ValueError(f"{self.definition.name} cannot run this call: {reason}")
+        if call.spec is None:
+            return call.result
+        return self._runner(call.spec, tuning, jit.target_of(device))(call, device)
+
+    def device_gap(self, device: int) -> str | None:
+        """Why the GPU of a tensor's `get_device()` is unsupported, if it is."""
+        return self._unsupported_on(jit.target_of(device))
+
+    def plan_and_run(self, inputs: tuple[Any, ...]) -> Any:
+        kernel, first = self.definition, first_tensor(inputs)
+        call, device = kernel.plan(*inputs), first.get_device()
+        if not jit.on_gpu(first):
+            values = kernel.reference(*kernel.with_defaults(inputs))
+            return fallback.filled(kernel.name, call.result, values)
+        if reason := call.unsupported or self.device_gap(device):
+            if isinstance(first, TracedTensor):
+                raise NotRepeatable(reason)
+            fallback.announce(kernel.name, reason)
+            values = (kernel.fallback or kernel.reference)(*kernel.with_defaults(inputs))
+            return fallback.filled(kernel.name, call.result, values)
+        if isinstance(first, TracedTensor):
+            self._trace_launch(call, first)
+        elif call.spec is not None:
+            if autotune.sessions and autotune.sessions[-1].tune(kernel, inputs, call, device):
+                self._candidates.clear()
+                replay.forget_all()
+            self._choose(call, device)(call, device)
+        return call.result
+
+    def _trace_launch(self, call: Call[Any], first: TracedTensor) -> None:
+        if call.spec is None:  # perhaps only because it takes symbols for torch.compile's
+            raise ValueError("nothing is launched")
+        call.spec = dataclasses.replace(call.spec, **{n: guarded(x) for n, x in _fields(call.spec)})
+        if not self.definition.repeats(call.spec):
+            raise NotRepeatable(self.definition.name)
+        runner = self._choose(call, first.get_device())
+        first.trace.launch(runner.launcher, runner.grid_of(call), call.arguments)
+
+    def _choose(self, call: Call[Any], device: int) -> jit.Runner:
+        kernel, gpu = self.definition, jit.target_of(device)
+        bucket = (gpu, call.spec, *call.bucket().values())
+        if (choices := self._candidates.get(bucket)) is None:
+            choices = self._candidates[bucket] = selection.candidates(kernel, call, gpu)
+        return self._runner(call.spec, selection.best_fit(kernel, call, gpu, choices).tuning, gpu)
+
+    def _compile(self, spec: Any, tuning: Any, gpu: jit.Target) -> jit.Runner:
+        return jit.Runner(
+            jit.build(self.definition.template.program(gpu, spec, tuning)), tuning, gpu
+        )
+
+    def _find_unsupported(self, gpu: jit.Target) -> str | None:
+        if not gpu.emulated and (reason := fallback.unsupported_toolchain()):
+            return reason
+        if not self.definition.covers(gpu):
+            return f"it has no kernel for {gpu.model} ({gpu.arch})"
+        if (gpu.real_capability or gpu.capability) not in nvrtc.capabilities():
+            return f"this NVRTC does not know {gpu.arch}: pip install -U 'nvidia-cuda-nvrtc<14'"
+        return None
+
+
+def _fields(spec: Any) -> list[tuple[str, Any]]:
+    return [(f.name, getattr(spec, f.name)) for f in dataclasses.fields(spec) if f.init]

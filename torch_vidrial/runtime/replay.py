@@ -1,0 +1,58 @@
+"""Repeating a call's launches from C++, at any sizes for which its trace holds.
+
+Checking and planning a small call in Python take far longer than its kernel. So the first call of
+each kind is traced, and the launcher then only checks the guards, allocates and launches.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_vidrial import _launcher, _torch_compat
+from torch_vidrial.emulator.context import this_thread
+from torch_vidrial.runtime import trace
+from torch_vidrial.tuning import autotune
+
+# Calls that never repeat, as with a new float each time, must not each pay for a trace.
+_FREE_TRACES, _MISSES_A_TRACE = 256, 32
+_every: weakref.WeakSet["Replayed"] = weakref.WeakSet()
+
+
+class Replayed:
+    """A function of a tuple of inputs, which depends on their layouts and numbers alone."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function, self._misses = function, 0
+        types = torch.Tensor, torch.nn.Parameter
+        self.replays = _launcher.Replays(
+            types, _torch_compat.cuda_device, _torch_compat.cuda_stream
+        )
+        _every.add(self)
+
+    def __call__(self, inputs: tuple[Any, ...]) -> Any:
+        result = self.attempt(inputs)
+        return self._function(inputs) if result is False else result
+
+    def attempt(self, inputs: tuple[Any, ...]) -> Any:
+        """The result, or False if the function itself has to run."""
+        if autotune.sessions:
+            return False
+        result = self.replays.run(inputs, this_thread.number)
+        if result is None:
+            self._misses += 1
+            if self._misses <= _FREE_TRACES or self._misses % _MISSES_A_TRACE == 0:
+                self.replays.add(inputs, this_thread.number, trace.traced(self._function, inputs))
+                result = self.replays.run(inputs, this_thread.number)
+        return False if result is None else result
+
+    def forget(self) -> None:
+        self.replays.clear()
+        self._misses = 0
+
+
+def forget_all() -> None:
+    """For when a call may get another config than before."""
+    for replayed in _every:
+        replayed.forget()
