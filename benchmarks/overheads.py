@@ -71,6 +71,12 @@ def _cases() -> dict[str, Case]:
             both()[0], both()[1], padded, 64, SDPBackend.EFFICIENT_ATTENTION
         ),
         "forward and backward": Case(training[0], training[1], tokens, 64),
+        "the same with grouped heads": Case(
+            functools.partial(_train, grouped[0]),
+            functools.partial(_train, grouped[1]),
+            inputs=lambda n: example("cuda", batch=1, heads=4, key_heads=1, length=n)[:3],
+            usual_length=64,
+        ),
         "decode": Case(grouped[0], grouped[1], lambda n: cache(n)[:3], 512),
         "decode with `kv_lengths`": Case(
             lambda q, k, v, n: tv.attention(q, k, v, kv_lengths=n),

@@ -38,7 +38,8 @@ struct TensorNames {
   static py::handle intern(const char* name) { return PyUnicode_InternFromString(name); }
   py::handle data_ptr = intern("data_ptr"), dtype = intern("dtype"), shape = intern("shape"),
              stride = intern("stride"), get_device = intern("get_device"),
-             is_cpu = intern("is_cpu");
+             is_cpu = intern("is_cpu"), is_neg = intern("is_neg"),
+             requires_grad = intern("requires_grad");
 
   static const TensorNames& get() {
     static const TensorNames names;
@@ -50,10 +51,6 @@ inline py::object call_method(py::handle object, py::handle name) {
   PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
-}
-
-inline uintptr_t address_of(py::handle tensor) {
-  return call_method(tensor, TensorNames::get().data_ptr).cast<uintptr_t>();
 }
 
 inline std::string text_of(py::handle object) { return py::str(object); }
@@ -89,7 +86,7 @@ inline abi::Tensor read_tensor(const Parameter& parameter, py::handle tensor, in
     throw py::value_error(parameter.label + " must have " + std::to_string(parameter.rank) +
                           " dimensions, but its shape is " + text_of(shape));
   }
-  raw.data = reinterpret_cast<void*>(address_of(tensor));
+  raw.data = reinterpret_cast<void*>(call_method(tensor, names.data_ptr).cast<uintptr_t>());
   for (int dim = 0; dim < parameter.rank; ++dim)
     set_dim(parameter, raw, dim, shape[dim].cast<int64_t>(), stride[dim].cast<int64_t>());
   return raw;

@@ -20,6 +20,7 @@ using Grid = std::array<unsigned, 3>;
 static_assert(abi::map_alignment % alignof(CUtensorMap) == 0);
 
 struct Packed {
+  Packed() {}  // zeroing it would take as long as filling it
   alignas(abi::map_alignment) unsigned char bytes[max_argument_bytes];
 };
 

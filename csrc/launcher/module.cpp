@@ -32,7 +32,7 @@ PYBIND11_MODULE(_launcher, module) {
 
   py::class_<Replay, std::shared_ptr<Replay>>(module, "Replay")
       .def(py::init<std::vector<Instruction>, std::vector<Launch>, decltype(Replay::allocations),
-                    py::object, py::object, Places>());
+                    py::object, decltype(Replay::results), py::object, py::object>());
 
   py::class_<Replays>(module, "Replays")
       .def(py::init<py::tuple, py::object, py::object>())

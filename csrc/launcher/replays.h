@@ -31,19 +31,22 @@ struct Replay {
   std::vector<Launch> launches;  // with none, such calls must be planned in Python
   std::vector<std::tuple<Places, Places, py::object>> allocations;  // shape, strides and dtype
   py::object allocate;
-  py::object collect;  // from the allocations and `returned` to what the call returns
-  Places returned;
+  // Their values count elements, and are -1 for a result that is the allocation itself.
+  std::vector<std::optional<Argument>> results;
+  py::object container;  // the type that holds them, or None for a single one
+  py::object finish;     // None, or what gets the inputs and the result, and gives the call's
 };
 
+// `emulated` numbers the emulated GPU, and is 0 if there is none. In `grad_mode`, calls whose
+// inputs require gradients have replays of their own.
 class Replays {
  public:
   Replays(py::tuple tensor_types, py::object current_device, py::object stream_of)
-      : tensor_types(tensor_types), current_device(current_device), stream_of(stream_of) {}
+      : reader(tensor_types), current_device(current_device), stream_of(stream_of) {}
 
   // The call's result; or None if no trace fits it; or False if it must be planned in Python.
-  // `emulated` numbers the emulated GPU, and is 0 if there is none.
-  py::object run(const py::tuple& inputs, int emulated) {
-    Signature call;
+  py::object run(const py::tuple& inputs, int emulated, bool grad_mode) {
+    Signature call(reader, grad_mode);
     if (!read(call, inputs, emulated)) return py::bool_(false);
     const auto found = known.find(call.key);
     if (found == known.end()) return py::none();
@@ -54,13 +57,13 @@ class Replays {
       if (!evaluate((*each)->tape, call.values)) continue;
       std::rotate(replays.begin(), each, each + 1);
       const std::shared_ptr<Replay> replay = replays[0];  // which another thread may forget
-      return replay->launches.empty() ? py::bool_(false) : repeat(*replay, call);
+      return replay->launches.empty() ? py::bool_(false) : repeat(*replay, call, inputs);
     }
     return py::none();
   }
 
-  void add(const py::tuple& inputs, int emulated, std::shared_ptr<Replay> replay) {
-    Signature call;
+  void add(const py::tuple& inputs, int emulated, bool grad_mode, std::shared_ptr<Replay> replay) {
+    Signature call(reader, grad_mode);
     if (!read(call, inputs, emulated)) return;
     if (count >= most_in_all) clear();
     auto& replays = known[call.key];
@@ -74,23 +77,27 @@ class Replays {
 
  private:
   bool read(Signature& call, const py::tuple& inputs, int emulated) const {
-    if (!call.read(inputs, tensor_types) || call.values.empty()) return false;
-    call.append(emulated);
+    if (!call.read(inputs) || call.values.empty()) return false;
+    call.append(emulated), call.append(call.requires_grad);
     // The allocator uses PyTorch's current device.
     return call.device < 0 ? emulated != 0 : current_device().cast<int>() == call.device;
   }
 
-  py::object repeat(const Replay& replay, const Signature& call) const {
+  py::object repeat(const Replay& replay, const Signature& call, const py::tuple& inputs) const {
     const auto integers = [&](const Places& places) {
       py::tuple tuple(places.size());
-      for (size_t i = 0; i < places.size(); ++i) tuple[i] = int64_t(call.values[places[i]]);
+      for (size_t i = 0; i < places.size(); ++i)
+        PyTuple_SET_ITEM(tuple.ptr(), i, PyLong_FromLongLong(call.values[places[i]]));
       return tuple;
     };
-    py::list made;
-    std::vector<uintptr_t> addresses;
-    for (const auto& [shape, strides, dtype] : replay.allocations) {
-      const py::object tensor = replay.allocate(integers(shape), integers(strides), dtype);
-      made.append(tensor), addresses.push_back(address_of(tensor));
+    std::vector<py::object> made(replay.allocations.size());
+    std::vector<uintptr_t> addresses(made.size());
+    for (size_t i = 0; i < made.size(); ++i) {
+      const auto& [shape, strides, dtype] = replay.allocations[i];
+      DLTensor tensor;
+      made[i] = replay.allocate(integers(shape), integers(strides), dtype);
+      if (!reader.read(made[i], tensor)) return py::bool_(false);
+      addresses[i] = tensor.address();
     }
     std::vector<Packed> packed(replay.launches.size());
     for (size_t i = 0; i < packed.size(); ++i) {
@@ -103,7 +110,19 @@ class Replays {
       for (int dim = 0; dim < 3; ++dim) grid[dim] = call.values[launch.grid[dim]];
       launch.kernel->start(call.device, stream, grid, packed[i]);
     }
-    return replay.collect(made, integers(replay.returned));
+
+    py::list results;
+    for (const std::optional<Argument>& x : replay.results) {
+      if (!x || x->value < 0) {
+        results.append(x ? made[x->allocation] : py::none());
+      } else {
+        results.append(made[x->allocation].attr("as_strided")(
+            integers(x->shape), integers(x->strides), int64_t(call.values[x->value])));
+      }
+    }
+    const py::object result =
+        replay.container.is_none() ? py::object(results[0]) : replay.container(results);
+    return replay.finish.is_none() ? result : replay.finish(inputs, result);
   }
 
   // False if a number does not fit its parameter, or a tensor needs an aligned copy.
@@ -131,7 +150,7 @@ class Replays {
   }
 
   static constexpr size_t most_for_a_key = 64, most_in_all = 512;
-  const py::tuple tensor_types;
+  const TensorReader reader;
   const py::object current_device, stream_of;
   std::unordered_map<std::string, std::vector<std::shared_ptr<Replay>>> known;
 };

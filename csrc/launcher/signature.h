@@ -1,9 +1,10 @@
 // Reads a call's inputs into a key, and into the numbers that a replay computes with.
 #pragma once
 
+#include <array>
 #include <vector>
 
-#include "arguments.h"
+#include "dlpack.h"
 
 namespace vidrial::launcher {
 
@@ -12,10 +13,14 @@ class Signature {
   std::string key;             // all but those numbers
   std::vector<double> values;  // of each tensor: its address, its sizes and its strides
   int device = -1;             // of the first tensor
+  bool requires_grad = false;
+
+  Signature(const TensorReader& reader, bool grad_mode) : reader(reader), grad_mode(grad_mode) {
+    key.reserve(512), values.reserve(512);
+  }
 
   // False if an input is of a kind that a key cannot hold.
-  bool read(const py::tuple& inputs, const py::tuple& tensor_types) {
-    key.reserve(512), values.reserve(512);
+  bool read(const py::tuple& inputs) {
     append(inputs.size());
     for (const py::handle input : inputs) {
       PyObject* const object = input.ptr();
@@ -31,10 +36,8 @@ class Signature {
       } else if (PyUnicode_CheckExact(object)) {
         const auto text = input.cast<std::string>();
         append(text.size()), key += text;
-      } else if (PyTuple_Check(object)) {
-        if (!read(py::reinterpret_borrow<py::tuple>(input), tensor_types)) return false;
-      } else if (PySequence_Contains(tensor_types.ptr(), py::type::handle_of(input).ptr()) != 1 ||
-                 !read_tensor(input)) {
+      } else if (PyTuple_Check(object) ? !read(py::reinterpret_borrow<py::tuple>(input))
+                                       : !read_tensor(input)) {
         return false;
       }
     }
@@ -47,22 +50,25 @@ class Signature {
   }
 
  private:
-  bool read_tensor(py::handle tensor) try {
+  bool read_tensor(py::handle object) {
     const TensorNames& names = TensorNames::get();
-    const int place = call_method(tensor, names.get_device).cast<int>();
-    if (place < 0 && !py::getattr(tensor, names.is_cpu).cast<bool>()) return false;
+    DLTensor x;
+    // The memory of a lazily negated tensor does not hold its values.
+    if (!reader.read(object, x) || call_method(object, names.is_neg).ptr() == Py_True) return false;
+    if (x.device_type != DLTensor::cuda && x.device_type != DLTensor::cpu) return false;
+    const int place = x.device_type == DLTensor::cuda ? x.device_id : -1;
     if (values.empty()) device = place;
-    const py::tuple shape = py::getattr(tensor, names.shape);
-    append(py::getattr(tensor, names.dtype).ptr()), append(place), append(shape.size());
-    values.push_back(address_of(tensor));
-    for (const py::tuple& numbers : {shape, py::tuple(call_method(tensor, names.stride))}) {
-      for (const py::handle number : numbers) values.push_back(PyLong_AsLongLong(number.ptr()));
-    }
+    if (grad_mode && !requires_grad)
+      requires_grad = py::getattr(object, names.requires_grad).ptr() == Py_True;
+    append(std::array{int(x.dtype), place, x.rank});
+    values.push_back(x.address());
+    values.insert(values.end(), x.shape, x.shape + x.rank);
+    values.insert(values.end(), x.strides, x.strides + x.rank);
     return true;
-  } catch (py::error_already_set& error) {
-    if (!error.matches(PyExc_RuntimeError)) throw;
-    return false;  // as a sparse tensor has no address
   }
+
+  const TensorReader& reader;
+  const bool grad_mode;
 };
 
 }  // namespace vidrial::launcher

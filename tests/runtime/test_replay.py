@@ -1,10 +1,12 @@
 """A traced call is repeated from C++, at other addresses and sizes, with the same launches."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import operator
 import random
+import struct
 import threading
 from unittest import mock
 
@@ -15,13 +17,14 @@ from devices import by_device
 from support import assert_attention, check_sdpa, qkv
 
 import torch_vidrial as tv
-from torch_vidrial import _launcher, jit
+from torch_vidrial import _launcher, _torch_compat, jit
 from torch_vidrial.emulator.launch import EmulatedKernel
 from torch_vidrial.ops.attention.kernels.deltas import Output, with_deltas
 from torch_vidrial.ops.attention.kernels.forward import forward
 from torch_vidrial.ops.attention.op import op as attention
 from torch_vidrial.runtime import replay, trace
 from torch_vidrial.runtime.symbols import Tape
+from torch_vidrial.tuning import autotune
 
 pytestmark = pytest.mark.kernels
 
@@ -38,8 +41,10 @@ def counts(monkeypatch):
     replay.forget_all()
 
 
+@contextlib.contextmanager
 def in_python():
-    return mock.patch.object(replay.Replayed, "attempt", lambda self, inputs: False)
+    with mock.patch.object(autotune, "sessions", [mock.Mock(tune=lambda *call: False)]):
+        yield
 
 
 def trained(attend, q, k, v):
@@ -170,12 +175,14 @@ def test_memory_stays_bounded_over_many_shapes(launches):
         scale = 1 / keys if keys % 100 == 0 else None
         tv.attention(q, k[:, :, :keys], v[:, :, :keys], scale=scale)
         launches.clear()
-    assert 0 < attention.run.replays.count <= 512
+    assert 0 < attention.replayed.replays.count <= 512
 
 
 def test_the_launcher_computes_as_python_does():
-    """Through the shape of a result, for random expressions at random sizes."""
-    kernel = jit.Launcher(dataclasses.replace(_NOTHING, name="nothing")).kernel
+    """For random expressions at random sizes, which an emulated launch gets as its one argument."""
+    found = []
+    number = _launcher.Parameter("", _launcher.Kind.INTEGER, 0, None, None, 8, 0, 1, 0, 0, 0)
+    kernel = _launcher.Kernel("", "", 1, False, 0, 8, [number], lambda grid, x, _: found.append(x))
     operations = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
     operations += [lambda a, b: math.ceil(a / b), lambda a, b: a if a < b else b * (a != 7)]
     rng, agreed = random.Random(0), 0
@@ -189,23 +196,38 @@ def test_the_launcher_computes_as_python_does():
 
     for seed in range(100):
         tape, replays = Tape([0, 5, 9, 0, 0]), _launcher.Replays((torch.Tensor,), None, None)
-        returned = [tape.place_of(expression(seed, *tape.inputs[1:3]))]
-        launch = _launcher.Launch(kernel, [1, 1, 1], [])
-        found = _launcher.Replay([*tape.instructions], [launch], [], None, lambda _, x: x, returned)
-        replays.add((torch.empty(1, 1),), 1, found)
+        value = _launcher.Argument(tape.place_of(expression(seed, *tape.inputs[1:3])), 0, 0, [], [])
+        launch = _launcher.Launch(kernel, [1, 1, 1], [value])
+        traced = _launcher.Replay([*tape.instructions], [launch], [], None, [], list, None)
+        replays.add((torch.empty(1, 1),), 1, False, traced)
         for _ in range(20):
             shape = rng.randrange(1, 30), rng.randrange(1, 30)
-            with mock.patch.object(EmulatedKernel, "launch"):
-                result = replays.run((torch.empty(shape),), 1)
-            assert result in (None, (expression(seed, *shape),))
-            agreed += result is not None
+            if replays.run((torch.empty(shape),), 1, False) == []:  # or a guard has failed
+                assert struct.unpack_from("q", found.pop()) == (expression(seed, *shape),)
+                agreed += 1
     assert agreed > 1000
 
 
-_NOTHING = jit.Binary(
-    "", b'{"vidrial_facts":1, "threads":1, "starts_early":false, "shared_bytes":0, '
-    b'"argument_bytes":0, "parameters":[]}\0', "",
-)  # fmt: skip
+def test_a_tensor_whose_memory_lacks_its_values_is_not_replayed(device):
+    q, k, v = qkv(device, 1, 2)
+    out, escaped = tv.attention(q, k, v), []
+    assert torch.equal(tv.attention(q, k, torch._neg_view(v)), -out)
+    assert not tv.attention(
+        q, k, torch._efficientzerotensor(v.shape, dtype=v.dtype, device=device)
+    ).any()
+    torch.func.grad(lambda x: escaped.append(x) or x.sum())(v)
+    with torch.no_grad():
+        assert torch.equal(tv.attention(q, k, escaped[0]), out)
+
+
+def test_a_replay_records_gradients_just_where_they_are_needed(device):
+    q, k, v = qkv(device, 1, 2)
+    leaf = v.clone().requires_grad_()
+    for _ in range(2):
+        assert tv.attention(q, k, leaf).requires_grad and not tv.attention(q, k, v).requires_grad
+        for mode in torch.no_grad, torch.inference_mode, _torch_compat.BelowAutograd:
+            with mode():
+                assert not tv.attention(q, k, leaf).requires_grad
 
 
 def test_inputs_that_were_one_tensor_may_be_several(device, counts):

@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torch_vidrial import _torch_compat, jit
 from torch_vidrial.jit.call import first_tensor, tensors_in
-from torch_vidrial.runtime import autograd, fallback, replay
+from torch_vidrial.runtime import autograd, fallback, replay, shortcut
 from torch_vidrial.runtime.op import Op
+from torch_vidrial.runtime.trace import NotRepeatable
 
 Tensors = Sequence[Any]  # any of which may be None
 # From the params and the results as saved, the results' gradients and the names that need theirs.
@@ -43,26 +45,28 @@ class Gradient:
 
     def bind(self, op: Op[Any]) -> autograd.Differentiate:
         function, tensors_of = _function_of(op, self, self._backward_of(op))
-        for_backward, visible, replayed = self.for_backward, self.visible, op.run
 
-        def differentiate(p: Any, shortcut: bool) -> Any:
-            full = for_backward(p)
-            result: Any = False
-            if shortcut and isinstance(replayed, replay.Replayed):
-                result = replayed.attempt(full)
-            if result is False:
-                if op.fallback and _falls_back(op, p):
-                    return op.in_pytorch(p)
-                result = autograd.below_autograd(op.dispatch, full)
-            single = isinstance(result, Tensor)
-            results: Any = [result] if single else list(result)
-            attached = (function.apply if shortcut else function.call)(
-                (full, results), *tensors_of(p)
+        def attach(p: Any, result: Any, apply: Callable[..., Any] = function.apply) -> Any:
+            results: Any = [result] if (single := isinstance(result, Tensor)) else list(result)
+            if shortcut.records_gradients():
+                attached = apply((p, results), *tensors_of(p))
+                results[: len(attached)] = attached
+            return results[0] if single else type(result)(self.visible(p, results))
+
+        def plan_and_run(p: Any) -> Any:
+            if op.forward_only and op.forward_only(p):  # asked again, for the guards
+                raise NotRepeatable(op.name)
+            return op.plan_and_run(self.for_backward(p))
+
+        def differentiate(p: Any, by_shortcut: bool) -> Any:
+            result = by_shortcut and op.replayed and op.replayed.attempt(p, plan_and_run, attach)
+            if result is not False and result is not None:
+                return result
+            if op.fallback and _falls_back(op, p):
+                return op.in_pytorch(p)
+            return attach(
+                p, autograd.below_autograd(op.dispatch, self.for_backward(p)), function.call
             )
-            if single:
-                return attached[0]
-            results[: len(attached)] = attached
-            return type(result)(visible(p, results))
 
         return differentiate
 
@@ -101,16 +105,25 @@ def _function_of(op: Op[Any], gradient: Gradient, run: Backward) -> tuple[Any, A
         ctx.others = others_of(p)
         return tuple(call[1][:count])
 
-    def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Any, ...]:
-        saved, wanted = ctx.saved_tensors, wanted_by(ctx.needs_input_grad)
+    def gradients(call: tuple[Any, ...]) -> tuple[Any, ...]:
+        saved, d_results, others, needs = call
+        wanted = wanted_by(needs)
         if not lacking.isdisjoint(wanted):
             raise NotImplementedError(f"{op.name} has no gradient for {min(lacking & set(wanted))}")
-        if d_results[0] is None and not tensors_in(d_results):
-            return (None,) * (1 + len(names))
-        found = run(
-            op.params(*in_order(ctx.others + saved)), saved[len(names) :], d_results, wanted
+        if not tensors_in(d_results):
+            return (None,) * len(needs)
+        p = gradient.for_backward(op.params(*in_order(others + saved)))
+        found = run(p, saved[len(names) :], d_results, wanted)
+        return None, *(found[name] if name in wanted else None for name in names)
+
+    replayed = replay.Replayed(gradients) if op.repeatable else gradients
+
+    def backward(ctx: Any, *d_results: Tensor | None) -> Any:
+        call = ctx.saved_tensors, d_results, ctx.others, ctx.needs_input_grad
+        plain = (
+            not (torch.is_grad_enabled() or torch.compiler.is_compiling()) and shortcut.unobserved()
         )
-        return None, *[found[name] if name in wanted else None for name in names]
+        return replayed(call) if plain else gradients(call)
 
     return autograd.function_named(op.name, forward, backward), tensors_of
 

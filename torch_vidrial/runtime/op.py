@@ -10,10 +10,11 @@ from torch import Tensor
 
 from torch_vidrial import jit
 from torch_vidrial._torch_compat import in_forward_mode, schema_of
+from torch_vidrial.emulator.context import this_thread
 from torch_vidrial.jit.call import first_tensor, tensors_in
 from torch_vidrial.runtime import autograd, fallback, registration, replay
 from torch_vidrial.runtime.roles import Role
-from torch_vidrial.runtime.shortcut import Shortcut, needs_gradients
+from torch_vidrial.runtime.shortcut import Shortcut, needs_gradients, unobserved
 from torch_vidrial.runtime.trace import NotRepeatable
 from torch_vidrial.runtime.traced_tensor import TracedTensor
 
@@ -54,13 +55,15 @@ class Op(Generic[P]):
         hints = typing.get_type_hints(self.params, include_extras=True)
         self.roles = {name: _role_in(hints.get(name)) for name in self.names}
         self._casts = tuple(i for i, role in enumerate(self.roles.values()) if role.autocast)
-        self.run = replay.Replayed(self._plan_and_run) if self.repeatable else self._plan_and_run
+        self.replayed = replay.Replayed(self.plan_and_run) if self.repeatable else None
+        self.run = self.replayed or self.plan_and_run
+        self._replays = self.replayed and self.replayed.replays
         self.op = registration.register(self)
         self._shortcut = Shortcut(schema_of(self.op).arguments)
         self.differentiate = (self.gradient or autograd.NoGradient()).bind(self)
         # Defining a name again, as a notebook does, destroys the operator that earlier ops hold.
         for earlier in _defined.setdefault(self.name, []):
-            earlier.op, earlier._shortcut = self.op, Shortcut([])
+            earlier.op, earlier._shortcut, earlier._replays = self.op, Shortcut([]), None
         _defined[self.name].append(self)
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
@@ -89,11 +92,14 @@ class Op(Generic[P]):
             if self.gradient and self.gradient.composite and in_forward_mode():
                 return self.in_pytorch(p)  # which Dynamo can trace here, but not within the op
             return self.op(*p)
+        # What follows comes to the same replay, and traces it the first time.
+        if self._replays and unobserved():
+            result = self._replays.run(p, this_thread.number, torch.is_grad_enabled())
+            if result is not None and result is not False:
+                return result
         if self._shortcut.applies(p):
             return self.with_gradients(p, True) if needs_gradients(p) else self.run(p)
-        return (
-            self._plan_and_run(p) if TracedTensor in map(type, p) else self._through_dispatcher(p)
-        )
+        return self.plan_and_run(p) if TracedTensor in map(type, p) else self._through_dispatcher(p)
 
     def _through_dispatcher(self, p: P) -> Any:
         if not self._shortcut.has_usual_types(p):
@@ -136,7 +142,7 @@ class Op(Generic[P]):
         inputs = {name: own.get(name, role.dims) for name, role in self.roles.items()}
         return inputs, [own.get(name, role.dims) for name, role in self.results.items()]
 
-    def _plan_and_run(self, p: P) -> Any:
+    def plan_and_run(self, p: P) -> Any:
         self.check(p)
         if self.on_kernels(p):
             result = next((x for kernel in self.kernels if (x := kernel(p)) is not None), None)

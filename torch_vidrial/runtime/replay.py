@@ -32,19 +32,25 @@ class Replayed:
         _every.add(self)
 
     def __call__(self, inputs: tuple[Any, ...]) -> Any:
-        result = self.attempt(inputs)
+        result = self.attempt(inputs, self._function)
         return self._function(inputs) if result is False else result
 
-    def attempt(self, inputs: tuple[Any, ...]) -> Any:
-        """The result, or False if the function itself has to run."""
+    def attempt(
+        self, inputs: tuple[Any, ...], function: Callable[[Any], Any], attach: trace.Finish = None
+    ) -> Any:
+        """The result, or False if the call must be planned in Python.
+
+        Inputs that need gradients come with their own `function`, and a way to `attach` those.
+        """
         if autotune.sessions:
             return False
-        result = self.replays.run(inputs, this_thread.number)
+        call = inputs, this_thread.number, attach is not None
+        result = self.replays.run(*call)
         if result is None:
             self._misses += 1
             if self._misses <= _FREE_TRACES or self._misses % _MISSES_A_TRACE == 0:
-                self.replays.add(inputs, this_thread.number, trace.traced(self._function, inputs))
-                result = self.replays.run(inputs, this_thread.number)
+                self.replays.add(*call, trace.traced(function, inputs, attach))
+                result = self.replays.run(*call)
         return False if result is None else result
 
     def forget(self) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torch_vidrial import _torch_compat as compat
 from torch_vidrial.jit import on_gpu
+from torch_vidrial.tuning import autotune
 
 _TYPES: dict[str, set[type]] = {
     "Tensor": {Tensor, torch.nn.Parameter},
@@ -27,12 +28,23 @@ _USUAL_KEYS = {_BACKEND.raw_repr(), _BACKEND.add(torch.DispatchKey.ADInplaceOrVi
 _AUTOGRAD = torch.DispatchKey.AutogradFunctionality
 
 
-def needs_gradients(inputs: Sequence[Any]) -> bool:
-    return (
-        torch.is_grad_enabled()
-        and compat.any_requires_grad(*inputs)
-        and not compat.key_is_excluded(_AUTOGRAD)  # as within another op
+def unobserved() -> bool:
+    """Whether no mode, transform, profiler or tuning session would want to see a call."""
+    return not (
+        autotune.sessions
+        or compat.in_forward_mode()
+        or compat.function_mode_enabled()
+        or compat.profiler_enabled()
+        or compat.included_keys().raw_repr() not in _USUAL_KEYS
     )
+
+
+def records_gradients() -> bool:
+    return torch.is_grad_enabled() and not compat.key_is_excluded(_AUTOGRAD)  # as within another op
+
+
+def needs_gradients(inputs: Sequence[Any]) -> bool:
+    return records_gradients() and compat.any_requires_grad(*inputs)
 
 
 def _exact_types(kind: Any) -> set[type]:
@@ -50,13 +62,7 @@ class Shortcut:
     def applies(self, inputs: Sequence[Any]) -> bool:
         """Whether nothing but autograd, which is the caller's to see to, could want this call."""
         positions = self._tensor_positions(*map(type, inputs))
-        if (
-            positions is None
-            or compat.in_forward_mode()
-            or compat.function_mode_enabled()
-            or compat.profiler_enabled()
-            or compat.included_keys().raw_repr() not in _USUAL_KEYS
-        ):
+        if positions is None or not unobserved():
             return False
         for position in positions:
             x = inputs[position]

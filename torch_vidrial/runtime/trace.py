@@ -1,6 +1,5 @@
 """Runs a plan on traced tensors, and writes down what the launcher needs to repeat it."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +12,8 @@ from torch_vidrial import _launcher, _torch_compat, jit
 from torch_vidrial.jit.call import leaves, map_leaves, tensors_in
 from torch_vidrial.runtime.symbols import Tape, guarded, value_of
 from torch_vidrial.runtime.traced_tensor import Allocation, TracedTensor
+
+Finish = Callable[[Any, Any], Any] | None  # as in csrc/launcher/replays.h
 
 _ALIGNMENT = 512  # as that of PyTorch's allocator
 # These may touch no data. They run on meta tensors, and the trace then holds for those sizes alone.
@@ -104,8 +105,10 @@ class Trace(TorchFunctionMode):
             raise NotRepeatable("an empty grid")
         self._launches.append((launcher, grid, arguments))
 
-    def replay(self, result: Any) -> _launcher.Replay:
-        results = list(result) if isinstance(result, list | tuple) else [result]
+    def replay(self, result: Any, finish: Finish) -> _launcher.Replay:
+        container = type(result) if type(result) in (list, tuple) else None
+        returned = list(result) if container else [result]
+        results = [x for x in returned if x is not None]
         if not all(isinstance(x, TracedTensor) and x.allocation for x in results):
             raise NotRepeatable("a result")
         allocations = [x.allocation for x in results]
@@ -131,26 +134,28 @@ class Trace(TorchFunctionMode):
             layout = x.element_size(), self._places(x.shape), self._places(x.strides)
             return _launcher.Argument(self._tape.place_of(start + x.start), number, *layout)
 
+        def as_result(x: TracedTensor | None) -> _launcher.Argument | None:
+            if x is None or x.allocation is None:
+                return None
+            whole = x.shape is x.allocation.shape
+            start = -1 if whole else self._tape.place_of(x.start // x.element_size())
+            layout = 0, self._places(x.shape), self._places(x.strides)
+            return _launcher.Argument(start, starts[id(x.allocation)][0], *layout)
+
         launches = [
             _launcher.Launch(launcher.kernel, self._places(grid), list(map(argument, arguments)))
             for launcher, grid, arguments in self._launches
         ]
         layouts = [(self._places(x.shape), self._places(x.strides), x.dtype) for x in allocations]
-        views = {i: x for i, x in enumerate(results) if x.shape is not x.allocation.shape}
-        returned = [
-            n for x in views.values() for n in (*x.shape, *x.strides, x.start // x.element_size())
-        ]
-        places, ranks = self._places(returned), {i: x.dim() for i, x in views.items()}
-        kind = type(result) if isinstance(result, list | tuple) else None
-        collect = functools.partial(_collect, kind, len(results), ranks)
+        returned = list(map(as_result, returned))
         on_cuda = self._device.type == "cuda"
         allocate = _torch_compat.empty_strided_cuda if on_cuda else _torch_compat.empty_strided_cpu
         tape = list(self._tape.instructions)
-        return _launcher.Replay(tape, launches, layouts, allocate, collect, places)
+        return _launcher.Replay(tape, launches, layouts, allocate, returned, container, finish)
 
     def refusal(self) -> _launcher.Replay:
         """Says that every call that passes the guards so far must be planned in Python."""
-        return _launcher.Replay(list(self._tape.instructions), [], [], None, None, [])
+        return _launcher.Replay(list(self._tape.instructions), [], [], None, [], None, None)
 
     def _places(self, numbers: Sequence[Any]) -> list[int]:
         return [self._tape.place_of(x) for x in numbers]
@@ -163,23 +168,15 @@ def _at_exact_sizes(x: Any) -> Any:
     return torch.empty_strided(shape, strides, dtype=x.dtype, device="meta")
 
 
-def _collect(
-    kind: Any, count: int, views: dict[int, int], made: list[Tensor], layouts: tuple[int, ...]
-) -> Any:
-    """`views` has the rank of each result that is a view. `layouts` has theirs, end to end."""
-    for i, rank in views.items():
-        made[i] = made[i].as_strided(layouts[:rank], layouts[rank : 2 * rank], layouts[2 * rank])
-        layouts = layouts[2 * rank + 1 :]
-    return kind(made[:count]) if kind else made[0]
-
-
-def traced(function: Callable[[Any], Any], inputs: tuple[Any, ...]) -> _launcher.Replay:
+def traced(
+    function: Callable[[Any], Any], inputs: tuple[Any, ...], finish: Finish
+) -> _launcher.Replay:
     """A plan that fails on symbols, as by hashing a size, is traced at its exact sizes instead."""
     for any_sizes in (True, False):
         trace = Trace(inputs, any_sizes)
         try:
             with trace:
-                return trace.replay(function(trace.inputs))
+                return trace.replay(function(trace.inputs), finish)
         except NotRepeatable:
             break
         except jit.CompileError:
