@@ -35,7 +35,8 @@ class Kernel {
         threads(threads),
         shared_bytes(shared_bytes),
         starts_early(starts_early),
-        emulate(emulate) {
+        emulate(emulate),
+        last_maps(this->parameters.size()) {
     if (argument_bytes > max_argument_bytes) throw py::value_error(this->name + " takes over 4 KB");
   }
 
@@ -67,8 +68,12 @@ class Kernel {
     if (device < 0) return start_emulated(grid, packed);
     const Driver& driver = Driver::get();
     const DeviceGuard guard(device);
-    for (const Parameter& parameter : parameters) {
-      if (parameter.has_map()) encode_map(parameter, tma_of(parameter, packed));
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      if (!parameters[i].has_map()) continue;
+      // A loop meets the same layouts, and from the caching allocator often the same addresses.
+      abi::TmaTensor &tma = tma_of(parameters[i], packed), &last = last_maps[i];
+      if (std::memcmp(&tma.tensor, &last.tensor, sizeof(abi::Tensor)) == 0) tma = last;
+      else encode_map(parameters[i], tma), last = tma;
     }
     const CUfunction function = function_on(guard.device);
     void* pointers[] = {packed.bytes};
@@ -129,6 +134,7 @@ class Kernel {
   const int threads, shared_bytes;
   const bool starts_early;
   const py::object emulate;
+  std::vector<abi::TmaTensor> last_maps;
   std::map<CUdevice, CUkernel> loaded;
 };
 

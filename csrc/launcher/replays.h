@@ -1,5 +1,6 @@
 // Repeats the launches of a traced call, at any sizes and addresses for which its guards hold.
-// torch_vidrial/runtime/trace.py traces them. An int here is mostly a place among a tape's values.
+// torch_vidrial/runtime/lowering.py writes them. An int here is mostly a place among a tape's
+// values.
 #pragma once
 
 #include <memory>

@@ -22,8 +22,9 @@ from torch_vidrial.emulator.launch import EmulatedKernel
 from torch_vidrial.ops.attention.kernels.deltas import Output, with_deltas
 from torch_vidrial.ops.attention.kernels.forward import forward
 from torch_vidrial.ops.attention.op import op as attention
-from torch_vidrial.runtime import replay, trace
+from torch_vidrial.runtime import lowering, replay
 from torch_vidrial.runtime.symbols import Tape
+from torch_vidrial.runtime.trace import Trace
 from torch_vidrial.tuning import autotune
 
 pytestmark = pytest.mark.kernels
@@ -34,8 +35,8 @@ def counts(monkeypatch):
     """The traces, and the launches that come from Python and so not from a replay."""
     replay.forget_all()
     found = mock.Mock()
-    found.traces.side_effect, launch = trace.traced, jit.Launcher.__call__
-    monkeypatch.setattr(trace, "traced", found.traces)
+    found.traces.side_effect, launch = lowering.replay_of, jit.Launcher.__call__
+    monkeypatch.setattr(lowering, "replay_of", found.traces)
     monkeypatch.setattr(jit.Launcher, "__call__", lambda *a: found.planned() and launch(*a))
     yield found
     replay.forget_all()
@@ -73,6 +74,10 @@ CALLS = {
         lambda *x: tv.attention(*x, causal=True, return_lse=True),
     ),
     "training": (lambda device, n: qkv(device, 2, 2, n), functools.partial(trained, tv.attention)),
+    "grouped heads": (
+        lambda device, n: qkv(device, 1, 4, n, key_heads=1),
+        functools.partial(trained, tv.attention),
+    ),
     "window": (
         lambda device, n: qkv(device, 1, 2, n // 2 + 17, keys=n),
         lambda *x: [tv.attention(*x, window=(100, 3))],
@@ -262,6 +267,33 @@ def test_a_zeroed_gradient_is_not_replayed(device):
         tv.testing.poison_free_memory()
         found += torch.autograd.grad(tv.attention(q, k, v, mask=bias), bias, q)
     assert found[0].any() and torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
+
+
+def test_a_call_that_cannot_repeat_is_not_traced_at_every_length(launches, counts):
+    for length in range(130, 190):
+        q, k, v = qkv("cpu", 1, 2, length)
+        sinks = torch.zeros(2, requires_grad=True)
+        tv.attention(q, k, v.requires_grad_(), sinks=sinks, scale=-1.0).backward(q)
+    assert counts.planned.called and counts.traces.call_count < 30
+
+
+def test_traced_views_have_the_layouts_of_pytorch_s():
+    x = torch.empty(3, 4, 1, 6, 8, dtype=torch.bfloat16).transpose(1, 3)[..., 1:]
+    views = [
+        *(lambda x: x.mT, lambda x: x.transpose(0, -2), lambda x: x[None], lambda x: x[..., :5]),
+        *(lambda x: x[:, :, 0], lambda x: x.transpose(2, 3)[:, :, 3], lambda x: x[1:, 2]),
+        *(lambda x: x.expand(2, -1, 6, 9, -1, 7), lambda x: x.unflatten(1, (2, 3))),
+        *(lambda x: x.unflatten(1, (-1, 2)), lambda x: x.view(torch.int16), lambda x: x.squeeze()),
+        *(lambda x: x.narrow(4, 2, 3), lambda x: x.chunk(2, 3)[1], lambda x: x[..., :99]),
+    ]
+    for view in views:
+        with Trace((x,), any_sizes=True) as trace:
+            ours = view(trace.inputs[0])
+        expected = view(x)
+        assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype)
+        assert ours.data_ptr() == expected.data_ptr()
+        steps = zip(expected.shape, ours.stride(), expected.stride(), strict=True)
+        assert all(size == 1 or a == b for size, a, b in steps)
 
 
 def test_a_repeated_result_keeps_its_padding(device, counts):

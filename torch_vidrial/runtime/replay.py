@@ -12,7 +12,7 @@ import torch
 
 from torch_vidrial import _launcher, _torch_compat
 from torch_vidrial.emulator.context import this_thread
-from torch_vidrial.runtime import trace
+from torch_vidrial.runtime import lowering
 from torch_vidrial.tuning import autotune
 
 # Calls that never repeat, as with a new float each time, must not each pay for a trace.
@@ -36,7 +36,10 @@ class Replayed:
         return self._function(inputs) if result is False else result
 
     def attempt(
-        self, inputs: tuple[Any, ...], function: Callable[[Any], Any], attach: trace.Finish = None
+        self,
+        inputs: tuple[Any, ...],
+        function: Callable[[Any], Any],
+        attach: lowering.Finish = None,
     ) -> Any:
         """The result, or False if the call must be planned in Python.
 
@@ -49,7 +52,7 @@ class Replayed:
         if result is None:
             self._misses += 1
             if self._misses <= _FREE_TRACES or self._misses % _MISSES_A_TRACE == 0:
-                self.replays.add(*call, trace.traced(function, inputs, attach))
+                self.replays.add(*call, lowering.replay_of(function, inputs, attach))
                 result = self.replays.run(*call)
         return False if result is None else result
 

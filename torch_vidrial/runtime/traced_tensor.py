@@ -109,14 +109,29 @@ class TracedTensor(Tensor):
                 raise ValueError("these sizes do not broadcast")
         return self.viewed(*zip(*dims, strict=True))
 
+    def unflatten(self, dim: int, sizes: Sequence[Any]) -> Tensor:
+        if len(sizes) != 2 or min(dim, *sizes) < 0 or math.prod(sizes) != self.shape[dim]:
+            return super().unflatten(dim, sizes)
+        shape, strides = list(self.shape), list(self.strides)
+        shape[dim : dim + 1], strides[dim : dim + 1] = (
+            sizes,
+            (strides[dim] * sizes[1], strides[dim]),
+        )
+        return self.viewed(shape, strides)
+
     def __getitem__(self, index: Any) -> Tensor:
-        """`x[None]` and `x[..., :stop]`, for a stop within the last size."""
-        match index:
+        """`x[None]`, `x[..., :stop]` and `x[:, :, i]`, for a stop or an i within the size."""
+        shape, strides = self.shape, self.strides
+        match index if index is None or type(index) is tuple else ():
             case None:
-                return self.viewed((1, *self.shape), (self.numel(), *self.strides))
+                return self.viewed((1, *shape), (self.numel(), *strides))
             case (dots, slice(start=None, stop=stop, step=None)) if dots is ...:
-                if stop is not None and 0 <= stop <= self.shape[-1]:
-                    return self.viewed((*self.shape[:-1], stop), self.strides)
+                if stop is not None and 0 <= stop <= shape[-1]:
+                    return self.viewed((*shape[:-1], stop), strides)
+            case (slice(start=None, stop=None, step=None) as whole, second, i) if second == whole:
+                if type(i) is int and 0 <= i < shape[2]:
+                    skipped = i * strides[2] * self.element_size()
+                    return self.viewed(shape[:2] + shape[3:], strides[:2] + strides[3:], skipped)
         return super().__getitem__(index)
 
     def as_strided(self, shape: Any, strides: Any) -> Tensor:
