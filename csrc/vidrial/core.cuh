@@ -5,11 +5,11 @@
 #include <vidrial/core/counter.cuh>
 #include <vidrial/core/facts.cuh>
 #include <vidrial/core/gemm.cuh>
-#include <vidrial/core/live_schedule.cuh>
-#include <vidrial/core/lockstep.cuh>
+#include <vidrial/core/multistage.cuh>
 #include <vidrial/core/output.cuh>
 #include <vidrial/core/parts.cuh>
 #include <vidrial/core/pipeline.cuh>
 #include <vidrial/core/reduce.cuh>
-#include <vidrial/core/roles.cuh>
-#include <vidrial/core/schedule.cuh>
+#include <vidrial/core/warp_roles.cuh>
+#include <vidrial/scheduler/live.cuh>
+#include <vidrial/scheduler/static.cuh>

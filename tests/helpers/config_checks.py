@@ -7,7 +7,6 @@ from support import HOPPER
 import torch_vidrial as tv
 from torch_vidrial import jit
 from torch_vidrial.jit.call import first_tensor
-from torch_vidrial.ops.attention.kernels import backward_configs, forward_configs
 from torch_vidrial.ops.attention.kernels.backward import gradient_pass
 from torch_vidrial.ops.attention.kernels.forward import forward
 from torch_vidrial.tuning import selection, space
@@ -38,8 +37,7 @@ def ragged_shape(device):
 def assert_compiles_cleanly(kernel, spec, tuning):
     binary = jit.build(kernel.template.program(HOPPER, spec, tuning))
     assert binary.slowdowns == [], (spec, tuning)
-    configs = forward_configs if kernel.tuning is forward_configs.Tuning else backward_configs
-    assert 0 <= configs.shared_bytes_at_most(spec, tuning) - binary.facts["shared_bytes"] < 3072
+    assert 0 <= spec.shared_bytes(tuning) - binary.facts["shared_bytes"] < 3072
 
 
 def assert_choice_compiles_cleanly(kernel, **case):

@@ -42,7 +42,7 @@ struct Layouts {
 template <class Config>
 struct Dealing {
   static constexpr int threads = 32, jobs = Config::problems * Config::tiles;
-  using Schedule = conditional_t<Config::balanced, BalancedSchedule, InOrderSchedule>;
+  using Schedule = conditional_t<Config::balanced, BalancedScheduler, InOrderScheduler>;
 
   static VIDRIAL_FN void run(int) {}
 
@@ -72,8 +72,7 @@ struct Drawing {
 
   static constexpr void describe(Facts& facts) {
     int drawn[jobs] = {}, busy[Config::blocks] = {}, once = 0, longest = 0, ticket = 0;
-    while (const Job job =
-               dearest_first(ticket++, Config::problems, Config::tiles, Config::blocks)) {
+    while (const Job job = lpt_order(ticket++, Config::problems, Config::tiles, Config::blocks)) {
       ++drawn[job.problem * Config::tiles + job.tile];
       int* first = busy;
       for (int& until : busy) first = until < *first ? &until : first;
@@ -83,7 +82,7 @@ struct Drawing {
     for (const int times : drawn) once += times == 1;
     int late = 0;
     for (int block = 0; block < Config::blocks; ++block)
-      late += bool(dearest_first(jobs + block, Config::problems, Config::tiles, Config::blocks));
+      late += bool(lpt_order(jobs + block, Config::problems, Config::tiles, Config::blocks));
     facts.number("once", once), facts.number("longest", longest), facts.number("late", late);
   }
 };

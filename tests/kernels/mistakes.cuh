@@ -9,7 +9,7 @@ struct Mistakes {
   static constexpr bool starts_early = true;
   using Tiles = Tma<bfloat16, 2, 64, 64>;
   struct Shared {
-    Ring<Tiles::Tile, 1> ring;
+    Pipeline<Tiles::Tile, 1> pipeline;
     SharedTile<float, 8, 8> small;
     int order[4], arrived;
   };
@@ -22,17 +22,17 @@ struct Mistakes {
   static VIDRIAL_FN void run(Shared& shared, int mistake, Global<float, 2> x,
                              Global<const float, 1> input, const Tiles& tiles) {
     const auto view = x.matrix();
-    const auto tile = shared.ring.tiles[0].view();
+    const auto tile = shared.pipeline.tiles[0].view();
     const int own = threadIdx.x, warp = warp_index();
     if (mistake == 1) view[{0, 0}] = 1;  // early
     arch::wait_for_earlier_kernels();
-    if (mistake == 2) shared.ring.full[0].arrive();  // before init
-    if (own == 0) shared.ring.init(4), shared.arrived = 0;
+    if (mistake == 2) shared.pipeline.full[0].arrive();  // before init
+    if (own == 0) shared.pipeline.init(4), shared.arrived = 0;
     __syncthreads();
 
-    RingReader<decltype(shared.ring)> reader(shared.ring);
+    PipelineConsumer<decltype(shared.pipeline)> reader(shared.pipeline);
     const auto push = [&] {
-      if (warp == 0) RingWriter(shared.ring).push(tiles, {0, 0});
+      if (warp == 0) PipelineProducer(shared.pipeline).push(tiles, {0, 0});
     };
     MmaFragment<bfloat16, 64> part;
     Accumulator<64> sums;

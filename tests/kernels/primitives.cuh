@@ -11,29 +11,29 @@ VIDRIAL_FN void dump(GlobalView<T, 1> to, View from) {
   }
 }
 
-// Each block loads the tile at its corner: through a Ring, a LockstepRing or a RaggedTma.
+// Each block loads the tile at its corner: through a Pipeline, a MultistagePipeline or a RaggedTma.
 template <class Config>
 struct TileLoad {
   using T = typename Config::dtype;
   static constexpr int warps = Config::warps, threads = warps * warp_threads;
   using From = MaybeRaggedTma<Config::ragged, const T, 3, Config::rows, Config::cols, warps>;
-  using Shared = RingFor<warps, typename From::Tile, 1>;
+  using Shared = PipelineFor<warps, typename From::Tile, 1>;
 
-  static VIDRIAL_FN void run(Shared& ring, const From& from, Integers<2> corners, int begin,
+  static VIDRIAL_FN void run(Shared& pipeline, const From& from, Integers<2> corners, int begin,
                              int end, Global<T, 3> tiles) {
-    if (threadIdx.x == 0) ring.init(1);
+    if (threadIdx.x == 0) pipeline.init(1);
     __syncthreads();
     int corner[3];
     unroll<3>([&](int dim) { corner[dim] = corners.at(0, blockIdx.x, dim); });
     const auto load = [&](const auto& tensor) {
       if (threadIdx.x == 0) tensor.prefetch(corner);
       __syncwarp();
-      RingWriter(ring).push(tensor, corner);
+      PipelineProducer(pipeline).push(tensor, corner);
     };
     if constexpr (Config::ragged) load(rows_of(from, Range{begin, end}));
     else load(from);
-    if constexpr (warps > 1) meet_copies();
-    RingReader<Shared> reader(ring);
+    if constexpr (warps > 1) sync_copies();
+    PipelineConsumer<Shared> reader(pipeline);
     reader.wait();
     dump(tiles.matrix(blockIdx.x), reader.tile());
   }
@@ -43,15 +43,15 @@ template <class Config>
 struct WordLoad {
   static constexpr int threads = warp_threads;
   using Tile = SharedTile<float, 3, 40>;
-  using Shared = Ring<Tile, 1>;
+  using Shared = Pipeline<Tile, 1>;
 
-  static VIDRIAL_FN void run(Shared& ring, Global<const float, 2> from, Global<float, 2> to) {
-    if (threadIdx.x == 0) ring.init(1);
+  static VIDRIAL_FN void run(Shared& pipeline, Global<const float, 2> from, Global<float, 2> to) {
+    if (threadIdx.x == 0) pipeline.init(1);
     __syncthreads();
-    RingWriter(ring).push_together(0, {}, [&](Tile& tile, arch::Barrier& done) {
+    PipelineProducer(pipeline).push_together(0, {}, [&](Tile& tile, arch::Barrier& done) {
       load_async(tile.view(), from.matrix(), done);
     });
-    RingReader<Shared> reader(ring);
+    PipelineConsumer<Shared> reader(pipeline);
     reader.wait();
     dump(to.matrix(), reader.tile());
   }
@@ -170,7 +170,7 @@ struct Products {
     fill(sums, not_a_number);
     gemm(sums, left, right), gemm_wait(sums), store(c.matrix(0), sums);
     gemm_add(sums, left, right), gemm_wait(sums), store(c.matrix(1), sums);
-    gemm_add_stack<1>([&](int) -> auto& { return sums; }, [&](int) { return left; }, right);
+    gemm_add_each<1>([&](int) -> auto& { return sums; }, [&](int) { return left; }, right);
     store(c.matrix(2), sums);
     fill(sums, not_a_number);
     gemm_add(sums, left, right, false), gemm_wait(sums), store(c.matrix(3), sums);
@@ -244,8 +244,8 @@ struct Counting {
                              Global<int, 1> total) {
     const Counter queue(counters, 0, 3 * gridDim.x), users(counters, 1, gridDim.x);
     queue.open(), users.open();
-    unroll<3>([&](int i) { tickets.matrix()[{int(blockIdx.x), i}] = queue.take_ticket(); });
-    if (!users.leave()) return;
+    unroll<3>([&](int i) { tickets.matrix()[{int(blockIdx.x), i}] = queue.fetch_increment(); });
+    if (!users.arrive()) return;
     for (int i = 0; i < 3 * gridDim.x; ++i) total.row()[{0, 0}] += tickets.matrix()[{i / 3, i % 3}];
   }
 };
@@ -253,34 +253,34 @@ struct Counting {
 // The producer sends numbers, which two consumers deal between them and log in rotation.
 template <class Config>
 struct Rotation {
-  using Team = Roles<2>;
-  using Numbers = Ring<Absent, 2, int>;
+  using Roles = WarpRoles<2>;
+  using Numbers = Pipeline<Absent, 2, int>;
   using Shared = Parts<Absent, Numbers, int>;
-  static constexpr int threads = Team::threads, count = 10;
+  static constexpr int threads = Roles::threads, count = 10;
   static_assert(sizeof(Shared) == sizeof(Parts<Numbers, int>));
 
   static VIDRIAL_FN void run(Shared& shared, Global<int, 2> log, Global<int, 1> spares) {
-    Numbers& ring = shared.part<1>();
+    Numbers& pipeline = shared.part<1>();
     volatile int& logged = shared.part<2>();
-    if (threadIdx.x == 0) ring.init(warpgroup_threads / warp_threads), logged = 0;
+    if (threadIdx.x == 0) pipeline.init(warpgroup_threads / warp_threads), logged = 0;
     __syncthreads();
     const auto produce = [&] {
-      RingWriter numbers(ring);
-      for (int i = 0; i < count; ++i) numbers.push_note(100 + i);
+      PipelineProducer numbers(pipeline);
+      for (int i = 0; i < count; ++i) numbers.push_metadata(100 + i);
     };
     const auto consume = [&](int warpgroup) {
-      RingReader<Numbers, 2> numbers(ring, warpgroup);
-      const Turns<2> turns(warpgroup);
+      PipelineConsumer<Numbers, 2> numbers(pipeline, warpgroup);
+      const PingPong<2> ping_pong(warpgroup);
       for (int i = 0; i < count / 2; ++i) {
-        numbers.wait(), turns.wait();
+        numbers.wait(), ping_pong.wait();
         if (threadIdx.x % warpgroup_threads == 0) {
-          log.matrix()[{logged, 0}] = warpgroup, log.matrix()[{logged, 1}] = numbers.note();
+          log.matrix()[{logged, 0}] = warpgroup, log.matrix()[{logged, 1}] = numbers.metadata();
           logged = logged + 1;
         }
-        numbers.pop(), turns.pass();
+        numbers.pop(), ping_pong.arrive();
       }
     };
-    Team::split(produce, consume, [&](int spare) { spares.row()[{0, spare}] = spare; });
+    Roles::split(produce, consume, [&](int spare) { spares.row()[{0, spare}] = spare; });
   }
 };
 
@@ -299,10 +299,10 @@ struct LiveSchedules {
     const auto visit = [&](int plane, Place p) {
       if (lane_index() == 0) atomicAdd(&visits.matrix(plane)[p], 1);
     };
-    for_each_dealt(Worker::in_grid(0, 1), problems, size,
-                   [&](Job job) { visit(0, {job.problem, job.tile}); });
+    for_each_round_robin(Worker::in_grid(0, 1), problems, size,
+                         [&](Job job) { visit(0, {job.problem, job.tile}); });
     const auto describe = [&](int i) { return Problem{size(i)}; };
-    split_evenly(problems, reductions, describe, MergeCost{1, 0.5f}, [&](Piece piece, Problem) {
+    stream_k(problems, reductions, describe, MergeCost{1, 0.5f}, [&](Piece piece, Problem) {
       for (int step = piece.steps.begin; step < piece.steps.end; ++step)
         visit(1 + piece.reduction, {piece.problem, step});
     });

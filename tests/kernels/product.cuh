@@ -14,8 +14,8 @@ struct Product {
   using B = Operand<n, Config::transposed_b>;
 
   struct Shared {
-    Ring<typename A::Tile, 2> a;
-    Ring<typename B::Tile, 2> b;
+    Pipeline<typename A::Tile, 2> a;
+    Pipeline<typename B::Tile, 2> b;
   };
 
   template <bool Transposed, class View>
@@ -29,16 +29,16 @@ struct Product {
     if (threadIdx.x == 0) shared.a.init(4), shared.b.init(4);
     __syncthreads();
     const auto produce = [&] {
-      RingWriter as(shared.a);
-      RingWriter bs(shared.b);
+      PipelineProducer as(shared.a);
+      PipelineProducer bs(shared.b);
       for (int k = 0; k < (steps - Config::withheld) * depth; k += depth) {
         as.push(a, {Config::transposed_a * k, !Config::transposed_a * k});
         bs.push(b, {Config::transposed_b * k, !Config::transposed_b * k});
       }
     };
-    Roles<1>::split(produce, [&](int) {
-      RingReader<decltype(shared.a)> as(shared.a);
-      RingReader<decltype(shared.b)> bs(shared.b);
+    WarpRoles<1>::split(produce, [&](int) {
+      PipelineConsumer<decltype(shared.a)> as(shared.a);
+      PipelineConsumer<decltype(shared.b)> bs(shared.b);
       Accumulator<n> sum;
       fill(sum, 0.f);
       for (int step = 0; step < steps; ++step) {

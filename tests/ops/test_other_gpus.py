@@ -10,7 +10,7 @@ from support import run_python
 from torch_vidrial import jit
 from torch_vidrial.cli.naming import BUILT_IN
 from torch_vidrial.jit import nvrtc
-from torch_vidrial.ops.attention.kernels import backward_configs, decode_configs, forward_configs
+from torch_vidrial.ops.attention.kernels import configs, decode_configs, rules
 from torch_vidrial.runtime import fallback
 from torch_vidrial.tuning import selection
 
@@ -64,8 +64,7 @@ def assert_fits(name, case, arch):
     assert binary.registers * binary.facts["threads"] <= 65536
     assert binary.local_bytes <= MOST_SPILLED_BYTES, tuning
     if name in ("attention", "attention_backward"):  # whose grids rely on this estimate
-        configs = forward_configs if name == "attention" else backward_configs
-        assert binary.facts["shared_bytes"] <= configs.shared_bytes_at_most(call.spec, tuning)
+        assert binary.facts["shared_bytes"] <= call.spec.shared_bytes(tuning)
 
 
 @pytest.mark.parametrize(
@@ -111,14 +110,12 @@ def test_every_attention_spec_has_a_valid_config(arch):
     masks = [(False, torch.bool), *((True, t) for t in (torch.bool, torch.float16, torch.float32))]
     for head, value, mask, *policies in itertools.product(sizes, sizes, masks, *[flags] * 3):
         shared = torch.bfloat16, head, value, False, True, False, *mask, *policies
-        forward = forward_configs.Spec(*shared)
-        specs = [(forward_configs, forward), (decode_configs, forward)]
-        for of in ("q", *backward_configs.key_passes(head, value)):
-            specs.append(
-                (backward_configs, backward_configs.Spec(*shared, *(x in of for x in "qkv")))
-            )
-        for configs, spec in specs:
-            assert configs.valid(spec, configs.heuristic(spec, gpu), gpu)
+        forward = configs.ForwardSpec(*shared)
+        specs = [(rules, forward), (decode_configs, forward)]
+        for of in ("q", *configs.key_passes(head, value)):
+            specs.append((rules, configs.BackwardSpec(*shared, *(x in of for x in "qkv"))))
+        for own, spec in specs:
+            assert own.valid(spec, own.heuristic(spec, gpu), gpu)
 
 
 @pytest.mark.parametrize("name", ["sums", "far", "forward", "backward"])
@@ -135,7 +132,7 @@ def test_a_gpu_runs_as_another(monkeypatch):
     assert (gpu.hopper, gpu.arch, gpu.shared_bytes) == (False, "sm_90", 99 * 1024)
     monkeypatch.setenv("TORCH_VIDRIAL_RUN_AS", "sm_100")
     assert jit.target_named("sm_89").shared_bytes == 99 * 1024
-    for arch, words in ("sm_90", "has no WGMMA"), ("ampere", "RUN_AS names an unknown"):
+    for arch, words in ("sm_90", "lacks its instructions"), ("ampere", "RUN_AS names an unknown"):
         monkeypatch.setenv("TORCH_VIDRIAL_RUN_AS", arch)
         with pytest.raises(ValueError, match=words):
             jit.target_named("sm_80")

@@ -11,8 +11,8 @@ from support import HOPPER, output_of, start_python
 
 import torch_vidrial as tv
 from torch_vidrial.cli import main, naming, tune
+from torch_vidrial.ops.attention.kernels.configs import ForwardTuning as Tuning
 from torch_vidrial.ops.attention.kernels.forward import forward
-from torch_vidrial.ops.attention.kernels.forward_configs import Tuning
 from torch_vidrial.tuning import records, selection, space
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -59,7 +59,7 @@ def test_an_attention_record_that_lacks_newer_fields_still_counts():
         "aligned_output": True,
     }
     tuning = dataclasses.asdict(Tuning(key_tile=48))
-    del tuning["stack"]
+    del tuning["mma_m"]
     bucket = {"queries": 4096, "keys": 4096, "heads": 64}
     records.save(
         dataclasses.replace(

@@ -54,7 +54,7 @@ BUILT_IN = {
     "nvfp4_quantize": conversion.quantize,
     "retention_backward": intra_chunk.backward,
     "retention_centers": centers.find_centers,
-    "retention_far": inter_chunk.far_part,
+    "retention_far": inter_chunk.inter_chunk_part,
     "retention_first_queries": ends.first_queries,
     "retention_forward": intra_chunk.forward,
     "retention_gates": gates.tile_sums,

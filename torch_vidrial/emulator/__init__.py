@@ -1,1 +1,1 @@
-"""Runs kernels on the CPU. csrc/vidrial/emulator/ has the instructions and the runtime."""
+"""Runs kernels on the CPU. csrc/vidrial has its instructions, in arch/host, and its runtime."""

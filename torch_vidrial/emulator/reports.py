@@ -8,7 +8,12 @@ from pathlib import Path
 from torch_vidrial.jit import headers
 
 # Every kernel passes through these, so their lines tell nothing.
-_PLUMBING = ("vidrial/emulator/", "vidrial/core/entry.cuh", "vidrial/core/layout.cuh")
+_PLUMBING = (
+    "vidrial/emulator/",
+    "vidrial/arch/host/",
+    "vidrial/core/entry.cuh",
+    "vidrial/core/layout.cuh",
+)
 
 
 class EmulatorError(RuntimeError):

@@ -28,6 +28,9 @@ _CPP_TYPES = {
 }
 
 _SOURCE = """\
+#include <vidrial/arch/{generation}/traits.cuh>
+namespace vidrial {{ using Arch = arch::{traits}; }}
+#include <vidrial/arch/{instructions}>
 #include <vidrial/core/entry.cuh>
 #include "{header}"
 
@@ -56,7 +59,6 @@ _EMULATED_SOURCE = """\
 #if 0
 #include <vidrial/emulator/toolchain.h>
 #endif
-{defines}#include <vidrial/emulator/arch.h>
 {source}#include <vidrial/emulator/entry.h>
 """
 
@@ -140,8 +142,13 @@ class Template:
         own = headers.own_dir()
         # The header's location must not enter the key.
         folder = own if self.header.is_relative_to(own) else self.header.parent
-        name = f"vidrial_{self.name}"
+        name, generation = f"vidrial_{self.name}", target.generation.name
         source = _SOURCE.format(
+            generation=generation,
+            traits=generation.capitalize(),
+            instructions="host/instructions.h"
+            if target.emulated
+            else f"{generation}/instructions.cuh",
             name=name,
             header=self.header.relative_to(folder),
             struct=self.struct,
@@ -149,8 +156,7 @@ class Template:
             shared_bytes=target.shared_bytes,
         )
         if target.emulated:
-            defines = "#define __CUDA_ARCH_FEAT_SM90_ALL\n" * target.hopper
-            source = _EMULATED_SOURCE.format(defines=defines, source=source)
+            source = _EMULATED_SOURCE.format(source=source)
         flags = compiler.kernel_flags() if target.emulated else _nvrtc_flags(target)
         folders, description = tuple(dict.fromkeys((own, folder))), "\n".join(map(repr, config))
         return Program(name, source, flags, folders, description, target.emulated)

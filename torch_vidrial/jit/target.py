@@ -8,6 +8,7 @@ import torch
 
 from torch_vidrial import settings
 from torch_vidrial.jit import nvrtc
+from torch_vidrial.jit.generations import Generation, generation_of
 
 # The most shared memory that a block can opt in to, in KiB. Every other GPU from Ampere on has 99.
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 107: 227, 110: 227}
@@ -23,14 +24,18 @@ class Target:
     emulated: bool = False
 
     @property
+    def generation(self) -> Generation:
+        return generation_of(self.capability)
+
+    @property
     def hopper(self) -> bool:
-        """Whether its kernels use WGMMA and TMA, and not mma.sync and cp.async."""
+        """For users' kernels. Ours ask `generation` for a capability."""
         return self.capability == 90
 
     @property
     def arch(self) -> str:
-        # WGMMA exists only in the architecture-specific form.
-        return "sm_90a" if self.hopper else f"sm_{self.real_capability or self.capability}"
+        specific = self.generation.only_for
+        return f"sm_{specific}a" if specific else f"sm_{self.real_capability or self.capability}"
 
 
 def _as_asked(gpu: Target) -> Target:
@@ -43,8 +48,8 @@ def _as_asked(gpu: Target) -> Target:
         raise ValueError(f"TORCH_VIDRIAL_RUN_AS names an {error}") from None
     if other.capability == gpu.capability or gpu.capability < 80:
         return gpu
-    if other.hopper:
-        raise ValueError(f"TORCH_VIDRIAL_RUN_AS is {arch}, but {gpu.model} has no WGMMA")
+    if other.generation.only_for:
+        raise ValueError(f"TORCH_VIDRIAL_RUN_AS is {arch}, but {gpu.model} lacks its instructions")
     shared_bytes = min(gpu.shared_bytes, other.shared_bytes)
     model = f"{gpu.model} as {arch}"
     return Target(model, other.capability, gpu.multiprocessors, shared_bytes, gpu.capability)

@@ -1,4 +1,4 @@
-"""How many registers a thread may have, as csrc/vidrial/core/roles.cuh deals them."""
+"""How many registers a thread may have, as csrc/vidrial/core/warp_roles.cuh divides them."""
 
 from torch_vidrial.jit import Target
 
@@ -9,8 +9,8 @@ def of_each(warpgroups: int) -> int:
 
 
 def of_consumers(consumers: int, gpu: Target) -> int:
-    """Only on Hopper can the producer give them its own. It keeps 32."""
+    """Only with setmaxnreg can the producer give them its own. It keeps 32."""
     each = of_each(consumers + 1)
-    if not gpu.hopper or consumers == 1:
+    if not gpu.generation.has_setmaxnreg or consumers == 1:
         return each
     return (each * (consumers + 1) - 32) // consumers // 8 * 8

@@ -28,13 +28,12 @@ inline constexpr bool is_half =
 inline constexpr float infinity = cuda::std::numeric_limits<float>::infinity();
 inline constexpr float not_a_number = cuda::std::numeric_limits<float>::quiet_NaN();
 
-// The kernels come in two generations. Hopper's has WGMMA and TMA. That of every other GPU has
-// mma.sync and cp.async, and uses nothing newer than sm_80.
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-inline constexpr bool hopper = true;
-#else
-inline constexpr bool hopper = false;
-#endif
+namespace arch {
+struct Sm90;
+}
+
+// A kernel's source names its generation's traits `Arch`. Our own code asks those for a capability.
+inline constexpr bool hopper = cuda::std::is_same_v<Arch, arch::Sm90>;
 
 inline constexpr int warp_threads = 32;
 inline constexpr int warpgroup_threads = 128;

@@ -2,21 +2,22 @@
 #pragma once
 
 #include <vidrial/attention/statistics.cuh>
-#include <vidrial/attention/variants.cuh>
+#include <vidrial/attention/variants/variants.cuh>
 
 namespace vidrial::attention {
 
-// A pass holds rows of two tensors, and streams columns of the other two past them. Of each pair,
-// the "scored" tensor makes the scores, and the "valued" one makes the gradient of the weights.
+// A pass keeps rows of two tensors resident, and streams columns of the other two past them. Of
+// each pair, the "scored" tensor makes the scores, and the "valued" one makes the gradient of the
+// weights.
 //
-//   pass     held        streamed    scored gradient    valued gradient
+//   pass     resident    streamed    scored gradient    valued gradient
 //   queries  q, d_out    k, v        dq += dS k         -
 //   keys     k, v        q, d_out    dk += dS^T q       dv += P^T d_out
 template <class Config>
 struct BackwardLayouts {
   using T = typename Config::dtype;
   // The producer is cramped in 24 registers, but unmasked keys' passes have no more to spare.
-  using Team = TeamOf<Config, Config::masked || Config::ragged || Config::of_queries ? 32 : 24>;
+  using Roles = RolesOf<Config, Config::masked || Config::ragged || Config::of_queries ? 32 : 24>;
   static constexpr bool rows_are_keys = !Config::of_queries;
   static constexpr bool sums_scored = Config::of_queries || Config::of_keys;
   static constexpr bool sums_valued = Config::of_values;
@@ -27,19 +28,20 @@ struct BackwardLayouts {
   using Operand = MmaFragment<T, col_tile>;
   using P = typename Scores::Partition;
 
-  using Policies = Variants<Config, row_tile, col_tile, rows_are_keys, Team::loading_warps>;
+  using Policies = Variants<Config, row_tile, col_tile, rows_are_keys, Roles::loading_warps>;
   using Mask = typename Policies::Mask;
 
   // One of the two tensors of a pair. Shared tiles are padded as in the forward.
-  template <int Size, int Stages, bool Summed, class Note>
+  template <int Size, int Stages, bool Summed, class StageMetadata>
   struct Side {
     static_assert(Stages > 1 || !Summed, "a sum keeps one tile while the next is in use");
     static constexpr int size = Size;
-    using Held = MaybeRaggedTma<Config::ragged, const T, 4, mma_rows, round_up(Size, 32),
-                                Team::loading_warps>;
+    using Resident = MaybeRaggedTma<Config::ragged, const T, 4, mma_rows, round_up(Size, 32),
+                                    Roles::loading_warps>;
     using Streamed = MaybeRaggedTma<Config::ragged, const T, 4, col_tile, round_up(Size, 32),
-                                    Team::loading_warps>;
-    using Stream = RingFor<Team::loading_warps, typename Streamed::Tile, Stages, Note>;
+                                    Roles::loading_warps>;
+    using Stream =
+        PipelineFor<Roles::loading_warps, typename Streamed::Tile, Stages, StageMetadata>;
     using Writer = conditional_t<Config::staged_output && Summed,
                                  StagedOutput<T, 4, Size, Config::warpgroups, Config::ragged>,
                                  DirectOutput<T, 4, Size, Config::aligned_output>>;
@@ -50,30 +52,37 @@ struct BackwardLayouts {
     }
   };
   using Scored = Side<Config::head_size, Config::stages, sums_scored, Step>;
-  using Valued = Side<Config::value_size, Config::value_stages, sums_valued, NoNote>;
+  using Valued = Side<Config::value_size, Config::value_stages, sums_valued, NoMetadata>;
 
   using Statistics =
-      conditional_t<rows_are_keys, ColumnStatistics<col_tile, Config::ragged, Team::loading_warps>,
-                    RowStatistics<col_tile, typename Valued::Held, Config::aligned_output>>;
+      conditional_t<rows_are_keys, ColumnStatistics<col_tile, Config::ragged, Roles::loading_warps>,
+                    RowStatistics<col_tile, typename Valued::Resident, Config::aligned_output>>;
   // Copying words would hold the producer up, so another warp does it.
   static constexpr bool statistics_apart = rows_are_keys && Config::ragged;
 
-  // The values' gradient alone has no use for the held values.
-  struct HeldTiles : Parts<typename Scored::Held::Tile,
-                           conditional_t<sums_scored, typename Valued::Held::Tile, Absent>> {
-    VIDRIAL_FN HeldTiles* view() { return this; }
+  // The values' gradient alone has no use for the resident values.
+  struct ResidentTiles
+      : Parts<typename Scored::Resident::Tile,
+              conditional_t<sums_scored, typename Valued::Resident::Tile, Absent>> {
+    VIDRIAL_FN ResidentTiles* view() { return this; }
     VIDRIAL_FN auto scored() { return this->template part<0>().view(); }
     VIDRIAL_FN auto valued() { return this->template part<1>().view(); }
   };
-  using HeldRing = RingFor<Team::loading_warps, HeldTiles, Config::warpgroups * Config::held_stages,
-                           typename Policies::Assignment>;
+  using ResidentPipeline =
+      PipelineFor<Roles::loading_warps, ResidentTiles, Config::warpgroups * Config::resident_stages,
+                  typename Policies::Assignment>;
 
   struct Inputs {
-    const typename Scored::Held& held_scored;
-    const typename Valued::Held& held_valued;
+    const typename Scored::Resident& resident_scored;
+    const typename Valued::Resident& resident_valued;
     const typename Scored::Streamed& scored;
     const typename Valued::Streamed& valued;
     const typename Statistics::Tensor& statistics;
+
+    // How many query heads each of a gradient's `heads` sums over.
+    VIDRIAL_FN int span_of(unsigned heads) const {
+      return rows_are_keys ? scored.size(1) / heads : 1;
+    }
   };
 
   struct Results {
@@ -84,10 +93,10 @@ struct BackwardLayouts {
   };
 
   struct Shared
-      : Parts<HeldRing, typename Scored::Stream, typename Policies::Schedule::Shared,
+      : Parts<ResidentPipeline, typename Scored::Stream, typename Policies::Scheduler::Shared,
               typename Valued::Stream, typename Mask::Shared, typename Scored::Writer::Shared,
               typename Valued::Writer::Shared, typename Statistics::Shared> {
-    VIDRIAL_FN auto& held() { return this->template part<0>(); }
+    VIDRIAL_FN auto& resident() { return this->template part<0>(); }
     VIDRIAL_FN auto& scored() { return this->template part<1>(); }
     VIDRIAL_FN auto& jobs() { return this->template part<2>(); }
     VIDRIAL_FN auto& valued() { return this->template part<3>(); }
@@ -99,11 +108,11 @@ struct BackwardLayouts {
 
   static constexpr void describe(Facts& facts) {
     facts.number("row tile", row_tile);
-    facts.number("consumer registers", Team::trades_registers ? Team::consumer_registers : 255);
-    facts.number("held ring bytes", sizeof(HeldRing));
-    facts.number("scored ring bytes", sizeof(typename Scored::Stream));
-    facts.number("valued ring bytes", sizeof(typename Valued::Stream));
-    facts.layout<typename Scored::Held::Tile>("held");
+    facts.number("consumer registers", Roles::trades_registers ? Roles::consumer_registers : 255);
+    facts.number("resident pipeline bytes", sizeof(ResidentPipeline));
+    facts.number("scored pipeline bytes", sizeof(typename Scored::Stream));
+    facts.number("valued pipeline bytes", sizeof(typename Valued::Stream));
+    facts.layout<typename Scored::Resident::Tile>("resident");
     facts.layout<typename Scored::Streamed::Tile>("streamed");
     facts.layout<Scores>("scores");
     facts.layout<Accumulator<sums_scored ? Scored::size : Valued::size>>("gradient");

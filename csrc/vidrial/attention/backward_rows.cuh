@@ -1,4 +1,4 @@
-// What both main loops of the backward share: the state of 64 held rows.
+// What both main loops of the backward share: the state of 64 resident rows.
 // backward_layouts.cuh names the operands.
 #pragma once
 
@@ -23,7 +23,7 @@ struct BackwardRows {
         scoring(policies, shared.mask(), warpgroup),
         scale(policies.exponent_scale),
         statistics(shared.statistics(), inputs.statistics),
-        held(shared.held(), warpgroup) {}
+        resident(shared.resident(), warpgroup) {}
 
   template <class W>
   VIDRIAL_FN auto rows_in(const W& work) const {
@@ -31,32 +31,33 @@ struct BackwardRows {
   }
 
   VIDRIAL_FN Work next_work() {
-    held.wait();
-    const Work work = held.note().read();
-    return begin(work, held.note()), work;
+    resident.wait();
+    const Work work = resident.metadata().read();
+    return begin(work, resident.metadata()), work;
   }
 
   VIDRIAL_FN void begin(const Work& work, const typename L::Policies::Assignment& whole) {
     if (work) {
       if constexpr (!L::rows_are_keys)
-        statistics.begin(work, rows_in(whole), held.tile()->valued());
+        statistics.begin(work, rows_in(whole), resident.tile()->valued());
       scoring.begin(whole);
     }
-    if constexpr (Config::held_in_registers) {
-      load(held_scored, Scored::unpadded(held.tile()->scored()));
-      if constexpr (L::sums_scored) load(held_valued, Valued::unpadded(held.tile()->valued()));
-      held.pop();
+    if constexpr (Config::resident_in_registers) {
+      load(resident_scored, Scored::unpadded(resident.tile()->scored()));
+      if constexpr (L::sums_scored)
+        load(resident_valued, Valued::unpadded(resident.tile()->valued()));
+      resident.pop();
     }
   }
 
   VIDRIAL_FN decltype(auto) scored_operand() {
-    if constexpr (Config::held_in_registers) return (held_scored);
-    else return Scored::unpadded(held.tile()->scored());
+    if constexpr (Config::resident_in_registers) return (resident_scored);
+    else return Scored::unpadded(resident.tile()->scored());
   }
 
   VIDRIAL_FN decltype(auto) valued_operand() {
-    if constexpr (Config::held_in_registers) return (held_valued);
-    else return Valued::unpadded(held.tile()->valued());
+    if constexpr (Config::resident_in_registers) return (resident_valued);
+    else return Valued::unpadded(resident.tile()->valued());
   }
 
   // All that takes a branch. Returns what `differentiate` needs.
@@ -120,10 +121,10 @@ struct BackwardRows {
   typename L::Policies::Scoring scoring;
   const float scale;
   typename L::Statistics statistics;
-  RingReader<typename L::HeldRing, Config::warpgroups> held;
+  PipelineConsumer<typename L::ResidentPipeline, Config::warpgroups> resident;
 
-  MmaFragment<T, Scored::size> held_scored;
-  MmaFragment<T, Valued::size> held_valued;
+  MmaFragment<T, Scored::size> resident_scored;
+  MmaFragment<T, Valued::size> resident_valued;
   typename L::Scores scores, gradients;
   typename L::Operand weights, score_gradients;
   Accumulator<Scored::size> scored_sum;

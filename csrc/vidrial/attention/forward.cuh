@@ -1,113 +1,15 @@
-// Attention forward: a persistent grid, which computes softmax(Q K^T) V in groups of 64 queries. In
-// Hopper's main loop one warp of a block streams tiles in, and each other warpgroup has one group.
+// Attention forward: a persistent grid, which computes softmax(Q K^T) V in groups of 64 queries.
 #pragma once
 
-#include <vidrial/attention/forward_stacked.cuh>
+#include <vidrial/attention/sm80/forward.cuh>
+#include <vidrial/attention/sm90/forward.cuh>
 
 namespace vidrial::attention {
 
 template <class Config>
-class ForwardConsumer : ForwardRows<Config> {
-  using L = ForwardLayouts<Config>;
-  using Rows = ForwardRows<Config>;
-  using Rows::keep_weights, Rows::next_work, Rows::write;
-  using Rows::output, Rows::scores, Rows::softmax, Rows::weights;
-  using typename Rows::Assignment, typename Rows::Softmax;
-
- public:
-  VIDRIAL_FN explicit ForwardConsumer(const Rows& rows)
-      : Rows(rows), keys(rows.shared.keys()), values(rows.shared.values()), turns(rows.warpgroup) {}
-
-  // Each step multiplies out the scores of one key tile and adds the values of the tile before.
-  // The steps run on from one piece of work into the next, so the tensor cores never drain.
-  VIDRIAL_FN void run() {
-    Assignment work = next_work();
-    if (Config::ragged && !work) return;
-    start_scores();
-    finish_scores<0>(work);
-    softmax.start(scores);
-    keep_weights(work, step);
-    fill(output, 0.f);
-
-    while (true) {
-      while (!step.last()) {
-        advance(work, [&] { softmax.extend(scores); });
-        softmax.rescale(output);
-      }
-      const Assignment next = next_work();
-      if (!next) break;
-
-      const Softmax finished = softmax;
-      advance(next, [&] { softmax.start(scores); });
-      write(work, finished);
-      fill(output, 0.f);
-      work = next;
-    }
-
-    start_values();
-    finish_values();
-    write(work, softmax);
-    L::Writer::wait();
-  }
-
- private:
-  template <class F>
-  VIDRIAL_FN void advance(const Work& work, F&& weigh_scores) {
-    turns.wait();
-    if constexpr (Config::overlap) {
-      start_scores();
-      start_values();
-      turns.pass();
-      finish_scores<1>(work);
-      weigh_scores();
-      finish_values();
-    } else {
-      // The weights are dead before the scores exist, which leaves registers for larger tiles.
-      start_values();
-      finish_values();
-      start_scores();
-      turns.pass();
-      finish_scores<0>(work);
-      weigh_scores();
-    }
-    keep_weights(work, step);
-  }
-
-  VIDRIAL_FN void start_scores() {
-    keys.wait();
-    gemm(scores, this->query_operand(), keys.tile().template first_cols<Config::head_size>());
-  }
-
-  template <int Later>
-  VIDRIAL_FN void finish_scores(const Work& work) {
-    step = keys.note().read();
-    this->scoring.mask.prefetch(work, step);
-    gemm_wait<Later>(scores);
-    keys.pop_unfenced();
-    if (!Config::queries_in_registers && step.last()) this->queries.pop_unfenced();
-    this->scoring.apply(scores, work, step);
-  }
-
-  VIDRIAL_FN void start_values() {
-    values.wait();
-    gemm_add(output, weights, values.tile().template first_cols<Config::value_size>().transposed());
-  }
-
-  VIDRIAL_FN void finish_values() {
-    gemm_wait(output);
-    values.pop_unfenced();
-  }
-
-  RingReader<typename L::KeyRing> keys;
-  RingReader<typename L::ValueRing> values;
-  const Turns<Config::take_turns ? Config::warpgroups : 1> turns;
-  Step step;
-};
-
-template <class Config>
 struct Forward : ForwardLayouts<Config> {
   using L = ForwardLayouts<Config>;
-  static constexpr int threads = L::Team::threads;
+  static constexpr int threads = L::Roles::threads;
   static constexpr bool starts_early = true;
 
   static VIDRIAL_FN void run(typename L::Shared& shared, const typename L::Queries& q,
@@ -120,9 +22,9 @@ struct Forward : ForwardLayouts<Config> {
     if (threadIdx.x == 0) {
       q.prefetch_map(), k.prefetch_map(), v.prefetch_map();
       shared.queries().init(warpgroup_threads / warp_threads);
-      shared.keys().init(L::Team::consumer_warps);
-      shared.values().init(L::Team::consumer_warps);
-      shared.mask().init(L::Team::consumer_warps);
+      shared.keys().init(L::Roles::consumer_warps);
+      shared.values().init(L::Roles::consumer_warps);
+      shared.mask().init(L::Roles::consumer_warps);
       shared.jobs().init(1);
     }
     __syncthreads();
@@ -132,73 +34,11 @@ struct Forward : ForwardLayouts<Config> {
     const auto rows = [&](int group) {
       return ForwardRows<Config>(shared, group, results, policies, {sinks}, source);
     };
-    if constexpr (Config::stack) {
-      run_stacked_forward<Config>(shared, rows, q, k, v, policies);
+    if constexpr (Config::mma_m) {
+      multistage_forward<Config>(shared, rows, q, k, v, policies);
     } else {
-      L::Team::split([&] { produce(shared, q, k, v, policies, source); },
-                     [&](int warpgroup) { ForwardConsumer<Config>(rows(warpgroup)).run(); },
-                     [&](int spare) {
-                       if (spare == 0)
-                         L::Policies::Schedule::hand_out(shared.jobs(), policies.sequences,
-                                                         q.size(1));
-                       else if constexpr (Config::ragged)
-                         clear_dead_rows(spare - 1, results, q.size(1), policies.sequences);
-                     });
+      WarpSpecializedForward<Config>::run(shared, rows, q, k, v, results, policies, source);
     }
-  }
-
- private:
-  static VIDRIAL_FN void produce(typename L::Shared& shared, const typename L::Queries& q,
-                                 const typename L::Keys& k, const typename L::Values& v,
-                                 const typename L::Policies& policies,
-                                 const typename L::Source& source) {
-    RingWriter queries(shared.queries());
-    RingWriter keys(shared.keys());
-    RingWriter values(shared.values());
-    typename L::Mask::Loader mask(shared.mask(), policies.mask);
-    const unsigned heads_per_key_head = unsigned(q.size(1)) / k.size(1);
-    typename L::Policies::Schedule schedule(shared.jobs(), policies.sequences, q.size(1));
-
-    while (const auto block = schedule.next()) {
-      const int batch = block.batch, head = block.head, key_head = head / heads_per_key_head;
-      const auto cols = policies.sequences.cols(block);
-      auto walk = policies.walk(block);
-
-      for (bool first = true, last = false; !last; first = false) {
-        const Step step = walk.next().of_head(head, true);
-        const auto tile = source.template locate<typename L::Keys>(batch, cols, step.col());
-        last = step.last();
-        if (last) schedule.ask_for_next();
-        source.push(keys, k, tile, key_head, step);
-        // The queries follow the first keys, because their stage is the last to come free.
-        for (auto own = block; first && own.row < block.row + L::query_tile; own.row += mma_rows) {
-          queries.push(rows_of(q, policies.sequences.rows(block)), {batch, head, own.row, 0}, own,
-                       Reuse::never);
-        }
-        mask.push(block, step);
-        source.push(values, v, tile, key_head);
-      }
-    }
-    unroll<Config::warpgroups>([&](int) { queries.push_note({}); });
-  }
-
-  // The rows that are in no sequence.
-  static VIDRIAL_FN void clear_dead_rows(int warp, typename L::Results to, int heads,
-                                         const typename L::Policies::Sequences& sequences) {
-    const Worker worker = Worker::in_grid(warp, spare_warps - 1);
-    sequences.for_each_dead(worker, heads, [&](int batch, int head, Range rows, float filler) {
-      // A column view repeats for ever, so only its first is set.
-      const auto set = [&](auto column, float value) {
-        fill(rows_of(rows_of(column, rows).transposed(), Range{0, 1}), value);
-      };
-      fill(rows_of(L::Writer::global(to.out).matrix(batch, head), rows), filler);
-      if (to.lse) set(to.lse.column(batch, head), filler - infinity);
-      if (to.statistics) {
-        set(to.statistics.column(batch, head, int(shifts)), 0);
-        set(to.statistics.column(batch, head, int(offsets)), -infinity);
-        fill(rows_of(to.remainder.matrix(batch, head), rows), 0);
-      }
-    });
   }
 };
 

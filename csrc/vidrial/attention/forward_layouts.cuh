@@ -1,9 +1,9 @@
 // Everything that the forward kernel derives from its config.
 #pragma once
 
-#include <vidrial/attention/sinks.cuh>
-#include <vidrial/attention/sources.cuh>
-#include <vidrial/attention/variants.cuh>
+#include <vidrial/attention/variants/sinks.cuh>
+#include <vidrial/attention/variants/sources.cuh>
+#include <vidrial/attention/variants/variants.cuh>
 
 namespace vidrial::attention {
 
@@ -11,7 +11,7 @@ template <class Config>
 struct ForwardLayouts {
   using T = typename Config::dtype;
   // Masks and ragged sequences take the producer more registers.
-  using Team = TeamOf<Config, Config::masked || Config::ragged ? 32 : 24>;
+  using Roles = RolesOf<Config, Config::masked || Config::ragged ? 32 : 24>;
   static constexpr int query_tile = Config::warpgroups * mma_rows, key_tile = Config::key_tile;
 
   using QueryFragment = MmaFragment<T, Config::head_size>;
@@ -20,7 +20,7 @@ struct ForwardLayouts {
   using Output = Accumulator<Config::value_size>;
   using P = typename Scores::Partition;
 
-  using Policies = Variants<Config, query_tile, key_tile, false, Team::loading_warps>;
+  using Policies = Variants<Config, query_tile, key_tile, false, Roles::loading_warps>;
   using Mask = typename Policies::Mask;
   using Sink = conditional_t<Config::sinks, Sinks, NoSinks>;
   using Source = SourceOf<Config>;
@@ -32,9 +32,9 @@ struct ForwardLayouts {
 
   // Tensors are (batch, head, position, feature).
   using Queries =
-      MaybeRaggedTma<Config::ragged, const T, 4, mma_rows, head_cols, Team::loading_warps>;
-  using Keys = KeyTensor<Config, head_cols, Team::loading_warps>;
-  using Values = KeyTensor<Config, value_cols, Team::loading_warps>;
+      MaybeRaggedTma<Config::ragged, const T, 4, mma_rows, head_cols, Roles::loading_warps>;
+  using Keys = KeyTensor<Config, head_cols, Roles::loading_warps>;
+  using Values = KeyTensor<Config, value_cols, Roles::loading_warps>;
   using Writer =
       conditional_t<Config::staged_output,
                     StagedOutput<T, 4, Config::value_size, Config::warpgroups, Config::ragged>,
@@ -49,14 +49,14 @@ struct ForwardLayouts {
     const Remainder& remainder;
   };
 
-  using QueryRing =
-      RingFor<Team::loading_warps, typename Queries::Tile,
-              Config::warpgroups * Config::query_stages, typename Policies::Assignment>;
-  using KeyRing = RingFor<Team::loading_warps, typename Keys::Tile, Config::stages, Step>;
-  using ValueRing = RingFor<Team::loading_warps, typename Values::Tile, Config::stages>;
+  using QueryPipeline =
+      PipelineFor<Roles::loading_warps, typename Queries::Tile,
+                  Config::warpgroups * Config::query_stages, typename Policies::Assignment>;
+  using KeyPipeline = PipelineFor<Roles::loading_warps, typename Keys::Tile, Config::stages, Step>;
+  using ValuePipeline = PipelineFor<Roles::loading_warps, typename Values::Tile, Config::stages>;
 
-  struct Shared : Parts<QueryRing, KeyRing, typename Policies::Schedule::Shared, ValueRing,
-                        typename Mask::Shared, typename Writer::Shared> {
+  struct Shared : Parts<QueryPipeline, KeyPipeline, typename Policies::Scheduler::Shared,
+                        ValuePipeline, typename Mask::Shared, typename Writer::Shared> {
     VIDRIAL_FN auto& queries() { return this->template part<0>(); }
     VIDRIAL_FN auto& keys() { return this->template part<1>(); }
     VIDRIAL_FN auto& jobs() { return this->template part<2>(); }
@@ -67,15 +67,15 @@ struct ForwardLayouts {
 
   static constexpr void describe(Facts& facts) {
     facts.number("query tile", query_tile);
-    facts.number("consumer registers", Team::trades_registers ? Team::consumer_registers : 255);
-    facts.number("query ring bytes", sizeof(QueryRing));
-    facts.number("key ring bytes", sizeof(KeyRing));
-    facts.number("value ring bytes", sizeof(ValueRing));
+    facts.number("consumer registers", Roles::trades_registers ? Roles::consumer_registers : 255);
+    facts.number("query pipeline bytes", sizeof(QueryPipeline));
+    facts.number("key pipeline bytes", sizeof(KeyPipeline));
+    facts.number("value pipeline bytes", sizeof(ValuePipeline));
     facts.layout<typename Queries::Tile>("queries");
     facts.layout<typename Keys::Tile>("keys");
     facts.layout<typename Values::Tile>("values");
     if constexpr (Config::staged_output) facts.layout<typename Writer::Tile>("staged output");
-    if constexpr (Config::queries_in_registers) facts.layout<QueryFragment>("held queries");
+    if constexpr (Config::queries_in_registers) facts.layout<QueryFragment>("resident queries");
     facts.layout<Scores>("scores");
     facts.layout<Weights>("weights");
     facts.layout<Output>("output");

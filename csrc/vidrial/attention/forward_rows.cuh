@@ -32,20 +32,20 @@ struct ForwardRows {
   }
 
   VIDRIAL_FN decltype(auto) query_operand() {
-    if constexpr (Config::queries_in_registers) return (held_queries);
+    if constexpr (Config::queries_in_registers) return (resident_queries);
     else return query_tile();
   }
 
   VIDRIAL_FN Assignment next_work() {
     queries.wait();
-    const Assignment work = queries.note().read();
+    const Assignment work = queries.metadata().read();
     return begin(work), work;
   }
 
   VIDRIAL_FN void begin(const Assignment& work) {
     scoring.begin(work);
     if constexpr (Config::queries_in_registers) {
-      load(held_queries, query_tile());
+      load(resident_queries, query_tile());
       queries.pop();
     }
   }
@@ -88,9 +88,9 @@ struct ForwardRows {
   typename L::Policies::Scoring scoring;
   const typename L::Sink sinks;
   const typename L::Source& source;
-  RingReader<typename L::QueryRing, Config::warpgroups> queries;
+  PipelineConsumer<typename L::QueryPipeline, Config::warpgroups> queries;
 
-  typename L::QueryFragment held_queries;
+  typename L::QueryFragment resident_queries;
   typename L::Scores scores;
   typename L::Weights weights;
   typename L::Output output;

@@ -10,12 +10,12 @@ inline constexpr float ln2 = 0.69314718056f;
 // The sum of each row's weights, and what they are measured from.
 template <int Slots>
 struct RowSums {
-  RowValues<float, Slots> anchor, total;
+  RowValues<float, Slots> running_max, total;
 };
 
-// Weights are 2^((score - anchor) * scale). A row's anchor is its maximum at some earlier time, and
-// moves only when a weight would pass 2^8. Most tiles therefore need no exchange between threads
-// and no rescaling of the output. A row's result does not depend on the other rows.
+// Weights are 2^((score - running_max) * scale). As in FlashAttention-4, a row's running maximum
+// lags: it moves only when a weight would pass 2^8. Most tiles therefore need no exchange between
+// threads and no rescaling of the output. A row's result does not depend on the other rows.
 template <class P>
 class OnlineSoftmax {
   using Scores = Fragment<float, P>;
@@ -29,20 +29,20 @@ class OnlineSoftmax {
 
   // Turns the first tile of scores into weights, forgetting earlier rows.
   VIDRIAL_FN void start(Scores& scores) {
-    anchor = Rows(-infinity), sum = Rows(0);
-    move_anchors(scores);
+    running_max = Rows(-infinity), sum = Rows(0);
+    update_running_max(scores);
     exponentiate(scores);
   }
 
   // As `start`, but the first tile then goes to `extend` like any other.
   VIDRIAL_FN void clear() {
-    anchor = Rows(-infinity), sum = Rows(0), limit_bits = PerRow<int, P>(always);
+    running_max = Rows(-infinity), sum = Rows(0), limit_bits = PerRow<int, P>(always);
   }
 
-  // Turns a further tile into weights. Call `rescale` before adding them to the output.
+  // PingPong a further tile into weights. Call `rescale` before adding them to the output.
   VIDRIAL_FN void extend(Scores& scores) {
     moved = false;
-    if (any_lane(may_pass_limit(scores))) move_anchors(scores);
+    if (any_lane(may_pass_limit(scores))) update_running_max(scores);
     exponentiate(scores);
   }
 
@@ -57,17 +57,19 @@ class OnlineSoftmax {
     Rows reciprocal, log_sum_exp, shift, offset;
   };
 
-  VIDRIAL_FN RowSums<P::slots> sums() const { return {anchor, combine_threads<P>(sum, Sum{})}; }
+  VIDRIAL_FN RowSums<P::slots> sums() const {
+    return {running_max, combine_threads<P>(sum, Sum{})};
+  }
 
   // A row with no key has a reciprocal of 0 and a log-sum-exp and offset of -inf.
   VIDRIAL_FN Totals totals(const RowSums<P::slots>& sums) const {
-    const auto& [anchor, total] = sums;
+    const auto& [running_max, total] = sums;
     Totals result;
     for_each_row<P>([&](Element row) {
       result.reciprocal[row] = total[row] == 0 ? 0 : __fdividef(1, total[row]);
-      result.log_sum_exp[row] = fmaf(anchor[row], scale * ln2, __logf(total[row]));
-      result.shift[row] = shift_of(anchor[row]);
-      result.offset[row] = offset_of(anchor[row]) + __log2f(total[row]);
+      result.log_sum_exp[row] = fmaf(running_max[row], scale * ln2, __logf(total[row]));
+      result.shift[row] = shift_of(running_max[row]);
+      result.offset[row] = offset_of(running_max[row]) + __log2f(total[row]);
     });
     return result;
   }
@@ -84,20 +86,20 @@ class OnlineSoftmax {
     return passes;
   }
 
-  VIDRIAL_FN void move_anchors(Scores& scores) {
+  VIDRIAL_FN void update_running_max(Scores& scores) {
     const Rows top = reduce_rows(scores, Max{});
     const float slack = fminf(__fdividef(headroom, scale), 1e38f);
     Rows shift;
     bool any_moves = false, any_shift = false;
     for_each_row<P>([&](Element row) {
-      const bool moves = top[row] > __fadd_rd(anchor[row], slack);
-      correction[row] = moves ? fast_exp2((anchor[row] - top[row]) * scale) : 1;
-      anchor[row] = moves ? top[row] : anchor[row];
+      const bool moves = top[row] > __fadd_rd(running_max[row], slack);
+      correction[row] = moves ? fast_exp2((running_max[row] - top[row]) * scale) : 1;
+      running_max[row] = moves ? top[row] : running_max[row];
       sum[row] *= correction[row];
 
-      const float limit = __fadd_rd(anchor[row], slack);
-      offset[row] = offset_of(anchor[row]), shift[row] = shift_of(anchor[row]);
-      limit_bits[row] = fuses(anchor[row]) && limit > 0 ? __float_as_int(limit) : always;
+      const float limit = __fadd_rd(running_max[row], slack);
+      offset[row] = offset_of(running_max[row]), shift[row] = shift_of(running_max[row]);
+      limit_bits[row] = fuses(running_max[row]) && limit > 0 ? __float_as_int(limit) : always;
       any_moves |= moves, any_shift |= shift[row] != 0;
     });
     moved = any_lane(any_moves);
@@ -109,25 +111,28 @@ class OnlineSoftmax {
         [&](Element e) { scores[e] = fast_exp2(fmaf(scores[e], scale, -offset[e])); });
     fold_rows(sum, scores, Sum{});
     // Or the compiler puts this work off until the next product has to wait for it.
-    if constexpr (hopper) pin(scores);
+    if constexpr (Arch::has_wgmma) pin(scores);
   }
 
  private:
   static constexpr float headroom = 8;
-  // Beyond this, rounding anchor * scale would show in the weights, and in the end overflow them.
+  // Beyond this, rounding running_max * scale would show in the weights, and in the end overflow
+  // them.
   static constexpr float largest_fused_offset = 1024;
   static constexpr int always = cuda::std::numeric_limits<int>::min();
 
-  VIDRIAL_FN bool fuses(float anchor) const {
-    return fabsf(anchor * scale) <= largest_fused_offset;
+  VIDRIAL_FN bool fuses(float running_max) const {
+    return fabsf(running_max * scale) <= largest_fused_offset;
   }
-  VIDRIAL_FN float offset_of(float anchor) const { return fuses(anchor) ? anchor * scale : 0; }
-  VIDRIAL_FN float shift_of(float anchor) const {
-    return fuses(anchor) || anchor == -infinity ? 0 : anchor;
+  VIDRIAL_FN float offset_of(float running_max) const {
+    return fuses(running_max) ? running_max * scale : 0;
+  }
+  VIDRIAL_FN float shift_of(float running_max) const {
+    return fuses(running_max) || running_max == -infinity ? 0 : running_max;
   }
 
   float scale;
-  Rows anchor, offset, correction;
+  Rows running_max, offset, correction;
   Rows sum;  // of this thread's weights only
   PerRow<int, P> limit_bits;
   bool moved;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <vidrial/attention/remainder.cuh>
-#include <vidrial/attention/walk.cuh>
+#include <vidrial/attention/tile_iterator.cuh>
 #include <vidrial/core.cuh>
 
 namespace vidrial::attention {
@@ -55,7 +55,7 @@ struct StatisticsTensors {
   }
 };
 
-// When rows are queries, the pass finds their statistics as it meets them. `Out` is a Tma.
+// When rows are queries, the pass finds their statistics as it comes to them. `Out` is a Tma.
 template <int Cols, class Out, bool Aligned>
 class RowStatistics {
   using P = MmaPartition<mma_rows, Cols>;
@@ -72,7 +72,7 @@ class RowStatistics {
       return {others, out, remainder};
     }
   };
-  using Shared = NoRing;
+  using Shared = NoPipeline;
 
   struct Loader {
     const Tensor& tensor;
@@ -143,7 +143,7 @@ class RowStatistics {
   cuda::std::array<PerRow<float, P>, planes> values;
 };
 
-// When columns are queries, they stream through a ring beside those queries. TMA can neither
+// When columns are queries, they stream through a pipeline beside those queries. TMA can neither
 // start nor stop in the middle of 16 bytes, so Ragged ones come word by word.
 template <int Cols, bool Ragged, int LoadingWarps>
 class ColumnStatistics {
@@ -152,10 +152,10 @@ class ColumnStatistics {
                                Tma<const float, 4, planes, Cols, LoadingWarps>>;
   using Tile = SharedTile<float, planes, Cols>;
   static constexpr int stages = 3;
-  using Shared = RingFor<LoadingWarps, Tile, stages>;
+  using Shared = PipelineFor<LoadingWarps, Tile, stages>;
 
   struct Loader {
-    RingWriter<Shared> tiles;
+    PipelineProducer<Shared> tiles;
     const Tensor& tensor;
 
     VIDRIAL_FN Loader(Shared& shared, const Tensor& tensor) : tiles(shared), tensor(tensor) {}
@@ -191,7 +191,7 @@ class ColumnStatistics {
   }
 
  private:
-  RingReader<Shared> tiles;
+  PipelineConsumer<Shared> tiles;
 };
 
 }  // namespace vidrial::attention

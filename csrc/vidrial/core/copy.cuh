@@ -143,7 +143,8 @@ VIDRIAL_FN void load(Fragment<T, P>& x, SharedView<T, Rows, Cols, Offsets, Swizz
 template <class T, class P, int Rows, int Cols, class Offsets, int Swizzle>
 VIDRIAL_FN void store(SharedView<T, Rows, Cols, Offsets, Swizzle> to, const Fragment<T, P>& x) {
   static_assert(P::rows == Rows && P::cols == Cols, "the fragment and the view differ in shape");
-  if constexpr (hopper && detail::moves_as_matrices<T, P>() && decltype(to)::row_major) {
+  if constexpr (Arch::has_stmatrix && detail::moves_as_matrices<T, P>() &&
+                decltype(to)::row_major) {
     detail::for_each_four_matrices<P>(
         x.words(), to, [](const uint32_t* words, uint32_t at) { arch::store_matrices(at, words); });
   } else {

@@ -1,4 +1,4 @@
-// A counter through which the blocks of one launch meet, in memory that nobody has to zero.
+// An atomic counter for the blocks of one launch, in memory that nobody has to zero.
 #pragma once
 
 #include <vidrial/core/global.cuh>
@@ -9,38 +9,38 @@ namespace vidrial {
 using Counters = Global<int, 2, 2>;
 
 // One word, which holds a tag plus the count. The first user to come finds no tag and writes it,
-// and whoever takes the last ticket removes it, so memory holds it only while a kernel runs. It
+// and the last increment removes it, so memory holds it only while a kernel runs. It
 // reads as NaNs in every float type of 16 bits or more, and random bytes match it once in 2^64
-// tickets. A user's calls come from one thread, or from two with a barrier between them.
+// counts. A user's calls come from one thread, or from two with a barrier between them.
 class Counter {
  public:
-  // Its users must take exactly `tickets` between them, and each at least one.
-  VIDRIAL_FN Counter(const Counters& counters, int index, unsigned tickets)
-      : word(reinterpret_cast<uint64_t*>(counters.row(index).origin)), tickets(tickets) {}
+  // Its users must make exactly `total` increments between them, and each at least one.
+  VIDRIAL_FN Counter(const Counters& counters, int index, unsigned total)
+      : word(reinterpret_cast<uint64_t*>(counters.row(index).origin)), total(total) {}
 
   // Each user calls it first.
   VIDRIAL_FN void open() const {
     const uint64_t found = arch::atomic_load(word);
-    if (found - tag >= tickets) arch::compare_and_set(word, found, tag);
+    if (found - tag >= total) arch::compare_and_set(word, found, tag);
   }
 
   // 0, 1, 2, ..., each to one caller.
-  VIDRIAL_FN unsigned take_ticket() const { return ticket_of(arch::increment(word)); }
+  VIDRIAL_FN unsigned fetch_increment() const { return count_of(arch::increment(word)); }
 
-  // Takes a ticket. True for the last, whose taker sees what the others wrote before they left.
-  VIDRIAL_FN bool leave() const { return ticket_of(arch::increment_in_order(word)) == tickets - 1; }
+  // Increments. True for the last caller, which sees what the others wrote before they arrived.
+  VIDRIAL_FN bool arrive() const { return count_of(arch::increment_in_order(word)) == total - 1; }
 
  private:
   static constexpr uint64_t tag = 0xfff9'7fd3'7fa5'ffb7;
 
-  VIDRIAL_FN unsigned ticket_of(uint64_t found) const {
-    const unsigned ticket = found - tag;
-    if (ticket == tickets - 1) *word = 0;
-    return ticket;
+  VIDRIAL_FN unsigned count_of(uint64_t found) const {
+    const unsigned count = found - tag;
+    if (count == total - 1) *word = 0;
+    return count;
   }
 
   uint64_t* const word;
-  const unsigned tickets;
+  const unsigned total;
 };
 
 }  // namespace vidrial

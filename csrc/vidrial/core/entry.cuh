@@ -1,5 +1,5 @@
-// Turns a kernel struct into an entry point. The parameters of its `run` are the only declaration
-// of its arguments: their offsets and types reach the launcher as facts.
+// PingPong a kernel struct into an entry point. The parameters of its `run` are the only
+// declaration of its arguments: their offsets and types reach the launcher as facts.
 #pragma once
 
 #include <cuda/std/utility>
@@ -35,13 +35,13 @@ constexpr void write_box(Text& text, int rows) {
 
 template <class T, int Rank, int Rows, int Cols, int Warps>
 constexpr void write_parameter(Text& text, const Tma<T, Rank, Rows, Cols, Warps>*) {
-  write_tensor<T>(text, hopper ? "tma" : "tiled", Rank);
+  write_tensor<T>(text, Arch::has_tma ? "tma" : "tiled", Rank);
   write_box<SharedTile<remove_const_t<T>, Rows, Cols>>(text, Rows);
 }
 
 template <class T, int Rank, int Rows, int Cols, int BoxRows>
 constexpr void write_parameter(Text& text, const RaggedTma<T, Rank, Rows, Cols, BoxRows>*) {
-  write_tensor<T>(text, hopper ? "ragged tma" : "tiled", Rank);
+  write_tensor<T>(text, Arch::has_tma ? "ragged tma" : "tiled", Rank);
   write_box<SharedTile<remove_const_t<T>, Rows, Cols>>(text, BoxRows);
 }
 
@@ -134,7 +134,8 @@ struct Entry {
     else return 1;
   }();
 
-  static constexpr bool starts_early = hopper && requires { requires Kernel::starts_early; };
+  static constexpr bool starts_early =
+      Arch::has_dependent_launch && requires { requires Kernel::starts_early; };
 
   static constexpr Text facts() {
     Text text;

@@ -1,12 +1,12 @@
 // Matrix products on the tensor cores, for one warpgroup. Only Hopper's are asynchronous.
 #pragma once
 
-#include <vidrial/arch/descriptor.cuh>
+#include <vidrial/arch/sm90/descriptor.cuh>
 #include <vidrial/core/warp_gemm.cuh>
 
 namespace vidrial {
 
-inline constexpr int mma_rows = 64, mma_depth = 16;
+inline constexpr int mma_rows = Arch::mma_rows, mma_depth = Arch::mma_depth<bfloat16>;
 
 template <class T, int Cols>
 using MmaFragment = Fragment<T, MmaPartition<mma_rows, Cols>>;
@@ -62,7 +62,7 @@ VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a, SharedView<T, N, K, O
   if constexpr (!is_same_v<A, MmaFragment<T, K>>) {
     static_assert(A::rows == mma_rows && A::cols == K, "a must be 64 x K");
   }
-  if constexpr (hopper) {
+  if constexpr (Arch::has_wgmma) {
     start_wgmma<Add>(c, a, b, keep);
   } else {
     if (!keep) fill(c, 0.f);
@@ -87,21 +87,21 @@ VIDRIAL_FN void gemm_add(Fragment<float, P>& c, A&& a, B b, bool keep = true) {
 
 // c(i) += a(i) b^T for each i under Count, at once and by mma.sync.
 template <int Count, class C, class A, class B>
-VIDRIAL_FN void gemm_add_stack(C&& c, A&& a, B b) {
+VIDRIAL_FN void gemm_add_each(C&& c, A&& a, B b) {
   detail::multiply_by_warps<Count>(c, a, b);
 }
 
 // Waits until only the last `Later` products are in flight.
 template <int Later>
 VIDRIAL_FN void gemm_wait() {
-  if constexpr (hopper) arch::wgmma_wait<Later>();
+  if constexpr (Arch::has_wgmma) arch::wgmma_wait<Later>();
 }
 
 // Waits for the product into `c`, leaving the `Later` products started after it in flight.
 template <int Later = 0, class P>
 VIDRIAL_FN void gemm_wait(Fragment<float, P>& c) {
   gemm_wait<Later>();
-  if constexpr (hopper) pin(c);
+  if constexpr (Arch::has_wgmma) pin(c);
 }
 
 }  // namespace vidrial

@@ -6,7 +6,6 @@
 #include <cute/layout.hpp>
 #include <cute/swizzle.hpp>
 #include <vidrial/arch/bits.cuh>
-#include <vidrial/arch/instructions.cuh>
 
 namespace vidrial {
 

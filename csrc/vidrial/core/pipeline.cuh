@@ -1,19 +1,20 @@
-// A ring of shared tiles that one warp fills asynchronously and other warps consume.
+// A ring of stages in shared memory, which one warp fills asynchronously and other warps consume.
 #pragma once
 
 #include <vidrial/core/tma.cuh>
 
 namespace vidrial {
 
-struct NoNote {};
+struct NoMetadata {};
 
-// A Note is a small struct that travels with each tile, such as what the tile is for.
-template <class Tile, int Stages, class Note = NoNote>
-struct Ring {
+// A StageMetadata is a small struct that travels with each tile, such as what the tile is for.
+template <class Tile, int Stages, class StageMetadata = NoMetadata>
+struct Pipeline {
   Tile tiles[Stages];
   arch::Barrier full[Stages], empty[Stages];
-  Note notes[Stages];
-  static constexpr int used_bytes = round_up(sizeof(tiles), 8) + 2 * sizeof(full) + sizeof(notes);
+  StageMetadata metadata[Stages];
+  static constexpr int used_bytes =
+      round_up(sizeof(tiles), 8) + 2 * sizeof(full) + sizeof(metadata);
 
   // For one thread, before a __syncthreads. `warps` read each tile.
   VIDRIAL_FN void init(int warps) {
@@ -25,14 +26,14 @@ struct Ring {
   }
 };
 
-// Stands for a ring that a config does not need.
-struct NoRing {
+// Stands for a pipeline that a config does not need.
+struct NoPipeline {
   VIDRIAL_FN void init(int /*warps*/) {}
 };
 
 namespace detail {
 
-// Counts through two laps of a ring, which is all that a barrier's parity can tell apart.
+// Counts through two laps of the stages, which is all that a barrier's parity can tell apart.
 template <int Stages>
 struct Cursor {
   unsigned count = 0;
@@ -45,82 +46,85 @@ struct Cursor {
 }  // namespace detail
 
 template <class R>
-class RingWriter;
+class PipelineProducer;
 
 template <class R>
-RingWriter(R&) -> RingWriter<R>;
+PipelineProducer(R&) -> PipelineProducer<R>;
 
 // Every lane of the warp makes the same calls.
-template <class Tile, int Stages, class Note>
-class RingWriter<Ring<Tile, Stages, Note>> {
+template <class Tile, int Stages, class StageMetadata>
+class PipelineProducer<Pipeline<Tile, Stages, StageMetadata>> {
  public:
-  VIDRIAL_FN explicit RingWriter(Ring<Tile, Stages, Note>& ring) : ring(ring) {}
+  VIDRIAL_FN explicit PipelineProducer(Pipeline<Tile, Stages, StageMetadata>& pipeline)
+      : pipeline(pipeline) {}
 
   // Waits for a free stage, and starts loading the tile at `corner` into it.
   template <class From, int Rank>
-  VIDRIAL_FN void push(const From& from, const int (&corner)[Rank], const Note& note = {},
-                       Reuse reuse = Reuse::likely) {
-    push(from.bytes, note,
+  VIDRIAL_FN void push(const From& from, const int (&corner)[Rank],
+                       const StageMetadata& metadata = {}, Reuse reuse = Reuse::likely) {
+    push(from.bytes, metadata,
          [&](Tile& tile, arch::Barrier& done) { from.load(tile.view(), corner, done, reuse); });
   }
 
   // For a stage of several parts. load(tile, barrier) must load `bytes`, and do nothing else.
   template <class F>
-  VIDRIAL_FN void push(int bytes, const Note& note, F&& load) {
-    if constexpr (!hopper) return push_together(bytes, note, load);
+  VIDRIAL_FN void push(int bytes, const StageMetadata& metadata, F&& load) {
+    if constexpr (!Arch::has_tma) return push_together(bytes, metadata, load);
     const int stage = free_stage();
-    if (arch::elect_one()) announce(stage, bytes, note), load(ring.tiles[stage], ring.full[stage]);
+    if (arch::elect_one())
+      announce(stage, bytes, metadata), load(pipeline.tiles[stage], pipeline.full[stage]);
     cursor.advance(1);
   }
 
   // Every lane calls load(tile, barrier). Their TMA loads must come to `bytes` in all.
   template <class F>
-  VIDRIAL_FN void push_together(int bytes, const Note& note, F&& load) {
+  VIDRIAL_FN void push_together(int bytes, const StageMetadata& metadata, F&& load) {
     const int stage = free_stage();
-    load(ring.tiles[stage], ring.full[stage]);
-    if constexpr (!hopper) arch::hold_for_copies(ring.full[stage]);
+    load(pipeline.tiles[stage], pipeline.full[stage]);
+    if constexpr (!Arch::has_tma) arch::hold_for_copies(pipeline.full[stage]);
     __syncwarp();
-    if (arch::elect_one()) announce(stage, bytes, note);
+    if (arch::elect_one()) announce(stage, bytes, metadata);
     cursor.advance(1);
   }
 
-  // Sends a note with no tile, such as "no more work".
-  VIDRIAL_FN void push_note(const Note& note) {
-    push(0, note, [](Tile&, arch::Barrier&) {});
+  // Sends metadata with no tile, such as "no more work".
+  VIDRIAL_FN void push_metadata(const StageMetadata& metadata) {
+    push(0, metadata, [](Tile&, arch::Barrier&) {});
   }
 
   // Waits for it, as each push does.
   VIDRIAL_FN int free_stage() {
-    ring.empty[cursor.stage()].wait(cursor.parity() ^ 1);
+    pipeline.empty[cursor.stage()].wait(cursor.parity() ^ 1);
     __syncwarp();  // no lane may still be looking when the barrier moves on
     return cursor.stage();
   }
 
  private:
-  VIDRIAL_FN void announce(int stage, int bytes, const Note& note) {
-    if constexpr (!is_same_v<Note, NoNote>) ring.notes[stage] = note;
-    ring.full[stage].arrive_expecting(bytes);
+  VIDRIAL_FN void announce(int stage, int bytes, const StageMetadata& metadata) {
+    if constexpr (!is_same_v<StageMetadata, NoMetadata>) pipeline.metadata[stage] = metadata;
+    pipeline.full[stage].arrive_expecting(bytes);
   }
 
-  Ring<Tile, Stages, Note>& ring;
+  Pipeline<Tile, Stages, StageMetadata>& pipeline;
   detail::Cursor<Stages> cursor;
 };
 
-// Reads every Step-th tile from `first` on, so that Step readers can deal a ring among them.
+// Reads every Step-th tile from `first` on, so that Step readers can share a pipeline.
 template <class R, int Step = 1>
-class RingReader;
+class PipelineConsumer;
 
-template <class Tile, int Stages, class Note, int Step>
-class RingReader<Ring<Tile, Stages, Note>, Step> {
+template <class Tile, int Stages, class StageMetadata, int Step>
+class PipelineConsumer<Pipeline<Tile, Stages, StageMetadata>, Step> {
   static_assert(Stages % Step == 0, "each stage must always go to the same reader");
 
  public:
-  VIDRIAL_FN explicit RingReader(Ring<Tile, Stages, Note>& ring, unsigned first = 0)
-      : ring(ring), cursor{first} {}
+  VIDRIAL_FN explicit PipelineConsumer(Pipeline<Tile, Stages, StageMetadata>& pipeline,
+                                       unsigned first = 0)
+      : pipeline(pipeline), cursor{first} {}
 
-  VIDRIAL_FN void wait() const { ring.full[cursor.stage()].wait(cursor.parity()); }
-  VIDRIAL_FN auto tile() const { return ring.tiles[cursor.stage()].view(); }
-  VIDRIAL_FN const Note& note() const { return ring.notes[cursor.stage()]; }
+  VIDRIAL_FN void wait() const { pipeline.full[cursor.stage()].wait(cursor.parity()); }
+  VIDRIAL_FN auto tile() const { return pipeline.tiles[cursor.stage()].view(); }
+  VIDRIAL_FN const StageMetadata& metadata() const { return pipeline.metadata[cursor.stage()]; }
 
   // This warp is done with the tile. The tensor cores can hold up a `load` from it for longer than
   // TMA takes to refill the stage, so the fence waits for such loads.
@@ -137,7 +141,7 @@ class RingReader<Ring<Tile, Stages, Note>, Step> {
 
   // The two halves of pop_unfenced, for a reader that needs two tiles at once.
   VIDRIAL_FN void advance() { cursor.advance(Step); }
-  VIDRIAL_FN auto previous_tile() const { return ring.tiles[previous_stage()].view(); }
+  VIDRIAL_FN auto previous_tile() const { return pipeline.tiles[previous_stage()].view(); }
   VIDRIAL_FN void release_previous() { release(previous_stage()); }
 
  private:
@@ -145,10 +149,10 @@ class RingReader<Ring<Tile, Stages, Note>, Step> {
 
   VIDRIAL_FN void release(int stage) {
     __syncwarp();
-    if (lane_index() == 0) ring.empty[stage].arrive();
+    if (lane_index() == 0) pipeline.empty[stage].arrive();
   }
 
-  Ring<Tile, Stages, Note>& ring;
+  Pipeline<Tile, Stages, StageMetadata>& pipeline;
   detail::Cursor<Stages> cursor;
 };
 

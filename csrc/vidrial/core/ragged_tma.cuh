@@ -29,7 +29,7 @@ struct RaggedTma : private Tma<T, Rank, Rows, Cols> {
     VIDRIAL_FN void load(View to, const int (&corner)[Rank], arch::Barrier& done,
                          Reuse reuse = Reuse::likely, int box = 0) const {
       to.origin += View::bytes_to(box * BoxRows, 0);
-      if constexpr (hopper) {
+      if constexpr (Arch::has_tma) {
         for_each_panel(to, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
           arch::tma_load(address, tensor.raw.map, at, done, reuse);
         });
@@ -41,7 +41,7 @@ struct RaggedTma : private Tma<T, Rank, Rows, Cols> {
 
     VIDRIAL_FN void prefetch(const int (&corner)[Rank]) const {
       static_assert(boxes == 1);
-      if constexpr (hopper) {
+      if constexpr (Arch::has_tma) {
         for_each_panel(typename Tile::View{}, corner,
                        [&](uint32_t, const arch::TmaCoordinates& at) {
                          arch::tma_prefetch(tensor.raw.map, at);
@@ -51,7 +51,7 @@ struct RaggedTma : private Tma<T, Rank, Rows, Cols> {
 
     template <class View>
     VIDRIAL_FN void store(const int (&corner)[Rank], View from) const {
-      static_assert(hopper && !cuda::std::is_const_v<T> && boxes == 1);
+      static_assert(Arch::has_tma && !cuda::std::is_const_v<T> && boxes == 1);
       for_each_panel(from, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
         arch::tma_store(tensor.raw.map, at, address);
       });

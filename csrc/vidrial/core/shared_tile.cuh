@@ -34,7 +34,7 @@ struct SharedView {
   }
 
   // The same, in a view that starts on one of every eight lines. The compiler can then find a
-  // thread's part once, for all the stages of a ring.
+  // thread's part once, for all the stages of a pipeline.
   VIDRIAL_FN uint32_t address_from_eighth_line(int row, int col) const {
     const uint32_t within = origin % SwizzleBytes;
     return origin - within + (Swizzle::apply(uint32_t(bytes_to(row, col))) ^ within);

@@ -41,14 +41,14 @@ struct Tma {
   VIDRIAL_FN int size(int dim) const { return raw.tensor.shape[dim]; }
   VIDRIAL_FN Global<T, Rank, 16 / sizeof(T)> global() const { return {raw.tensor}; }
   VIDRIAL_FN void prefetch_map() const {
-    if constexpr (hopper) arch::tma_prefetch_map(raw.map);
+    if constexpr (Arch::has_tma) arch::tma_prefetch_map(raw.map);
   }
 
-  // Call it from a RingWriter's push, which sees to `done`.
+  // Call it from a PipelineProducer's push, which sees to `done`.
   template <class View>
   VIDRIAL_FN void load(View to, const int (&corner)[Rank], arch::Barrier& done,
                        Reuse reuse = Reuse::likely) const {
-    if constexpr (hopper && Warps == 1) {
+    if constexpr (Arch::has_tma && Warps == 1) {
       for_each_panel(to, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
         arch::tma_load(address, raw.map, at, done, reuse);
       });
@@ -62,7 +62,7 @@ struct Tma {
 
   // One thread calls it, to bring a tile into the L2 cache ahead of its load. Only Hopper does so.
   VIDRIAL_FN void prefetch(const int (&corner)[Rank]) const {
-    if constexpr (hopper) {
+    if constexpr (Arch::has_tma) {
       for_each_panel(typename Tile::View{}, corner, [&](uint32_t, const arch::TmaCoordinates& at) {
         arch::tma_prefetch(raw.map, at);
       });
@@ -75,7 +75,7 @@ struct Tma {
   template <class View>
   VIDRIAL_FN void store(const int (&corner)[Rank], View from) const {
     static_assert(!cuda::std::is_const_v<T>, "this tensor is an input");
-    static_assert(hopper || !sizeof(T), "only Hopper stores by TMA: use DirectOutput");
+    static_assert(Arch::has_tma || !sizeof(T), "only Hopper stores by TMA: use DirectOutput");
     for_each_panel(from, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
       arch::tma_store(raw.map, at, address);
     });

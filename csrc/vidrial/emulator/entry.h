@@ -16,5 +16,5 @@ extern "C" [[gnu::visibility("default")]] const vidrial::emulator::Kernel vidria
     .shared_bytes = VidrialEntry::shared_bytes,
     .threads = VidrialKernel::threads,
     .blocks_per_sm = VidrialEntry::blocks_per_sm,
-    .hopper = vidrial::hopper,
+    .compute_capability = vidrial::Arch::compute_capability,
     .starts_early = VidrialEntry::starts_early};

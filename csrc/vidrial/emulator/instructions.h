@@ -16,8 +16,8 @@ namespace vidrial::emulator {
 struct Kernel {
   void (*run)(const void* arguments);
   char* (*dynamic_shared)();
-  int shared_bytes, threads, blocks_per_sm;
-  bool hopper, starts_early;
+  int shared_bytes, threads, blocks_per_sm, compute_capability;
+  bool starts_early;
 };
 
 enum class Shuffle { index, up, down, butterfly };

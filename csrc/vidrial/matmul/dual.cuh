@@ -73,6 +73,6 @@ struct Gated : ByRows<Config> {
 
 template <class C>
 using Dual = Gemm<HalfAsWide<C>, GateAndUp<C>, Gated<HalfAsWide<C>>, Whole,
-                  InTurns<HalfAsWide<C>, false>, C::warpgroups == 1>;
+                  SplitKScheduler<HalfAsWide<C>, false>, C::warpgroups == 1>;
 
 }  // namespace vidrial::matmul

@@ -1,7 +1,7 @@
 // What becomes of a warpgroup's sums. Each epilogue gets the Task cut down to the warpgroup's rows.
 #pragma once
 
-#include <vidrial/matmul/tasks.cuh>
+#include <vidrial/matmul/tile_scheduler.cuh>
 
 namespace vidrial::matmul {
 

@@ -1,29 +1,29 @@
 // The one GEMM. The grid is persistent: one warp of a block streams tiles in, and each consumer
 // warpgroup sums 64 rows of the output at a time. Four policies make a kernel of it:
 //
-//   Operands  loads a stage, and multiplies it     operands.cuh
-//   Epilogue  writes the sums                      epilogues.cuh
-//   Products  says what there is to multiply       products.cuh
-//   Schedule  deals its tiles to the blocks        tasks.cuh
+//   Operands   loads a stage, and multiplies it     operands.cuh
+//   Epilogue   writes the sums                      epilogues.cuh
+//   Products   says what there is to multiply       products.cuh
+//   Scheduler  assigns its tiles to the blocks      tile_scheduler.cuh
 #pragma once
 
 #include <vidrial/matmul/epilogues.cuh>
 #include <vidrial/matmul/operands.cuh>
-#include <vidrial/matmul/scratch.cuh>
+#include <vidrial/matmul/workspace.cuh>
 
 namespace vidrial::matmul {
 
 // One that Prefetches brings its first weights into the L2 cache while the kernel ahead still ends.
 // That cache is coherent, so this is safe even if that kernel writes them.
 template <class Config, class Operands, class Epilogue, class Products,
-          class Schedule = InTurns<Config, false>, bool Prefetches = false>
+          class Scheduler = SplitKScheduler<Config, false>, bool Prefetches = false>
 struct Gemm {
-  using Team = Roles<Config::warpgroups, 40>;
+  using Roles = WarpRoles<Config::warpgroups, 40>;
   using Stage = typename Operands::Stage;
-  using Stages = Ring<Stage, Config::stages>;
+  using Stages = Pipeline<Stage, Config::stages>;
   using Sums = typename Operands::Sums;
-  using Meeting = Scratch<Schedule, Team::consumer_warps>;
-  static constexpr int threads = Team::threads;
+  using Workspace = SplitKWorkspace<Scheduler, Roles::consumer_warps>;
+  static constexpr int threads = Roles::threads;
   static constexpr bool starts_early = true;
 
   struct Shared : Parts<Stages, typename Epilogue::Shared> {
@@ -38,18 +38,18 @@ struct Gemm {
   }
 
   static VIDRIAL_FN void run(Shared& shared, Operands operands, Epilogue epilogue,
-                             Products products, Meeting scratch) {
-    if (threadIdx.x == 0) operands.prefetch_maps(), shared.stages().init(Team::consumer_warps);
+                             Products products, Workspace workspace) {
+    if (threadIdx.x == 0) operands.prefetch_maps(), shared.stages().init(Roles::consumer_warps);
     __syncthreads();
     if (products.on_device()) arch::wait_for_earlier_kernels();
     products.validate();
-    Team::split([&] { produce(shared, operands, products); },
-                [&](int warpgroup) { consume(shared, epilogue, products, scratch, warpgroup); },
-                [&](int spare) { assist(epilogue, products, scratch, spare); });
+    Roles::split([&] { produce(shared, operands, products); },
+                 [&](int warpgroup) { consume(shared, epilogue, products, workspace, warpgroup); },
+                 [&](int spare) { assist(epilogue, products, workspace, spare); });
   }
 
  private:
-  static constexpr bool splits = Schedule::splits_a_block > 0;
+  static constexpr bool splits = Scheduler::splits_a_block > 0;
 
   // Never unrolled: the ptxas of CUDA 13.0 can then miscount a loop whose end is a minimum.
   template <class F>
@@ -60,9 +60,9 @@ struct Gemm {
 
   static VIDRIAL_FN void produce(Shared& shared, const Operands& operands,
                                  const Products& products) {
-    RingWriter stages(shared.stages());
+    PipelineProducer stages(shared.stages());
     bool early = !products.on_device();
-    Schedule::for_each(products, [&](const Task& task) {
+    Scheduler::for_each(products, [&](const Task& task) {
       if constexpr (Prefetches) {
         constexpr int steps = 160 * 1024 / sizeof(Stage);
         const int end = early ? min(task.k.end, task.k.begin + steps * Config::depth) : 0;
@@ -80,8 +80,8 @@ struct Gemm {
   }
 
   static VIDRIAL_FN void consume(Shared& shared, Epilogue epilogue, const Products& products,
-                                 const Meeting& scratch, int warpgroup) {
-    RingReader<Stages> stages(shared.stages());
+                                 const Workspace& workspace, int warpgroup) {
+    PipelineConsumer<Stages> stages(shared.stages());
     Sums sums;
     const auto write = [&](const Task& task) {
       const Place live = task.live();
@@ -95,29 +95,29 @@ struct Gemm {
     arch::wait_for_earlier_kernels();
     epilogue.start();
     Task latest{}, earlier{};  // of the split ones
-    Schedule::for_each(products, [&](Task task) {
+    Scheduler::for_each(products, [&](Task task) {
       task.corner.row += warpgroup * mma_rows;
       for_each_element<typename Sums::Partition>([&](Element e) { arch::forget(sums[e]); });
       Operands::multiply(sums, stages, warpgroup, task.k);
       if (!splits || task.parts == 1) return write(task);
-      scratch.hand_in(sums, task, warpgroup);
-      if (Schedule::splits_a_block > 1) earlier = latest;
+      workspace.store_partial(sums, task, warpgroup);
+      if (Scheduler::splits_a_block > 1) earlier = latest;
       latest = task;
     });
 
-    // Reporting takes several trips to memory, which are slow while loads are queued.
-    if constexpr (splits) scratch.wait_until_open();
+    // The reduction takes several trips to memory, which are slow while loads are queued.
+    if constexpr (splits) workspace.wait_until_open();
 #pragma unroll 1
     for (; splits && latest.parts; latest = earlier, earlier.parts = 0) {
-      if (scratch.report(sums, latest, warpgroup)) write(latest);
+      if (workspace.reduce_if_last(sums, latest, warpgroup)) write(latest);
     }
     Epilogue::finish();
   }
 
   static VIDRIAL_FN void assist(const Epilogue& epilogue, const Products& products,
-                                const Meeting& scratch, int spare) {
+                                const Workspace& workspace, int spare) {
     arch::wait_for_earlier_kernels();
-    if (splits && spare == 0) scratch.open(products);
+    if (splits && spare == 0) workspace.open(products);
     clear_the_rest<Config>(products, epilogue.global(), Worker::in_grid(spare, spare_warps));
   }
 };

@@ -6,11 +6,11 @@
 namespace vidrial::matmul {
 
 template <class C>
-using Matmul = Gemm<C, TwoMatrices<C>, ByRows<C>, Batch, InTurns<C, C::split>>;
+using Matmul = Gemm<C, TwoMatrices<C>, ByRows<C>, Batch, SplitKScheduler<C, C::split>>;
 
 // The long operand is `a`, so that the other is the tensor cores' narrow side.
 template <class C>
-using Skinny = Gemm<C, TwoMatrices<C>, ByElements<C>, Batch, EndToEnd<C>, true>;
+using Skinny = Gemm<C, TwoMatrices<C>, ByElements<C>, Batch, StreamKScheduler<C>, true>;
 
 template <class C>
 using Grouped = Gemm<C, TwoMatrices<C>, ByRows<C, !C::along_k>, Groups<C::along_k>>;

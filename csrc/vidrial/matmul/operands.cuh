@@ -1,7 +1,7 @@
 // Operands of 16 bits: how a stage of them is loaded, and multiplied where it lies.
 #pragma once
 
-#include <vidrial/matmul/tasks.cuh>
+#include <vidrial/matmul/tile_scheduler.cuh>
 
 namespace vidrial::matmul {
 
@@ -74,7 +74,7 @@ struct HalfTiles {
   }
 
  private:
-  static constexpr int barrier = 2;  // Scratch has the first
+  static constexpr int barrier = 2;  // SplitKWorkspace has the first
 
   // Past the live K, TMA loads whatever is there. Zero times NaN is NaN, so both operands lose it.
   template <class ViewA, class ViewB>

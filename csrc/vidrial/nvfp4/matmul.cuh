@@ -74,6 +74,6 @@ struct Operands {
 
 template <class C>
 using Matmul = matmul::Gemm<C, Operands<C>, matmul::ByElements<C, headroom_bits>, matmul::Whole,
-                            matmul::EndToEnd<C>>;
+                            matmul::StreamKScheduler<C>>;
 
 }  // namespace vidrial::nvfp4

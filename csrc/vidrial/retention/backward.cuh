@@ -2,7 +2,7 @@
 // so that its tiles are transposed, and sums the gradients of k and v.
 #pragma once
 
-#include <vidrial/retention/near.cuh>
+#include <vidrial/retention/intra_chunk.cuh>
 
 namespace vidrial::retention {
 
@@ -20,30 +20,30 @@ class BackwardPass {
   // Each row's `flow` is the sum of its weights times their gradients.
   struct Tensors {
     const Global<const float, 4>& statistics;
-    const Global<const bfloat16, 4, 8>&far_heads, &far_values;
+    const Global<const bfloat16, 4, 8>&inter_heads, &inter_values;
     const Global<T, 4, 8>&d_heads, &d_values;
     const Global<float, 3>& flows;
 
     static VIDRIAL_FN Tensors assemble(const Global<const float, 4>& statistics,
-                                       const Global<const bfloat16, 4, 8>& far_heads,
-                                       const Global<const bfloat16, 4, 8>& far_values,
+                                       const Global<const bfloat16, 4, 8>& inter_heads,
+                                       const Global<const bfloat16, 4, 8>& inter_values,
                                        const Global<T, 4, 8>& d_heads,
                                        const Global<T, 4, 8>& d_values,
                                        const Global<float, 3>& flows) {
-      return {statistics, far_heads, far_values, d_heads, d_values, flows};
+      return {statistics, inter_heads, inter_values, d_heads, d_values, flows};
     }
   };
 
   VIDRIAL_FN BackwardPass(Tensors from, const Work& work, Gates gates, const Side& side,
                           int key_head)
-      : d_heads(far_part<Config::head_size>(from.far_heads, work, side)) {
+      : d_heads(inter_chunk_part<Config::head_size>(from.inter_heads, work, side)) {
     const auto plane = [&](int number) {
       return load_rows<P>(
           from.statistics.column(work.batch, work.head, number).from(work.rows.begin));
     };
     if constexpr (rows_are_keys) {
       own_sums = gates.of_rows<P>(work.batch, key_head, work.rows.begin);
-      d_values = far_part<Config::value_size>(from.far_values, work, side);
+      d_values = inter_chunk_part<Config::value_size>(from.inter_values, work, side);
     } else {
       own_sums = plane(shifts), own_deltas = plane(deltas);
     }
@@ -93,7 +93,7 @@ class BackwardPass {
   }
 
  private:
-  // Far below all that a float16 gradient can show, and far from overflowing the far part.
+  // Far below all that a float16 gradient can show, and far from overflowing the inter-chunk part.
   static constexpr float least_scale = 0x1p-64;
 
   Accumulator<Config::head_size> d_heads;
@@ -103,6 +103,6 @@ class BackwardPass {
 };
 
 template <class Config>
-using Backward = Near<Config, BackwardPass<Config>>;
+using Backward = IntraChunk<Config, BackwardPass<Config>>;
 
 }  // namespace vidrial::retention

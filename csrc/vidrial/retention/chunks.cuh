@@ -33,7 +33,7 @@ struct Side {
   VIDRIAL_FN int shift() const { return keys && count > 1 ? lag : 0; }
   VIDRIAL_FN int chunk_of(int row) const { return min((row + shift()) / size, count - 1); }
 
-  // The chunks that meet a state, and their rows. A tensor of such rows starts with the first.
+  // The chunks that read a state, and their rows. A tensor of such rows starts with the first.
   VIDRIAL_FN Range chunks() const { return {!keys && !whole, count - (keys && !whole)}; }
   VIDRIAL_FN Range span() const {
     return {chunks().begin * size, keys && !whole ? boundary(count - 1) : length};
@@ -54,17 +54,17 @@ struct Work {
 };
 
 // Calls f(work) for this block's share of the side's span, in pieces of up to Rows.
-template <class Schedule, int Rows, class F>
+template <class Scheduler, int Rows, class F>
 VIDRIAL_FN void for_each_work(const Side& side, int batches, int heads, F&& f) {
   // The last chunk of keys may be longer than the others, and then counts as two.
   const int first = side.chunks().begin, end = side.span().end;
   const int stretches = ceil_div(end + side.shift(), side.size) - first;
   const int pieces = ceil_div(min(side.size, end), Rows);
-  Schedule schedule(batches * heads * stretches, pieces, blockIdx.x, gridDim.x);
-  while (const Job job = schedule.next()) {
+  Scheduler scheduler(batches * heads * stretches, pieces, blockIdx.x, gridDim.x);
+  while (const Job job = scheduler.next()) {
     const auto [head, batch, stretch] = unravel(job.problem, heads, batches);
     const int start = (first + stretch) * side.size - side.shift();
-    // A schedule expects the dearest piece last.
+    // A scheduler expects the longest piece last.
     const int row = max(start, 0) + (side.keys ? pieces - 1 - job.tile : job.tile) * Rows;
     const Range rows{row, min(row + Rows, min(start + side.size, end))};
     if (rows.size() > 0) f(Work{batch, head, min(first + stretch, side.count - 1), rows});

@@ -1,7 +1,7 @@
-// The forward's last kernel: it adds the near weights to the far part, and divides.
+// The forward's last kernel: it adds the intra-chunk weights to the inter-chunk part, and divides.
 #pragma once
 
-#include <vidrial/retention/near.cuh>
+#include <vidrial/retention/intra_chunk.cuh>
 
 namespace vidrial::retention {
 
@@ -35,11 +35,12 @@ class ForwardPass {
     }
   };
 
-  // The far part counts as one key. Rounding can leave its weight negative; then it has none.
+  // The inter-chunk part counts as one key. Rounding can leave its weight negative; then it has
+  // none.
   VIDRIAL_FN ForwardPass(Tensors from, const Work& work, Gates gates, const Side& side,
                          int key_head)
       : gate_sums(gates.of_rows<P>(work.batch, key_head, work.rows.begin)),
-        sums(far_part<Config::value_size>(from.numerators, work, side)) {
+        sums(inter_chunk_part<Config::value_size>(from.numerators, work, side)) {
     const int row = work.rows.begin - side.span().begin;
     TileRows weight(0), reciprocal;
     if (row >= 0) {
@@ -111,6 +112,6 @@ class ForwardPass {
 };
 
 template <class Config>
-using Forward = Near<Config, ForwardPass<Config>>;
+using Forward = IntraChunk<Config, ForwardPass<Config>>;
 
 }  // namespace vidrial::retention

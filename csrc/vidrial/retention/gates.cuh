@@ -41,7 +41,8 @@ struct Gates {
     return load_rows<P>(within.column(batch, head).from(row));
   }
 
-  // Turns the sums within one tile into the decay between each token and the state that it meets.
+  // Turns the sums within one tile into the decay between each token and the state that it reads or
+  // adds to.
   template <class Rows>
   VIDRIAL_FN Rows decays(Rows sums, const Side& side, int batch, int head, int row) const {
     const int state = side.boundary(side.chunk_of(row) + side.keys);

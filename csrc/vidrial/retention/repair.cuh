@@ -1,7 +1,7 @@
 // The tensor cores hide a token by a weight of 0, and 0 x NaN is NaN. So a NaN or an infinity
-// spoils rows of other documents that share its tile. These kernels follow the near ones, and
-// compute each row that is not finite again, a token at a time, from its own document alone. Where
-// all is finite, they read a word or two for each row.
+// spoils rows of other documents that share its tile. These kernels follow the intra-chunk ones,
+// and compute each row that is not finite again, a token at a time, from its own document alone.
+// Where all is finite, they read a word or two for each row.
 #pragma once
 
 #include <vidrial/retention/warp_row.cuh>
@@ -30,10 +30,11 @@ VIDRIAL_FN void for_each_spoiled_row(int heads, int length, Spoiled&& spoiled, R
   }
 }
 
-// The tokens of the other side that one row meets in the near part, up to a closed gate.
+// The tokens of the other side that one row pairs with in the intra-chunk part, up to a closed
+// gate.
 struct Window {
   Range tokens;
-  bool open;  // no gate is closed, so that the row has a far part too
+  bool open;  // no gate is closed, so that the row has an inter-chunk part too
 
   VIDRIAL_FN Window(GlobalView<const float, 1> log_g, float unit, const Side& side, int row) {
     const int chunk = side.chunk_of(row);
@@ -70,7 +71,7 @@ struct RepairForward {
     };
     for_each_spoiled_row(q.size(1), side.length, spoiled, [&](int batch, int head, int row) {
       constexpr float least = cuda::std::numeric_limits<float>::min();
-      const int key_head = head / (q.size(1) / k.size(1)), far_row = row - side.span().begin;
+      const int key_head = head / (q.size(1) / k.size(1)), inter_row = row - side.span().begin;
       const Window window(log_g.row(batch, key_head), unit, side, row);
       Values sums;
       float total = 0, largest = RunningScale::least;
@@ -81,11 +82,11 @@ struct RepairForward {
         total = total * ratio + weight, largest = next;
       };
 
-      if (window.open && far_row >= 0) {
-        const float weight = denominators.row(batch, head)[{0, far_row}];
+      if (window.open && inter_row >= 0) {
+        const float weight = denominators.row(batch, head)[{0, inter_row}];
         if (!(weight < least)) {
           auto mean = Values::of(centers.matrix(batch, key_head), side.chunk_of(row));
-          mean.add(Values::of(numerators.matrix(batch, head), far_row), 1 / weight);
+          mean.add(Values::of(numerators.matrix(batch, head), inter_row), 1 / weight);
           add(sqrtf(weight), mean);
         }
       }
@@ -121,27 +122,27 @@ struct RepairBackward {
 
   static VIDRIAL_FN void run(Global<const T, 4> q, Global<const T, 4> k, Global<const T, 4> v,
                              Global<const T, 4> d_out, Global<const float, 4> statistics,
-                             Global<const bfloat16, 4> far_heads,
-                             Global<const bfloat16, 4> far_values, Global<float, 3> far_flows,
+                             Global<const bfloat16, 4> inter_heads,
+                             Global<const bfloat16, 4> inter_values, Global<float, 3> inter_flows,
                              Global<T, 4> d_heads, Global<T, 4> d_values, Global<float, 3> flows,
                              Global<const float, 3> log_g, float unit, Gates gates, Side side) {
     const int group = q.size(1) / k.size(1);
     const Range span = side.span();
-    const auto has_far = [&](int row) { return span.begin <= row && row < span.end; };
+    const auto has_inter = [&](int row) { return span.begin <= row && row < span.end; };
     const auto spoiled = [&](int batch, int head, int row) {
-      const float far = has_far(row) ? far_flows.row(batch, head)[{0, row - span.begin}] : 0;
-      return !isfinite(flows.row(batch, head)[{0, row}] + far);
+      const float inter = has_inter(row) ? inter_flows.row(batch, head)[{0, row - span.begin}] : 0;
+      return !isfinite(flows.row(batch, head)[{0, row}] + inter);
     };
     for_each_spoiled_row(flows.size(1), side.length, spoiled, [&](int batch, int own, int row) {
-      const int key_head = keys ? own : own / group, far_row = row - span.begin;
+      const int key_head = keys ? own : own / group, inter_row = row - span.begin;
       const Window window(log_g.row(batch, key_head), unit, side, row);
       Heads heads;
       Values values;
-      if (has_far(row) && window.open) {
-        heads = Heads::of(far_heads.matrix(batch, own), far_row);
-        if constexpr (keys) values = Values::of(far_values.matrix(batch, own), far_row);
-      } else if (has_far(row) && lane_index() == 0) {
-        far_flows.row(batch, own)[{0, far_row}] = 0;
+      if (has_inter(row) && window.open) {
+        heads = Heads::of(inter_heads.matrix(batch, own), inter_row);
+        if constexpr (keys) values = Values::of(inter_values.matrix(batch, own), inter_row);
+      } else if (has_inter(row) && lane_index() == 0) {
+        inter_flows.row(batch, own)[{0, inter_row}] = 0;
       }
 
       float flow = 0;

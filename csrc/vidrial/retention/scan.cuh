@@ -1,4 +1,4 @@
-// From the chunks' sums to the state that each chunk meets, with the running sum in float32. The
+// From the chunks' sums to the state that each chunk reads, with the running sum in float32. The
 // keys' sums run forwards. The queries' run backwards, and give the gradients of the states.
 #pragma once
 
@@ -28,15 +28,16 @@ struct Scan {
     Fragment<T, P> own, last;
   };
 
-  // `sums`, `met` and `states` are (batch and head, chunk, pair, column, feature). `start` and
-  // `end` are in the user's format, whose center is 0. In the backward, `through` gets each warp's
-  // share of the gradient that passes a whole chunk: its decay times <the forward's state, `met`>.
+  // `sums`, `chunk_states` and `states` are (batch and head, chunk, pair, column, feature). `start`
+  // and `end` are in the user's format, whose center is 0. In the backward, `through` gets each
+  // warp's share of the gradient that passes a whole chunk: its decay times <the forward's state,
+  // `chunk_states`>.
   static VIDRIAL_FN void run(Shared& shared, Global<const bfloat16, 5, 8> sums,
                              Global<const float, 4> start, Global<const bfloat16, 5, 8> states,
-                             Global<bfloat16, 5, 8> met, Global<float, 4> end,
+                             Global<bfloat16, 5, 8> chunk_states, Global<float, 4> end,
                              Global<float, 3> through, Global<const float, 4> centers,
                              Global<const int, 3> starts, Gates gates, Side side) {
-    const auto [half, number, state] = unravel(blockIdx.x, 2, met.size(2));
+    const auto [half, number, state] = unravel(blockIdx.x, 2, chunk_states.size(2));
     const auto [head, batch] = unravel(state, gates.heads());
     const int column = P::origin().row, first_feature = half * width;
     const Pair pair = pair_at(number);
@@ -98,7 +99,7 @@ struct Scan {
             counted[e] = x[e] * copies_of(pair);
             x[e] = forgets ? 0 : x[e] * decays[i];
           });
-          store(met.matrix(state, chunk_at(i), number).from(first_column, first_feature),
+          store(chunk_states.matrix(state, chunk_at(i), number).from(first_column, first_feature),
                 convert<bfloat16>(counted));
         };
         store_and_decay(carry.own, 0), store_and_decay(carry.last, size);
@@ -131,7 +132,7 @@ struct Scan {
 
  private:
   // A state's columns lose `step` times the last one. In its gradient, the last column gains `step`
-  // times each of the others. Calls take turns with two buffers, so that one barrier is enough.
+  // times each of the others. Calls alternate between two buffers, so that one barrier is enough.
   static VIDRIAL_FN void move_center(Columns<float>& carry, float step,
                                      float (&moved)[warps][width]) {
     if constexpr (keys) {

@@ -1,7 +1,7 @@
 // The decode step. Blocks share a state's slabs, and the last to finish writes the group's output.
 #pragma once
 
-#include <vidrial/retention/walk.cuh>
+#include <vidrial/retention/state_pass.cuh>
 
 namespace vidrial::retention {
 
@@ -9,9 +9,9 @@ template <class Config>
 struct Step {
   using T = typename Config::dtype;
   // Wide accesses reach a fifth more bandwidth, but their sums take four times the shared memory.
-  using Walk = StateWalk<Config, Config::group, 1, (Config::group <= 8 ? 4 : 1)>;
-  using Shared = typename Walk::Shared;
-  static constexpr int threads = Walk::threads, blocks_per_sm = 2, group = Config::group;
+  using TileIterator = StatePass<Config, Config::group, 1, (Config::group <= 8 ? 4 : 1)>;
+  using Shared = typename TileIterator::Shared;
+  static constexpr int threads = TileIterator::threads, blocks_per_sm = 2, group = Config::group;
 
   // Tokens are (batch, head, size), and `partial` (batch and key head, part, member, column).
   static VIDRIAL_FN void run(Shared& shared, Global<const T, 3> q, Global<const T, 3> k,
@@ -24,9 +24,9 @@ struct Step {
     const Counter counter(counters, index, parts);
     const bool counts = threadIdx.x == threads - 1;
     if (counts) counter.open();
-    __syncwarp();  // or the walk spills
+    __syncwarp();  // or the pass spills
 
-    Walk walk{shared};
+    TileIterator walk{shared};
     const float decay = log_g ? expf(log_g.row(batch)[{0, head}]) : 1;
     walk.load_tokens(q.matrix(batch).from(head * group), 0, group);
     walk.load_tokens(k.matrix(batch).from(head), group, 1);
@@ -35,8 +35,8 @@ struct Step {
     walk.for_each_sum([&](int member, int column, float sum) {
       partial.matrix(index, part)[{member, column}] = sum;
     });
-    if (__syncthreads_or(counts && counter.leave())) {
-      // Found anew, for the walk has no register to keep them in.
+    if (__syncthreads_or(counts && counter.arrive())) {
+      // Found anew, for the pass has no register to keep them in.
       const auto [head, batch] = unravel(uniform(index), k.size(1));
       finish(shared, partial, index, decay, out.matrix(batch).from(head * group));
     }
@@ -51,7 +51,7 @@ struct Step {
     for (int task = warp_index(); task < group * pieces; task += threads / warp_threads) {
       const int member = task / pieces, column = task % pieces * warp_threads + lane_index();
       float score = 0, numerator = 0, denominator = 0;
-      for (int i = lane_index(); i < Walk::size; i += warp_threads) {
+      for (int i = lane_index(); i < TileIterator::size; i += warp_threads) {
         score += float(shared.tokens[member][i]) * float(shared.tokens[group][i]);
       }
 #pragma unroll 8

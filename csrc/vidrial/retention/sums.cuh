@@ -10,13 +10,13 @@ namespace vidrial::retention {
 template <class Config>
 struct ChunkSums : Sizes<Config> {
   using S = Sizes<Config>;
-  using Team = Roles<Config::warpgroups, 32>;
-  static constexpr int threads = Team::threads;
+  using Roles = WarpRoles<Config::warpgroups, 32>;
+  static constexpr int threads = Roles::threads;
 
   // Each accumulator gives a warp two of the eight values of w.
   static constexpr int accumulators = 2, run_length = 2 * accumulators;
   static constexpr int warps_a_pair = block_size / run_length;
-  static constexpr int slices = ceil_div(S::pairs * warps_a_pair, Team::consumer_warps);
+  static constexpr int slices = ceil_div(S::pairs * warps_a_pair, Roles::consumer_warps);
   using Sums = Accumulator<S::wide>;
   // The same values as they are stored, columns of the state by features.
   using Stored = Partition<S::wide, pair_features,
@@ -30,8 +30,8 @@ struct ChunkSums : Sizes<Config> {
 
     VIDRIAL_FN const Stage* view() const { return this; }
   };
-  // The note says how many of a stage's tokens belong to an earlier document.
-  using Shared = Ring<Stage, Config::stages, int>;
+  // The metadata says how many of a stage's tokens belong to an earlier document.
+  using Shared = Pipeline<Stage, Config::stages, int>;
 
   static constexpr void describe(Facts& facts) {
     facts.number("slices", slices);
@@ -44,19 +44,19 @@ struct ChunkSums : Sizes<Config> {
                              const typename S::Operands& operands,
                              const Global<bfloat16, 5, 8>& sums, const Global<const int, 2>& starts,
                              Side side) {
-    if (threadIdx.x == 0) shared.init(Team::consumer_warps);
+    if (threadIdx.x == 0) shared.init(Roles::consumer_warps);
     __syncthreads();
     const int group = x.size(0) * x.size(1) / sums.size(0);
 
     const auto for_each_job = [&](auto&& f) {
-      InOrderSchedule schedule(sums.size(0) * sums.size(1), slices, blockIdx.x, gridDim.x);
-      while (const Job job = schedule.next()) {
+      InOrderScheduler scheduler(sums.size(0) * sums.size(1), slices, blockIdx.x, gridDim.x);
+      while (const Job job = scheduler.next()) {
         const auto [state, chunk] = unravel(job.problem, sums.size(0));
         f(state, chunk, job.tile, side.rows(side.chunks().begin + chunk));
       }
     };
     const auto produce = [&] {
-      RingWriter stages(shared);
+      PipelineProducer stages(shared);
       for_each_job([&](int state, int chunk, int, Range rows) {
         const int start = starts ? starts.row(state)[{0, chunk}] : 0;
 #pragma unroll 1
@@ -72,11 +72,11 @@ struct ChunkSums : Sizes<Config> {
         }
       });
     };
-    Team::split(produce, [&](int) {
-      RingReader<Shared> stages(shared);
+    Roles::split(produce, [&](int) {
+      PipelineConsumer<Shared> stages(shared);
       for_each_job([&](int state, int chunk, int slice, Range rows) {
         const int warp = warp_index() - warpgroup_threads / warp_threads;
-        const auto [part, pair] = unravel(slice * Team::consumer_warps + warp, warps_a_pair);
+        const auto [part, pair] = unravel(slice * Roles::consumer_warps + warp, warps_a_pair);
         const auto stored = sum(stages, uniform(group * ceil_div(rows.size(), mma_rows)),
                                 pair_at(min(pair, S::pairs - 1)), part * run_length);
         if (pair < S::pairs) store(sums.matrix(state, chunk, pair), stored);
@@ -87,7 +87,7 @@ struct ChunkSums : Sizes<Config> {
 
  private:
   // The features for one product are made while the product before it runs.
-  static VIDRIAL_FN auto sum(RingReader<Shared>& stages, int steps, Pair pair, int first_w) {
+  static VIDRIAL_FN auto sum(PipelineConsumer<Shared>& stages, int steps, Pair pair, int first_w) {
     Sums sums[accumulators];
     for (Sums& each : sums)
       for (float& x : each.values) arch::forget(x);
@@ -96,7 +96,7 @@ struct ChunkSums : Sizes<Config> {
       TransposedBlock<typename S::T> high(stages.tile()->tokens.view(), pair.high);
       TransposedBlock<typename S::T> low(stages.tile()->tokens.view(), pair.low);
       // Their operands are 0, but 0 x NaN is NaN.
-      if (const int count = stages.note(); count > 0) high.clear(count), low.clear(count);
+      if (const int count = stages.metadata(); count > 0) high.clear(count), low.clear(count);
       const auto operands = stages.tile()->operands.view().template first_cols<S::wide>();
       unroll<accumulators>([&](int i) {
         Features features = features_of(high, low, first_w + 2 * i);

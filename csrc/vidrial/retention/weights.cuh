@@ -1,4 +1,4 @@
-// The weights of a tile of the near part. Each is the power of a root, score exp2(gates).
+// The weights of a tile of the intra-chunk part. Each is the power of a root, score exp2(gates).
 #pragma once
 
 #include <vidrial/retention/operands.cuh>

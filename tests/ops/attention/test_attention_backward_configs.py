@@ -15,18 +15,14 @@ from config_checks import (
 from devices import gpu_of
 from support import HOPPER
 
-from torch_vidrial.ops.attention.kernels import backward_configs, forward_configs, variants
+from torch_vidrial.ops.attention.kernels import configs, rules
 from torch_vidrial.ops.attention.kernels.backward import gradient_pass
 
 pytestmark = pytest.mark.emulates(0)
 KERNEL = gradient_pass.definition
 table_specs = pytest.mark.parametrize(
     ("size", "of"),
-    [
-        (n, of)
-        for n in variants.TABLE_HEAD_SIZES
-        for of in ("q", *backward_configs.key_passes(n, n))
-    ],
+    [(n, of) for n in configs.TABLE_HEAD_SIZES for of in ("q", *configs.key_passes(n, n))],
 )
 
 
@@ -62,11 +58,11 @@ def test_every_spec_has_a_valid_config():
     masks = [(False, torch.bool), *((True, t) for t in (torch.bool, torch.float16, torch.float32))]
     for head, value, mask, softcap, dropout in itertools.product(sizes, sizes, masks, flags, flags):
         shared = torch.bfloat16, head, value, False, True, False, *mask, softcap, dropout
-        spec = forward_configs.Spec(*shared)
-        assert forward_configs.valid(spec, forward_configs.heuristic(spec, HOPPER), HOPPER)
-        for of in ("q", *backward_configs.key_passes(head, value)):
-            spec = backward_configs.Spec(*shared, *(letter in of for letter in "qkv"))
-            assert backward_configs.valid(spec, backward_configs.heuristic(spec, HOPPER), HOPPER)
+        spec = configs.ForwardSpec(*shared)
+        assert rules.valid(spec, rules.heuristic(spec, HOPPER), HOPPER)
+        for of in ("q", *configs.key_passes(head, value)):
+            spec = configs.BackwardSpec(*shared, *(letter in of for letter in "qkv"))
+            assert rules.valid(spec, rules.heuristic(spec, HOPPER), HOPPER)
 
 
 @pytest.mark.kernels

@@ -16,14 +16,14 @@ from config_checks import (
 from devices import gpu_of
 from support import HOPPER
 
-from torch_vidrial.ops.attention.kernels import forward_configs, variants
+from torch_vidrial.ops.attention.kernels import configs, rules
 from torch_vidrial.ops.attention.kernels.forward import forward
 from torch_vidrial.tuning import selection
 
 pytestmark = pytest.mark.emulates(0)
 KERNEL = forward.definition
 table_specs = pytest.mark.parametrize(
-    ("size", "causal"), [(size, c) for size in variants.TABLE_HEAD_SIZES for c in (False, True)]
+    ("size", "causal"), [(size, c) for size in configs.TABLE_HEAD_SIZES for c in (False, True)]
 )
 
 
@@ -55,9 +55,7 @@ def test_every_spec_gets_a_valid_config():
     for size in range(16, 257, 16):
         for value_size in (1, 8, 100, 128, 200, 256):
             call = planned(KERNEL, head_size=size, value_size=value_size)
-            assert forward_configs.valid(
-                call.spec, selection.choose(KERNEL, call, HOPPER).tuning, HOPPER
-            )
+            assert rules.valid(call.spec, selection.choose(KERNEL, call, HOPPER).tuning, HOPPER)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from support import LAYOUTS, assert_attention, bottom_right, check_sdpa, edge_le
 
 import torch_vidrial as tv
 from torch_vidrial import jit
+from torch_vidrial.ops.attention.kernels.configs import ForwardTuning as Tuning
 from torch_vidrial.ops.attention.kernels.forward import forward
-from torch_vidrial.ops.attention.kernels.forward_configs import Tuning
 from torch_vidrial.ops.attention.params import Params
 
 gpu = pytest.mark.gpu

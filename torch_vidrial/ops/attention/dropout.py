@@ -1,4 +1,4 @@
-"""Dropout's random numbers, in PyTorch. csrc/vidrial/attention/dropout.cuh draws the same ones."""
+"""Dropout's random numbers, as csrc/vidrial/attention/variants/dropout.cuh draws them."""
 
 import torch
 from torch import Tensor

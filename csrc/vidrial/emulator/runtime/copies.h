@@ -48,7 +48,7 @@ void wait_for_copies() {
 // The pieces of the box at `at`. Each has only those bytes that lie inside the map.
 inline std::vector<Copy> pieces_of(const abi::TensorMap& map, const int* at, uint32_t shared,
                                    Access access) {
-  require_hopper("TMA");
+  require_sm90("TMA");
   count_step();
   const int64_t first = int64_t(at[0]) * map.item_bytes, end = map.sizes[0] * map.item_bytes;
   if (first % piece_bytes)

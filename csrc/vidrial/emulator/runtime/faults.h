@@ -56,8 +56,8 @@ template <class... Part>
   end_with(text("thread ", thread->index, " of ", block_name(), " ", parts..., kernel_frames()));
 }
 
-inline void require_hopper(const char* instruction) {
-  if (!grid->kernel->hopper) fail("uses ", instruction, ", which only sm_90 has");
+inline void require_sm90(const char* instruction) {
+  if (grid->kernel->compute_capability < 90) fail("uses ", instruction, ", which only sm_90 has");
 }
 
 void trap() { fail("traps"); }

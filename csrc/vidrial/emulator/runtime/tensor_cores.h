@@ -39,7 +39,7 @@ void load_matrices(uint32_t* words, uint32_t address, int count, bool transposed
 }
 
 void store_matrices(uint32_t address, const uint32_t* words) {
-  require_hopper("stmatrix");
+  require_sm90("stmatrix");
   MatrixRow own{const_cast<uint32_t*>(words), address};
   whole_warp("stmatrix", own, [&](auto&& of) {
     for (int row = 0; row < lanes; ++row) {
@@ -176,7 +176,7 @@ Accumulator& accumulator_of(Of&& of) {
 // Each warp computes its 16 rows at once. Nobody may write the operands in shared memory, or see
 // the sums, before the wait, so that is the same as computing them then.
 void wgmma(const Wgmma& own) {
-  require_hopper("WGMMA");
+  require_sm90("WGMMA");
   whole_warp("WGMMA", const_cast<Wgmma&>(own), [&](auto&& of) {
     static float left[depth * warp_rows], right[depth * most_cols];
     for (int lane = 0; lane < lanes; ++lane) {
@@ -199,7 +199,7 @@ void wgmma(const Wgmma& own) {
 void wgmma_commit() { ++thread->product_groups; }
 
 void wgmma_wait(int pending) {
-  require_hopper("WGMMA");
+  require_sm90("WGMMA");
   whole_warp("gemm_wait", pending, [&](auto&&) {
     Warp& warp = *thread->warp;
     const int end = thread->product_groups - pending;

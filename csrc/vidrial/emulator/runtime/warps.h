@@ -69,7 +69,7 @@ int64_t reduce(Reduction kind, uint32_t mask, int64_t value) {
 }
 
 void set_registers(int count, bool grow) {
-  require_hopper("setmaxnreg");
+  require_sm90("setmaxnreg");
   whole_warp("setmaxnreg", count, [&](auto&&) {
     const int more = count - thread->warp->registers;
     if (count % 8 || count < 24 || count > 256 || (grow ? more < 0 : more > 0)) {

@@ -1,6 +1,5 @@
 """One pass of the backward: from a call's params to the kernel's arguments."""
 
-import functools
 import inspect
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch_vidrial import jit
 from torch_vidrial.jit.call import Call
 from torch_vidrial.ops.attention import reference
-from torch_vidrial.ops.attention.kernels import backward_configs, cases, deltas, sequences, variants
+from torch_vidrial.ops.attention.kernels import cases, configs, deltas, rules, sequences, variants
 from torch_vidrial.ops.attention.kernels.deltas import Output
 from torch_vidrial.ops.attention.kernels.forward import forward
 from torch_vidrial.ops.attention.params import Params
@@ -50,14 +49,10 @@ _example.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     "_attention_gradients",
     "attention/backward.cuh",
     "attention::Backward",
-    tuning=backward_configs.Tuning,
-    valid=backward_configs.valid,
-    promising=backward_configs.promising,
-    heuristic=backward_configs.heuristic,
-    revision=backward_configs.REVISION,
+    tuning=configs.BackwardTuning,
+    revision=2,  # raise it when a change to the kernel or to its Tuning outdates measured records
     table=Path(__file__).with_name("backward_table.json"),
-    table_spec=variants.table_sized,
-    cost=backward_configs.cost,
+    **rules.OPTIONS,
     reference=_formula,
     scaled_by=("q", "k", "v", "d_out"),
     example=_example,
@@ -87,7 +82,7 @@ def gradient_pass(
     widths = {"k": both_sizes[:1], "v": both_sizes[1:]}.get(of, both_sizes)
     fields = {field: letter in of for letter, field in _SPEC_FIELDS.items()}
     aligned = all(width % 8 == 0 for width in widths)
-    spec = variants.spec_of(backward_configs.Spec, p, aligned_output=aligned, **fields)
+    spec = variants.spec_of(configs.BackwardSpec, p, aligned_output=aligned, **fields)
     q, (out, remainder, _, d_out, d_lse), rows = (
         variants.signed_queries(p),
         output,
@@ -102,16 +97,13 @@ def gradient_pass(
         *variants.arguments(p, by_keys),
         *sequences.arguments(p, batch * heads, rows, by_keys),
     )
-    typical, shared_bytes = (
-        variants.typical(p),
-        functools.partial(backward_configs.shared_bytes_at_most, spec),
-    )
+    typical = variants.typical(p)
     own, other = (typical.keys, typical.rows) if by_keys else (typical.rows, typical.keys)
     sizes = {"rows": own, "columns": other, "heads": typical.batch * heads}
     return Call(
         results,
         spec,
         arguments,
-        variants.persistent_grid(sizes["heads"], rows, shared_bytes),
+        rules.persistent_grid(spec, sizes["heads"], rows),
         sizes,
     )

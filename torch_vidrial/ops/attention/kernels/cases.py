@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_vidrial.ops.attention import dropout, params
-from torch_vidrial.ops.attention.kernels import backward_configs
-from torch_vidrial.ops.attention.kernels.variants import TABLE_HEAD_SIZES
+from torch_vidrial.ops.attention.kernels import configs
+from torch_vidrial.ops.attention.kernels.configs import TABLE_HEAD_SIZES
 
 _DOCUMENT_LENGTH = 700
 
@@ -133,6 +133,6 @@ BACKWARD_CASES = [
     _case(size, causal, batch, length, of=of)
     for size in TABLE_HEAD_SIZES
     for causal in (False, True)
-    for of in ("q", *backward_configs.key_passes(size, size))
+    for of in ("q", *configs.key_passes(size, size))
     for batch, length in ((1, 256), (1, 1024), (32, 512), (4, 4096))
 ]

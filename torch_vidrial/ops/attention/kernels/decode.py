@@ -10,8 +10,8 @@ from torch_vidrial.jit.call import Call
 from torch_vidrial.ops.attention import reference
 from torch_vidrial.ops.attention.kernels import (
     cases,
+    configs,
     decode_configs,
-    forward_configs,
     key_mask,
     sequences,
     variants,
@@ -48,7 +48,7 @@ def if_preferred(p: Params) -> list[Tensor] | None:
 
 @kernel(
     "_attention_decode",
-    "attention/decode.cuh",
+    "attention/decode/decode.cuh",
     "attention::Decode",
     tuning=decode_configs.Tuning,
     valid=decode_configs.valid,
@@ -66,11 +66,11 @@ def decode(p: Params) -> Call[list[Tensor]]:
         raise ValueError(f"decode takes from 1 to {MOST_QUERIES} queries, not {rows}")
     # Both edges of the band cost it nothing, and its sequences are ragged even with no lengths.
     spec = variants.spec_of(
-        forward_configs.Spec, p, aligned_output=head_size % 8 == 0 and value_size % 8 == 0,
+        configs.ForwardSpec, p, aligned_output=head_size % 8 == 0 and value_size % 8 == 0,
         causal=True, windowed=True, ragged=True, sinks=p.sinks is not None,
         page_rows=sequences.page_rows(p),
     )  # fmt: skip
-    results, group, tile = variants.new_results(p), heads // key_heads, variants.ROWS_PER_WARPGROUP
+    results, group, tile = variants.new_results(p), heads // key_heads, configs.ROWS_PER_WARPGROUP
     most_heads, packed_mask = torch.sym_min(group, tile // rows), []
     partial_shape = 2 * MOST_BLOCKS, torch.sym_min(group * rows, tile), spec.value_size + 4
     if p.mask is not None:

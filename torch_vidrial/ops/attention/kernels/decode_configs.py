@@ -1,10 +1,9 @@
-"""The configs of the decode kernel, csrc/vidrial/attention/decode.cuh."""
+"""The configs of the decode kernel, csrc/vidrial/attention/decode/decode.cuh."""
 
 from dataclasses import dataclass
 
 from torch_vidrial.jit import Target
-from torch_vidrial.ops.attention.kernels import variants
-from torch_vidrial.ops.attention.kernels.forward_configs import Spec
+from torch_vidrial.ops.attention.kernels.configs import ROWS_PER_WARPGROUP, Spec
 from torch_vidrial.tuning.space import choices
 
 # Raise it when a change to the kernel or to Tuning outdates measured records.
@@ -25,19 +24,21 @@ class Tuning:
 def shared_bytes(spec: Spec, tuning: Tuning) -> int:
     """Pruning needs this before there is a binary to ask."""
     head, value = spec.shared_sizes()
-    elements = variants.ROWS_PER_WARPGROUP * head + tuning.stages * tuning.key_tile * (head + value)
-    return 2 * elements + 2 * 1024  # each ring's barriers are padded to the tiles' alignment
+    elements = ROWS_PER_WARPGROUP * head + tuning.stages * tuning.key_tile * (head + value)
+    return 2 * elements + 2 * 1024  # each pipeline's barriers are padded to the tiles' alignment
 
 
 def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     registers = (spec.value_size + tuning.key_tile) // 2 + tuning.key_tile // 4
-    fits = shared_bytes(spec, tuning) <= gpu.shared_bytes and (tuning.stages > 1 or not gpu.hopper)
+    fits = shared_bytes(spec, tuning) <= gpu.shared_bytes and (
+        tuning.stages > 1 or not gpu.generation.has_tma
+    )
     return fits and registers <= _TILE_REGISTERS
 
 
 def heuristic(spec: Spec, gpu: Target) -> Tuning:
     key_bytes = 2 * sum(spec.shared_sizes())
-    tile = 128 if key_bytes <= 256 and gpu.hopper else 64
+    tile = 128 if key_bytes <= 256 and gpu.generation.has_tma else 64
     most = min(_BEST_BYTES_IN_FLIGHT // (tile * key_bytes), 4)
     tunings = (Tuning(tile, stages) for stages in range(most, 0, -1))
     return next(tuning for tuning in tunings if valid(spec, tuning, gpu))

@@ -1,6 +1,5 @@
 """The forward kernel: from a call's params to its arguments."""
 
-import functools
 import math
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from torch_vidrial.jit.call import Call
 from torch_vidrial.ops.attention import fallback, positions, reference
-from torch_vidrial.ops.attention.kernels import cases, forward_configs, sequences, variants
+from torch_vidrial.ops.attention.kernels import cases, configs, rules, sequences, variants
 from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.built_in import example_of, kernel
 
@@ -17,14 +16,10 @@ from torch_vidrial.ops.built_in import example_of, kernel
     "attention",
     "attention/forward.cuh",
     "attention::Forward",
-    tuning=forward_configs.Tuning,
-    valid=forward_configs.valid,
-    promising=forward_configs.promising,
-    heuristic=forward_configs.heuristic,
-    revision=forward_configs.REVISION,
+    tuning=configs.ForwardTuning,
+    revision=1,  # raise it when a change to the kernel or to its Tuning outdates measured records
     table=Path(__file__).with_name("forward_table.json"),
-    table_spec=forward_configs.table_spec,
-    cost=forward_configs.cost,
+    **rules.OPTIONS,
     reference=reference.results,
     fallback=fallback.fused,
     scaled_by=("q", "k", "v"),
@@ -44,7 +39,7 @@ def forward(p: Params) -> Call[list[Tensor]]:
         return Call(_with_no_keys(results, p))
 
     own = {"sinks": p.sinks is not None, "page_rows": sequences.page_rows(p)}
-    spec = variants.spec_of(forward_configs.Spec, p, aligned_output=value_size % 8 == 0, **own)
+    spec = variants.spec_of(configs.ForwardSpec, p, aligned_output=value_size % 8 == 0, **own)
     k, v, source = sequences.source_arguments(p)
     arguments = (
         *(variants.signed_queries(p), k, v, *(*results, None, None, None)[:4]),
@@ -53,16 +48,13 @@ def forward(p: Params) -> Call[list[Tensor]]:
         *sequences.arguments(p, batch * heads, rows),
         *source,
     )
-    typical, shared_bytes = (
-        variants.typical(p),
-        functools.partial(forward_configs.shared_bytes_at_most, spec),
-    )
+    typical = variants.typical(p)
     sizes = {"queries": typical.rows, "keys": typical.keys, "heads": typical.batch * heads}
     return Call(
         results,
         spec,
         arguments,
-        variants.persistent_grid(sizes["heads"], rows, shared_bytes),
+        rules.persistent_grid(spec, sizes["heads"], rows),
         sizes,
     )
 

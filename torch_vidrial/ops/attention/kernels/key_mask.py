@@ -1,4 +1,4 @@
-"""The pass over a bool mask that comes before decode, csrc/vidrial/attention/key_mask.cuh."""
+"""The pass over a bool mask before decode, csrc/vidrial/attention/decode/key_mask.cuh."""
 
 from dataclasses import dataclass
 
@@ -32,7 +32,7 @@ def _example(device: str, keys: int = 32768) -> tuple[Tensor]:
 
 @kernel(
     "_attention_key_mask",
-    "attention/key_mask.cuh",
+    "attention/decode/key_mask.cuh",
     "attention::PackKeyMask",
     reference=_formula,
     example=_example,

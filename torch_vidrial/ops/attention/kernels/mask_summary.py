@@ -48,7 +48,7 @@ def _example(
 
 @kernel(
     "_attention_mask_summary",
-    "attention/mask_summary.cuh",
+    "attention/variants/mask_summary.cuh",
     "attention::MaskSummary",
     reference=reference,
     example=_example,

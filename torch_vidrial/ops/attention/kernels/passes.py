@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_vidrial import jit
-from torch_vidrial.ops.attention.kernels import backward_configs, variants
+from torch_vidrial.ops.attention.kernels import configs, variants
 from torch_vidrial.ops.attention.kernels.backward import gradient_pass
 from torch_vidrial.ops.attention.kernels.deltas import DELTAS, Output, with_deltas
 from torch_vidrial.ops.attention.params import Params
@@ -78,7 +78,7 @@ def _key_passes(
 ) -> dict[str, Tensor]:
     key_heads, splits = p.k.shape[1], _splits(p)
     found: dict[str, Tensor] = {}
-    for of in backward_configs.key_passes(p.k.shape[3], p.v.shape[3]):
+    for of in configs.key_passes(p.k.shape[3], p.v.shape[3]):
         if any(name in wanted for name in of):
             found.update(
                 zip(of, gradient_pass(p, output, statistics, of, key_heads * splits), strict=True)

@@ -1,9 +1,7 @@
 """From a call's params to the policies of csrc/vidrial/attention/variants/variants.cuh."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,52 +9,12 @@ from torch import Tensor
 from torch_vidrial import jit
 from torch_vidrial.ops import built_in
 from torch_vidrial.ops.attention import dropout
-from torch_vidrial.ops.attention.kernels import mask_summary, mma_sync
+from torch_vidrial.ops.attention.kernels import mask_summary
+from torch_vidrial.ops.attention.kernels.configs import AnySpec
 from torch_vidrial.ops.attention.params import Params, Sizes
 
-ROWS_PER_WARPGROUP = 64
-TABLE_HEAD_SIZES = (64, 96, 128, 192, 256)
 _LOG2_E = math.log2(math.e)
 _FLOAT32 = torch.finfo(torch.float32)
-
-
-@dataclass(frozen=True)
-class Spec:
-    """What the forward's and the backward's Specs share."""
-
-    dtype: torch.dtype
-    head_size: int  # both sizes are rounded up to 16; TMA fills the rest with zeros
-    value_size: int
-    causal: bool  # whether the band has a right edge
-    aligned_output: bool  # whether the rows of the results are multiples of 16 bytes
-    windowed: bool = False  # whether the band has a left edge
-    masked: bool = False
-    mask_type: torch.dtype = torch.bool
-    softcap: bool = False
-    dropout: bool = False
-    ragged: bool = False  # whether the device says where the sequences lie
-
-    @property
-    def has_bias(self) -> bool:
-        return self.mask_type != torch.bool
-
-    def bias_bytes(self, tuning: Any, tile: int) -> int:
-        """The shared memory of the bias's ring."""
-        stage = tuning.warpgroups * ROWS_PER_WARPGROUP * tile * self.mask_type.itemsize
-        if tuning.stack:
-            return self.has_bias * 2 * stage
-        return self.has_bias * ((1 if tile == 16 else 2) * stage + 1024)
-
-    def policy_registers(self) -> int:
-        """An estimate of what the policies add to a consumer thread's registers."""
-        return self.masked * 8 + self.dropout * 24
-
-    def shared_sizes(self) -> tuple[int, int]:
-        """The head and value sizes, as shared tiles pad them."""
-        return -(-self.head_size // 32) * 32, -(-self.value_size // 32) * 32
-
-
-AnySpec = TypeVar("AnySpec", bound=Spec)
 
 
 def spec_of(kind: type[AnySpec], p: Params, **own: Any) -> AnySpec:
@@ -74,19 +32,6 @@ def spec_of(kind: type[AnySpec], p: Params, **own: Any) -> AnySpec:
         "ragged": p.ragged,
     }
     return kind(p.q.dtype, **fields | own)
-
-
-def table_sized(spec: AnySpec) -> AnySpec:
-    """With the dtype of the shipped tables, and their next larger head size."""
-    size = next(n for n in TABLE_HEAD_SIZES if n >= max(spec.head_size, spec.value_size))
-    return replace(
-        spec,
-        dtype=torch.bfloat16,
-        head_size=size,
-        value_size=size,
-        aligned_output=True,
-        ragged=False,
-    )
 
 
 def unsupported_tensors(p: Params) -> str | None:
@@ -190,16 +135,3 @@ def typical(p: Params) -> Sizes:
     sizes, count = p.sizes, p.sequences
     rows, keys = (-(-length * sizes.batch // count) for length in (sizes.rows, sizes.keys))
     return sizes._replace(batch=count, rows=rows, keys=keys)
-
-
-def persistent_grid(
-    problems: int, rows: int, shared_bytes: Callable[[Any], int]
-) -> Callable[[Any, jit.Target], int]:
-    def grid(tuning: Any, gpu: jit.Target) -> int:
-        tiles = -(-rows // (tuning.warpgroups * ROWS_PER_WARPGROUP))
-        return torch.sym_min(
-            gpu.multiprocessors * mma_sync.blocks_per_sm(tuning, shared_bytes, gpu),
-            problems * tiles,
-        )
-
-    return grid

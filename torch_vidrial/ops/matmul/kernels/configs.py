@@ -50,7 +50,10 @@ def shared_bytes(tuning: Tuning) -> int:
 def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     staged = tuning.staged_cols
     return (
-        (not staged or (gpu.hopper and spec.aligned_output and tuning.cols % staged == 0))
+        (
+            not staged
+            or (gpu.generation.has_tma and spec.aligned_output and tuning.cols % staged == 0)
+        )
         and tuning.cols // 2 + _BESIDE_SUMS <= registers.of_consumers(tuning.warpgroups, gpu)
         and (not spec.split or tuning.cols <= LARGEST_SPLIT_TILE)
         and shared_bytes(tuning) <= gpu.shared_bytes
@@ -65,7 +68,9 @@ def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     large = tuning.warpgroups == 2 and tuning.cols >= 128
     usual_staging = 64 if tuning.cols == 192 else min(tuning.cols, 128)
     # A split product writes little, so its stages can have all the shared memory.
-    staged_cols = 0 if spec.split or not (spec.aligned_output and gpu.hopper) else usual_staging
+    staged_cols = (
+        0 if spec.split or not (spec.aligned_output and gpu.generation.has_tma) else usual_staging
+    )
     pointless = [
         not has_most_stages(spec, tuning, gpu),
         tuning.staged_cols != staged_cols,
@@ -78,7 +83,7 @@ def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
 
 def heuristic(spec: Spec, gpu: Target) -> Tuning:
     cols, most = (64, 8) if spec.split else (128, 6)
-    staged_cols = 128 * (gpu.hopper and spec.aligned_output and not spec.split)
+    staged_cols = 128 * (gpu.generation.has_tma and spec.aligned_output and not spec.split)
     tunings = (
         Tuning(2, cols, 64, n, staged_cols) for n in sorted(_STAGES, reverse=True) if n <= most
     )

@@ -28,7 +28,7 @@ def _valid(spec: Spec, tuning: configs.Tuning, gpu: Target) -> bool:
 
 
 def _promising(spec: Spec, tuning: configs.Tuning, gpu: Target) -> bool:
-    staged_cols = tuning.cols // 2 * (gpu.hopper and spec.aligned_output)
+    staged_cols = tuning.cols // 2 * (gpu.generation.has_tma and spec.aligned_output)
     return tuning.staged_cols == staged_cols and configs.has_most_stages(spec, tuning, gpu)
 
 

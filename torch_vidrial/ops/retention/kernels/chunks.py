@@ -32,7 +32,7 @@ class Side(NamedTuple):
 
     @property
     def active(self) -> range:
-        """The chunks that meet a state."""
+        """The chunks that read a state."""
         if self.whole:
             return range(self.chunks)
         return range(self.chunks - 1) if self.keys else range(1, self.chunks)

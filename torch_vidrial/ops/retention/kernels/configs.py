@@ -15,6 +15,8 @@ from torch_vidrial.runtime.kernel import Kernel
 
 # Raise it when a change to a kernel or to a Tuning outdates measured records.
 REVISION = 1
+# Fields of Tunings, as older records name them.
+RENAMED = {"own_stages": "resident_stages", "take_turns": "ping_pong"}
 
 SIZES = (32, 64, 128)
 PAIR_FEATURES = 64
@@ -36,13 +38,15 @@ class AnySizes:
 
 def fits(shared_bytes: int, tile_registers: int, tuning: Any, gpu: Target) -> bool:
     """Pruning needs this before there is a binary to ask. mma.sync takes registers for its b."""
-    available = registers.of_consumers(tuning.warpgroups, gpu) - (0 if gpu.hopper else 16)
+    available = registers.of_consumers(tuning.warpgroups, gpu) - (
+        0 if gpu.generation.has_wgmma else 16
+    )
     return shared_bytes <= gpu.shared_bytes and tile_registers <= available
 
 
 def promising(spec: Any, tuning: Any, gpu: Target) -> bool:
     """The smallest configs are for GPUs that have no room for others."""
-    return not gpu.hopper or (tuning.warpgroups > 1 and tuning.stages > 2)
+    return not gpu.generation.has_wgmma or (tuning.warpgroups > 1 and tuning.stages > 2)
 
 
 def jobs_of(side: Side, heads: int) -> tuple[Callable[[Any, Target], int], dict[str, int]]:

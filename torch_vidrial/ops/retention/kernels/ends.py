@@ -61,9 +61,9 @@ def _first_formula(
 
 
 def _first_inputs(problem: cases.Problem) -> tuple[Any, ...]:
-    far = problem.spanned(problem.sizes.value_size), problem.spanned(dtype=torch.float32)
+    inter = problem.spanned(problem.sizes.value_size), problem.spanned(dtype=torch.float32)
     state = problem.user_state() / problem.sizes.head_size  # so that the sums have the scale of q
-    return problem.tokens(problem.heads), state, *far, problem.centers(), *problem.gates()
+    return problem.tokens(problem.heads), state, *inter, problem.centers(), *problem.gates()
 
 
 @configs.define(
@@ -79,7 +79,7 @@ def first_queries(
     within: Tensor,
     bases: Tensor,
 ) -> Call[None]:
-    """Replaces the first rows of the far part."""
+    """Replaces the first rows of the inter-chunk part."""
     check_contiguous(state)
     spec, blocks = Spec(q.dtype, q.shape[3], state.shape[3] - 1), q.shape[0] * q.shape[1]
     arguments = q, state, numerators, denominators, centers, within, bases

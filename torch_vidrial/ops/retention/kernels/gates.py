@@ -79,16 +79,16 @@ class Flows(NamedTuple):
     """For each token of one side, the sums of its weights times their gradients."""
 
     side: Side
-    near: Tensor
-    far: Tensor | None
+    intra: Tensor
+    inter: Tensor | None
 
     def by_key_head(self, heads: int) -> Tensor:
-        """The near flows and the far ones, each before a zero for the running sum to start from."""
-        (batch, own_heads, length), span = self.near.shape, self.side.span
-        both = self.near.new_zeros((2, batch, own_heads, length + 1), dtype=torch.float64)
-        both[0, ..., :-1] = self.near
-        if self.far is not None:
-            both[1, ..., span.start : span.stop] = self.far
+        """Intra- and inter-chunk flows, each before a zero for the running sum to start from."""
+        (batch, own_heads, length), span = self.intra.shape, self.side.span
+        both = self.intra.new_zeros((2, batch, own_heads, length + 1), dtype=torch.float64)
+        both[0, ..., :-1] = self.intra
+        if self.inter is not None:
+            both[1, ..., span.start : span.stop] = self.inter
         return both if own_heads == heads else both.unflatten(2, (heads, -1)).sum(3)
 
 
@@ -97,22 +97,22 @@ def gradient(
 ) -> Tensor:
     """A gate's gradient is the flow from the keys before it to the queries from it on.
 
-    Both sides round a near flow alike, so those can cancel over the whole length. Far ones cannot,
-    so each chunk sums what its queries take, what its keys give, and what passes through it.
-    The sums run from the end, so that no earlier document enters them.
+    Both sides round an intra-chunk flow alike, so those can cancel over the whole length.
+    Inter-chunk ones cannot, so each chunk sums what its queries take, what its keys give, and what
+    passes through it. The sums run from the end, so that no earlier document enters them.
     """
     (_, length, heads), side = log_g.shape, keys.side
     taken, given = queries.by_key_head(heads), keys.by_key_head(heads)
     sums = _sum_from_each(torch.stack([(taken - given).sum(0), taken[1], given[1]]))
     found = sums[0, ..., :-1]
-    if queries.far is not None or keys.far is not None:
+    if queries.inter is not None or keys.inter is not None:
         starts = torch.arange(side.chunks, device=log_g.device) * side.size
         ends, boundaries = (starts + side.size).clamp_max(length), (starts - LAG).clamp_min(0)
-        anchors = (
+        constants = (
             sums[2][..., boundaries] - sums[1][..., ends] + (0 if through is None else through)
         )
         chunk_of = torch.arange(LAG, LAG + length, device=log_g.device) // side.size
-        found = found + anchors[..., chunk_of.clamp_max(side.chunks - 1)]
+        found = found + constants[..., chunk_of.clamp_max(side.chunks - 1)]
     closed = is_closed(log_g, deg)
     if not queries.side.whole:  # nothing comes before the first gate
         closed[:, 0].fill_(True)

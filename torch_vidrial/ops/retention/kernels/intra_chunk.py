@@ -27,7 +27,7 @@ class BackwardSpec(Spec):
 class Tuning:
     warpgroups: int = choices(4, 3, 2, 1)
     stages: int = choices(4, 3, 2, 1)  # of the other side's tiles
-    own_stages: int = choices(2, 1)
+    resident_stages: int = choices(2, 1)
 
 
 def _valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
@@ -38,14 +38,17 @@ def _valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     )
     if isinstance(spec, BackwardSpec):
         own, registers = both, (both // 2 + 104 if spec.keys else spec.head_size // 2 + 112)
-    owned = own * tuning.own_stages * tuning.warpgroups
+    owned = own * tuning.resident_stages * tuning.warpgroups
     shared = 2 * TILE * (owned + both * tuning.stages) + 1024 * (tuning.stages + 2)
     return configs.fits(shared, registers, tuning, gpu)
 
 
 def _heuristic(spec: Spec, gpu: Target) -> Tuning:
-    rings = (4, 2), (3, 2), (4, 1), (3, 1), *[(2, 1)] * (not gpu.hopper)
-    tunings = [*(Tuning(n, *ring) for n in (4, 3, 2, 1) for ring in rings), Tuning(1, 1, 1)]
+    pipelines = (4, 2), (3, 2), (4, 1), (3, 1), *[(2, 1)] * (not gpu.generation.has_wgmma)
+    tunings = [
+        *(Tuning(n, *pipeline) for n in (4, 3, 2, 1) for pipeline in pipelines),
+        Tuning(1, 1, 1),
+    ]
     return next(tuning for tuning in tunings if _valid(spec, tuning, gpu))
 
 
@@ -55,18 +58,21 @@ def _qkv(problem: cases.Problem) -> tuple[Tensor, ...]:
 
 
 def forward_inputs(problem: cases.Problem) -> tuple[Any, ...]:
-    far = problem.spanned(problem.sizes.value_size), problem.spanned(dtype=torch.float32).abs() + 1
-    given = (*far, problem.centers()) if problem.side.span else (None,) * 3
+    inter = (
+        problem.spanned(problem.sizes.value_size),
+        problem.spanned(dtype=torch.float32).abs() + 1,
+    )
+    given = (*inter, problem.centers()) if problem.side.span else (None,) * 3
     return *_qkv(problem), *given, *problem.gates(), problem.deg, problem.backward, problem.side
 
 
 def backward_inputs(problem: cases.Problem) -> tuple[Any, ...]:
     side, sizes = problem.side, problem.sizes
     d_out, statistics = problem.tokens(problem.heads, values=True), problem.statistics()
-    far_heads = problem.spanned(sizes.head_size) / 8 if side.span else None
-    far_values = problem.spanned(sizes.value_size) / 8 if side.span and side.keys else None
-    far = far_heads, far_values
-    return *_qkv(problem), d_out, statistics, *far, *problem.gates(), problem.deg, side
+    inter_heads = problem.spanned(sizes.head_size) / 8 if side.span else None
+    inter_values = problem.spanned(sizes.value_size) / 8 if side.span and side.keys else None
+    inter = inter_heads, inter_values
+    return *_qkv(problem), d_out, statistics, *inter, *problem.gates(), problem.deg, side
 
 
 def _new_tokens(like: Tensor, length: int, size: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -76,6 +82,7 @@ def _new_tokens(like: Tensor, length: int, size: int, dtype: torch.dtype | None 
 
 @configs.define(
     "_retention_forward", "forward", "Forward", tuning=Tuning, valid=_valid,
+    renamed=configs.RENAMED,
     promising=configs.promising, heuristic=_heuristic, scaled_by=("v",),
     reference=intra_chunk_formulas.forward, example=cases.example_of(forward_inputs),
 )  # fmt: skip
@@ -98,13 +105,14 @@ def forward(
 
 @configs.define(
     "_retention_backward", "backward", "Backward", tuning=Tuning, valid=_valid,
+    renamed=configs.RENAMED,
     promising=configs.promising, heuristic=_heuristic,
     reference=intra_chunk_formulas.backward, example=cases.example_of(backward_inputs),
     cases=configs.CASES_OF_BOTH_SIDES, scaled_by=("v",),
 )  # fmt: skip
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, statistics: Tensor, far_heads: Tensor | None,
-    far_values: Tensor | None, within: Tensor, bases: Tensor, deg: int,
+    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, statistics: Tensor, inter_heads: Tensor | None,
+    inter_values: Tensor | None, within: Tensor, bases: Tensor, deg: int,
     side: Side,
 ) -> Call[tuple[Tensor, Tensor, Tensor]]:  # fmt: skip
     """The gradients of k and v, or that of q and an empty tensor, and the flows."""
@@ -116,6 +124,6 @@ def backward(
         _new_tokens(own, length * keys, v.shape[3]),
     )
     results = d_heads, d_values, within.new_empty((batch, heads, length))
-    arguments = *tiles, statistics, far_heads, far_values, *results, within, bases, *side
+    arguments = *tiles, statistics, inter_heads, inter_values, *results, within, bases, *side
     spec = BackwardSpec(q.dtype, head_size, v.shape[3], deg, keys)
     return Call(results, spec, arguments, *configs.jobs_of(side, batch * heads))

@@ -1,4 +1,4 @@
-"""The references of the near kernels. With `documents`, they are those of the repairs."""
+"""The references of the intra-chunk kernels. With `documents`, they are those of the repairs."""
 
 import math
 from collections.abc import Iterator
@@ -59,8 +59,8 @@ def _ungrouped(q: Tensor, *tensors: Tensor) -> list[Tensor]:
     return [x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in tensors]
 
 
-def _at_full_length(far: Tensor, side: Side) -> Tensor:
-    return F.pad(far, (0, 0, side.span.start, side.length - side.span.stop))
+def _at_full_length(inter: Tensor, side: Side) -> Tensor:
+    return F.pad(inter, (0, 0, side.span.start, side.length - side.span.stop))
 
 
 def forward(
@@ -69,14 +69,14 @@ def forward(
     documents: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     (k, v, own_sums) = _ungrouped(q, k, states.with_ones(v), within)
-    far = within.new_zeros(v.shape)
+    inter = within.new_zeros(v.shape)
     if numerators is not None and denominators is not None and centers is not None:
         numerators = numerators + denominators[..., None] * of_rows(centers, side, q.shape[1])
-        far = _at_full_length(torch.cat([numerators, denominators[..., None]], 3), side)
-        far = far.masked_fill(far[..., -1:] <= 0, 0)
-    out, shifts = torch.empty_like(far[..., 1:]), torch.empty_like(far[..., 0])
+        inter = _at_full_length(torch.cat([numerators, denominators[..., None]], 3), side)
+        inter = inter.masked_fill(inter[..., -1:] <= 0, 0)
+    out, shifts = torch.empty_like(inter[..., 1:]), torch.empty_like(inter[..., 0])
     for rows, cols, scores, exponents, mask in _blocks(q, k, Gates(within, bases), side, documents):
-        roots, past = mask(scores * exponents.exp2()), far[:, :, rows]
+        roots, past = mask(scores * exponents.exp2()), inter[:, :, rows]
         largest = roots.abs().amax(3, keepdim=True).maximum(past[..., -1:].sqrt()).clamp_min(1e-15)
         weights = ((roots / largest) ** deg).to(v.dtype).to(past.dtype)
         sums = mask.product(weights, v[:, :, cols].to(past.dtype)) + past / largest**2
@@ -90,8 +90,8 @@ def forward(
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, statistics: Tensor, far_heads: Tensor | None,
-    far_values: Tensor | None, within: Tensor, bases: Tensor, deg: int, side: Side,
+    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, statistics: Tensor, inter_heads: Tensor | None,
+    inter_values: Tensor | None, within: Tensor, bases: Tensor, deg: int, side: Side,
     documents: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     key_heads = k.shape[1]
@@ -116,6 +116,6 @@ def backward(
     if side.keys:
         grouped = (x.unflatten(1, (key_heads, -1)) for x in (d_heads, d_values, flows))
         d_heads, d_values, flows = (x.sum(2) for x in grouped)
-    for sums, far in (d_heads, far_heads), (d_values, far_values):
-        sums += 0 if far is None else _at_full_length(far, side)
+    for sums, inter in (d_heads, inter_heads), (d_values, inter_values):
+        sums += 0 if inter is None else _at_full_length(inter, side)
     return d_heads, d_values if side.keys else d_values[:, :, :0], flows

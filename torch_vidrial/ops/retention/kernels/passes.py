@@ -8,7 +8,7 @@ from torch_vidrial import jit
 from torch_vidrial.ops.retention.kernels import chunks, ends, gates, intra_chunk, repair
 from torch_vidrial.ops.retention.kernels.centers import find_centers
 from torch_vidrial.ops.retention.kernels.chunks import Side
-from torch_vidrial.ops.retention.kernels.inter_chunk import far_part
+from torch_vidrial.ops.retention.kernels.inter_chunk import inter_chunk_part
 from torch_vidrial.ops.retention.kernels.operands import operands_of
 from torch_vidrial.ops.retention.kernels.scan import scan
 from torch_vidrial.ops.retention.kernels.sums import chunk_sums
@@ -33,20 +33,22 @@ class Passes:
         """The op's results."""
         q, k, v, queries = self.q, self.k, self.v, self.queries
         with_final, for_backward = self.p.return_final_state, self.p.for_backward
-        final, far = self.gates.within.new_empty((0, 0, 0, 0)), (None, None)
+        final, inter = self.gates.within.new_empty((0, 0, 0, 0)), (None, None)
         if queries.span or with_final:
             self._find_centers()
             exact_from = max(queries.length - ends.TOKENS, 0)
             keys = self._keys(with_final and exact_from > 0)._replace(length=exact_from)
-            met, final, _ = self._scan(keys, k, self._operands(keys), self.initial, with_final)
+            chunk_states, final, _ = self._scan(
+                keys, k, self._operands(keys), self.initial, with_final
+            )
             if with_final:
                 ends.last_keys(k, v, final, self.starts, *self.gates, exact_from)
             if queries.span:
-                far = far_part(q, None, met, *self.gates, queries)
-            del met
+                inter = inter_chunk_part(q, None, chunk_states, *self.gates, queries)
+            del chunk_states
         if self.initial is not None:
-            ends.first_queries(q, self.initial.contiguous(), *far, self.centers, *self.gates)
-        tensors = q, k, v, *far, self.centers
+            ends.first_queries(q, self.initial.contiguous(), *inter, self.centers, *self.gates)
+        tensors = q, k, v, *inter, self.centers
         out, remainders, shifts = intra_chunk.forward(
             *tensors, *self.gates, self.deg, for_backward, queries
         )
@@ -71,40 +73,42 @@ class Passes:
         of_queries, statistics = operands_of(
             d_out, out, remainders, shifts, self.centers, self.starts, *self.gates, queries
         )
-        of_keys, found, flows, met, through = self._operands(keys), {}, [], None, None
+        of_keys, found, flows, chunk_states, through = self._operands(keys), {}, [], None, None
 
-        def near_pass(
-            side: Side, heads: Tensor | None, values: Tensor | None, far_flows: Tensor | None
+        def intra_chunk_pass(
+            side: Side, heads: Tensor | None, values: Tensor | None, inter_flows: Tensor | None
         ) -> list[Tensor]:
             tensors = q, k, self.v, d_out, statistics, heads, values
             results = intra_chunk.backward(*tensors, *self.gates, self.deg, side)
             if (log_g := self.log_g_by_head) is not None:
-                repair.backward(*tensors, far_flows, *results, log_g, *self.gates, self.deg, side)
-            flows.append(gates.Flows(side, results[2], far_flows))
+                repair.backward(*tensors, inter_flows, *results, log_g, *self.gates, self.deg, side)
+            flows.append(gates.Flows(side, results[2], inter_flows))
             return [x.transpose(1, 2) for x in results[:2]]
 
         if "q" in wanted or "log_g" in wanted:
-            far_q = far_flows = None
+            inter_q = inter_flows = None
             if queries.span:
-                met = self._scan(self._keys(False), k, of_keys, self.initial, False)[0]
-                far_q, far_flows = far_part(q, of_queries, met, *self.gates, queries)
-            found["q"], _ = near_pass(queries, far_q, None, far_flows)
-            del far_q
+                chunk_states = self._scan(self._keys(False), k, of_keys, self.initial, False)[0]
+                inter_q, inter_flows = inter_chunk_part(
+                    q, of_queries, chunk_states, *self.gates, queries
+                )
+            found["q"], _ = intra_chunk_pass(queries, inter_q, None, inter_flows)
+            del inter_q
 
-        far_k = far_v = far_flows = None
+        inter_k = inter_v = inter_flows = None
         if keys.span or "initial_state" in wanted:
-            forward = met if "log_g" in wanted else None
-            met, found["initial_state"], shares = self._scan(
+            forward = chunk_states if "log_g" in wanted else None
+            chunk_states, found["initial_state"], shares = self._scan(
                 queries, q, of_queries, d_final, "initial_state" in wanted, forward
             )
             through = None if forward is None else shares.sum(-1).unflatten(0, k.shape[:2])
             del forward, of_queries
         if any(name in wanted for name in ("k", "v", "log_g")):
             if keys.span:
-                far_k, far_flows = far_part(k, of_keys, met, *self.gates, keys)
-                far_v = far_part(k, None, met, *self.gates, keys)[0]
-            del met, of_keys
-            found["k"], found["v"] = near_pass(keys, far_k, far_v, far_flows)
+                inter_k, inter_flows = inter_chunk_part(k, of_keys, chunk_states, *self.gates, keys)
+                inter_v = inter_chunk_part(k, None, chunk_states, *self.gates, keys)[0]
+            del chunk_states, of_keys
+            found["k"], found["v"] = intra_chunk_pass(keys, inter_k, inter_v, inter_flows)
         if self.p.log_g is not None and "log_g" in wanted:
             found["log_g"] = gates.gradient(self.p.log_g, self.deg, flows[0], flows[1], through)
         return found

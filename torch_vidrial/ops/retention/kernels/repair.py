@@ -26,8 +26,8 @@ def _documents(log_g: Tensor, deg: int, heads: int) -> Tensor:
     return gates.is_closed(log_g, deg).cumsum(2).repeat_interleave(heads // log_g.shape[1], 1)
 
 
-def _has_far_part(documents: Tensor, side: Side) -> Tensor:
-    """Whether no gate is closed in the near part of each row of the span."""
+def _has_inter_chunk_part(documents: Tensor, side: Side) -> Tensor:
+    """Whether no gate is closed in the intra-chunk part of each row of the span."""
     chunk, before = chunks_of_rows(side, documents.device), F.pad(documents, (1, 0))
     if side.keys:
         edges = ((chunk + 1) * side.size).clamp_max(side.length)
@@ -51,27 +51,27 @@ def _forward_formula(
     if not spoiled.any():
         return
     if denominators is not None:
-        denominators = denominators.where(_has_far_part(documents, side), 0)
+        denominators = denominators.where(_has_inter_chunk_part(documents, side), 0)
     tensors = q, k, v, numerators, denominators, centers, within, bases
     found = intra_chunk_formulas.forward(*tensors, deg, True, side, documents=documents)
     _replace(spoiled, (out, remainders, shifts), found)
 
 
 def _backward_formula(
-    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, statistics: Tensor, far_heads: Tensor | None,
-    far_values: Tensor | None, far_flows: Tensor | None, d_heads: Tensor, d_values: Tensor,
+    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, statistics: Tensor, inter_heads: Tensor | None,
+    inter_values: Tensor | None, inter_flows: Tensor | None, d_heads: Tensor, d_values: Tensor,
     flows: Tensor, log_g: Tensor, within: Tensor, bases: Tensor, deg: int, side: Side,
 ) -> None:  # fmt: skip
-    spoiled, far = ~flows.isfinite(), [far_heads, far_values]
-    if far_flows is not None:
+    spoiled, inter = ~flows.isfinite(), [inter_heads, inter_values]
+    if inter_flows is not None:
         in_span = spoiled[..., side.span.start : side.span.stop]
-        in_span |= ~far_flows.isfinite()
-        kept = _has_far_part(_documents(log_g, deg, flows.shape[1]), side)
-        far_flows.masked_fill_(in_span & ~kept, 0)
-        far = [x if x is None else x.where(kept[..., None], 0) for x in far]
+        in_span |= ~inter_flows.isfinite()
+        kept = _has_inter_chunk_part(_documents(log_g, deg, flows.shape[1]), side)
+        inter_flows.masked_fill_(in_span & ~kept, 0)
+        inter = [x if x is None else x.where(kept[..., None], 0) for x in inter]
     if not spoiled.any():
         return
-    tensors = q, k, v, d_out, statistics, far[0], far[1], within, bases
+    tensors = q, k, v, d_out, statistics, inter[0], inter[1], within, bases
     found = intra_chunk_formulas.backward(
         *tensors, deg, side, documents=_documents(log_g, deg, q.shape[1])
     )
@@ -99,10 +99,10 @@ def _forward_inputs(problem: cases.Problem) -> tuple[Any, ...]:
 
 def _backward_inputs(problem: cases.Problem) -> tuple[Any, ...]:
     heads, side = problem.own_heads, problem.side
-    far_flows = problem.spanned(dtype=torch.float32) if side.span else None
+    inter_flows = problem.spanned(dtype=torch.float32) if side.span else None
     d_values = problem.tokens(heads, values=True)[:, :, : side.length * side.keys]
     results = problem.tokens(heads) / 8, d_values / 8, _results(problem, heads)
-    tensors = *intra_chunk.backward_inputs(problem)[:7], far_flows, *results, problem.log_g()
+    tensors = *intra_chunk.backward_inputs(problem)[:7], inter_flows, *results, problem.log_g()
     return *tensors, *problem.gates(), problem.deg, side
 
 
@@ -129,18 +129,18 @@ def forward(
 
 @configs.define(
     "_retention_repair_backward", "repair", "RepairBackward",
-    mutates=("far_flows", "d_heads", "d_values", "flows"), reference=_backward_formula,
+    mutates=("inter_flows", "d_heads", "d_values", "flows"), reference=_backward_formula,
     example=cases.example_of(_backward_inputs), cases=configs.CASES_OF_BOTH_SIDES, scaled_by=("v",),
 )  # fmt: skip
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, statistics: Tensor, far_heads: Tensor | None,
-    far_values: Tensor | None, far_flows: Tensor | None, d_heads: Tensor, d_values: Tensor,
+    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, statistics: Tensor, inter_heads: Tensor | None,
+    inter_values: Tensor | None, inter_flows: Tensor | None, d_heads: Tensor, d_values: Tensor,
     flows: Tensor, log_g: Tensor, within: Tensor, bases: Tensor, deg: int,
     side: Side,
 ) -> Call[None]:  # fmt: skip
     """Follows `intra_chunk.backward`, and takes its inputs and its results."""
-    far, results = (far_heads, far_values, far_flows), (d_heads, d_values, flows)
-    tensors = q, k, v, d_out, statistics, *far, *results, log_g
+    inter, results = (inter_heads, inter_values, inter_flows), (d_heads, d_values, flows)
+    tensors = q, k, v, d_out, statistics, *inter, *results, log_g
     arguments = *tensors, gates.unit(deg), within, bases, *side
     spec = intra_chunk.BackwardSpec(q.dtype, q.shape[3], v.shape[3], deg, side.keys)
     return Call(None, spec, arguments, lambda tuning, gpu: _blocks(flows))

@@ -43,7 +43,7 @@ def _formula(
     high, low = pairs.coordinates(head_size, device)
     row = high.maximum(low) * (high.maximum(low) + 1) // 2 + high.minimum(low)
     counted = 1 + ((high != low) & (not side.keys))[:, None]
-    before, met, through = Gates(within, bases).before(heads).flatten(0, 1), {}, {}
+    before, chunk_states, through = Gates(within, bases).before(heads).flatten(0, 1), {}, {}
 
     def decay_of(first: int, stop: int) -> Tensor:
         return (2 * (before[:, stop] - before[:, first])).exp2().to(within.dtype).view(-1, 1, 1, 1)
@@ -56,7 +56,7 @@ def _formula(
     center = centers[:, 0 if side.keys else -1]
     carry = _recentered(carry, center, side.keys)
     for chunk in range(side.chunks)[:: 1 if side.keys else -1]:
-        met[chunk] = carry * pairs.copies(head_size, device)[:, None]
+        chunk_states[chunk] = carry * pairs.copies(head_size, device)[:, None]
         decay = decay_of(side.boundary(chunk), side.boundary(chunk + 1))
         decay = decay.where(starts[:, chunk, None, None, None] < 0, 0)
         step, center = centers[:, chunk + side.keys] - center, centers[:, chunk + side.keys]
@@ -75,7 +75,11 @@ def _formula(
     def in_order(by_chunk: dict[int, Tensor]) -> Tensor:
         return torch.stack([by_chunk[chunk] for chunk in range(side.chunks)], 1)
 
-    return in_order(met), end, in_order(through) if through else within.new_empty((0, 0, 0))
+    return (
+        in_order(chunk_states),
+        end,
+        in_order(through) if through else within.new_empty((0, 0, 0)),
+    )
 
 
 def _inputs(problem: cases.Problem) -> tuple[Any, ...]:
@@ -94,17 +98,32 @@ def scan(
     starts: Tensor, within: Tensor, bases: Tensor, head_size: int, with_end: bool,
     side: Side,
 ) -> Call[tuple[Tensor, Tensor, Tensor]]:  # fmt: skip
-    """The state that each chunk meets, the last in the user's format, and the flows through."""
+    """The state that each chunk reads, the last in the user's format, and the flows through."""
     (batch, heads, _, value_size), pair_count = centers.shape, configs.pairs(head_size)
     shape = batch * heads, side.chunks, pair_count, value_size + 1, configs.PAIR_FEATURES
-    met = within.new_empty(shape, dtype=torch.bfloat16)
+    chunk_states = within.new_empty(shape, dtype=torch.bfloat16)
     end = within.new_empty(
         states.shape(batch, heads, head_size, value_size) if with_end else (0,) * 4
     )
     warps = pair_count * _BLOCKS_A_PAIR * value_size // _WARP_COLUMNS
     through = within.new_empty((0,) * 3 if forward is None else (batch * heads, side.chunks, warps))
-    arguments = sums, start, forward, met, end, through, centers, starts, within, bases, *side
+    arguments = (
+        sums,
+        start,
+        forward,
+        chunk_states,
+        end,
+        through,
+        centers,
+        starts,
+        within,
+        bases,
+        *side,
+    )
     blocks = batch * heads * pair_count * _BLOCKS_A_PAIR
     return Call(
-        (met, end, through), Spec(value_size, side.keys), arguments, lambda tuning, gpu: blocks
+        (chunk_states, end, through),
+        Spec(value_size, side.keys),
+        arguments,
+        lambda tuning, gpu: blocks,
     )

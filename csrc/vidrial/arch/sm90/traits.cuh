@@ -1,0 +1,17 @@
+// Hopper's generation.
+#pragma once
+
+#include <vidrial/arch/sm80/traits.cuh>
+
+namespace vidrial::arch {
+
+struct Sm90 : Sm80 {
+  static constexpr int compute_capability = 90;
+  static constexpr bool has_wgmma = true;
+  static constexpr bool has_tma = true;
+  static constexpr bool has_stmatrix = true;
+  static constexpr bool has_setmaxnreg = true;
+  static constexpr bool has_dependent_launch = true;
+};
+
+}  // namespace vidrial::arch

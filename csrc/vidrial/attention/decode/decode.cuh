@@ -1,0 +1,201 @@
+// Attention for a few queries, which is bound by reading the keys and values. The queries of all
+// the heads that share a key head make the rows of one tile, and the keys are split among the
+// blocks. Of the blocks that share a row, the last to finish merges their parts.
+#pragma once
+
+#include <vidrial/attention/decode/tasks.cuh>
+
+namespace vidrial::attention {
+
+template <class Config>
+struct DecodeConsumer {
+  using L = DecodeLayouts<Config>;
+  using T = typename L::T;
+  using P = typename L::P;
+
+  const typename L::Queries& q;
+  const typename L::Outputs& out;
+  const Global<float, 3>& lse;
+  const typename L::PartialResults& partial;
+  const DecodeTasks<Config>& tasks;
+  const typename L::Source& source;
+  const typename L::Cap cap;
+  const typename L::Sink sinks;
+  const float scale;
+  typename L::QueryTile& queries;
+  PipelineConsumer<typename L::KeyPipeline> keys;
+  PipelineConsumer<typename L::ValuePipeline> values;
+
+  VIDRIAL_FN void run(const DecodeTask& task) {
+    MmaFragment<T, Config::head_size> folded;  // no tensor map can fold any number of heads
+    load(folded, q.folded(task.batch, task.heads, task.queries));
+    const Counter counter(tasks.sequences.counters, task.piece.first_block, task.piece.parts);
+    const bool split = task.piece.parts > 1, leader = P::thread() == 0;
+    if (split && leader) counter.open();
+    const bool spoiled = source.template lacks_any<8>(
+        task.batch, {max(task.keys.begin, task.first_seen), min(task.keys.end, task.band.cols)});
+
+    sync_warpgroup(0);
+    store(query_tile(), folded);
+    arch::fence_shared_for_async();
+    sync_warpgroup(0);
+
+    typename L::Output output;
+    auto sums = attend(task, output);
+    if (spoiled) sums.total = PerRow<float, P>(not_a_number);
+    if (!split) return write(task, 0, output, sums);
+
+    const auto part = part_of(task, task.piece.part());
+    store(part, output);
+    store_rows<P>(part.from(0, Config::value_size), sums.running_max);
+    store_rows<P>(part.from(0, Config::value_size + 1), sums.total);
+    sync_warpgroup(0);
+    if (!sync_warpgroup(0, leader && counter.arrive())) return;
+    const int rows = task.heads.size() * q.size(2);
+    for (int row = 0; row < rows; row += L::Merged::Partition::rows) merge(task, row);
+  }
+
+ private:
+  VIDRIAL_FN auto query_tile() const {
+    return queries.view().template first_cols<Config::head_size>();
+  }
+
+  VIDRIAL_FN auto attend(const DecodeTask& task, typename L::Output& output) {
+    OnlineSoftmax<P> softmax(scale);
+    softmax.clear();
+    const auto mask_rows = tasks.mask.template rows<P>(task.batch, task.heads, task.queries);
+    fill(output, 0.f);
+    for (int col = uniform(task.keys.begin), end = uniform(task.keys.end); col < end;
+         col += L::key_tile) {
+      typename L::Scores scores;
+      keys.wait();
+      gemm(scores, query_tile(), keys.tile().template first_cols<Config::head_size>());
+      const auto words = tasks.mask.template fetch<P>(mask_rows, col);
+      gemm_wait(scores);
+      keys.pop_unfenced();
+
+      cap.apply(scores);
+      L::Mask::apply(scores, words);
+      task.band.hide_outside(scores, {0, col}, task.heads.size());
+      softmax.extend(scores);
+      softmax.rescale(output);
+
+      auto weights = convert<T>(scores);
+      values.wait();
+      gemm_add(output, weights,
+               values.tile().template first_cols<Config::value_size>().transposed());
+      gemm_wait(output);
+      values.pop_unfenced();
+    }
+    return softmax.sums();
+  }
+
+  VIDRIAL_FN auto part_of(const DecodeTask& task, int part) const {
+    const Range rows{0, task.heads.size() * task.queries};
+    return rows_of(partial.matrix(task.piece.first_slot() + part), rows);
+  }
+
+  // A softmax over the parts' maxima, of which each lane takes one. The order is fixed, so the
+  // bits never vary.
+  VIDRIAL_FN void merge(const DecodeTask& task, int row) const {
+    using M = typename L::Merged::Partition;
+    using Number = PerRow<float, M>;
+    constexpr int together = L::parts_together;
+    const auto first_part = part_of(task, 0).from(row);
+    const int parts = first_part.contains({M::origin().row, 0}) ? task.piece.parts : 0;
+    const int64_t stride = &part_of(task, 1)[{0, 0}] - &part_of(task, 0)[{0, 0}];
+    typename L::Merged output;
+    fill(output, 0.f);
+    float running_max = -infinity, total = 0;
+
+    for (int first = 0; first < parts; first += together) {
+      typename L::Merged outputs[together];
+      unroll<together>([&](int i) {
+        auto part = first_part;
+        part.origin += (first + i) * stride, part.rows = first + i < parts ? M::rows : 0;
+        load(outputs[i], part);
+      });
+      const int own = first + lane_index();
+      const bool present = lane_index() < together && own < parts;
+      const float* sums = &first_part[{M::origin().row, Config::value_size}] + own * stride;
+      const float own_max = present ? sums[0] : -infinity, own_total = present ? sums[1] : 0;
+
+      const float top = combine_threads<M>(Number(fmaxf(running_max, own_max)), Max{}).values[0];
+      const auto weight_of = [&](float x) {
+        return x == -infinity ? 0 : fast_exp2((x - top) * scale);
+      };
+      const float weight = weight_of(own_max);
+      scale_rows(output, Number(weight_of(running_max)));
+      total = total * weight_of(running_max) + own_total * weight, running_max = top;
+      unroll<together>([&](int i) {
+        const float factor = __shfl_sync(~0u, weight, i);
+        for_each_element<M>([&](Element e) { output[e] += factor * outputs[i][e]; });
+      });
+    }
+    write(task, row, output, {Number(running_max), combine_threads<M>(Number(total), Sum{})});
+  }
+
+  template <class R>
+  VIDRIAL_FN void write(const DecodeTask& task, int first_row, Fragment<float, R>& output,
+                        const RowSums<R::slots>& sums) const {
+    auto totals = OnlineSoftmax<R>(scale).totals(sums);
+    sinks.template join<R>(totals, scale, [&](int row) {
+      return task.heads.begin + (first_row + row) % task.heads.size();
+    });
+    scale_rows(output, totals.reciprocal);
+
+    const int live_rows = task.heads.size() * task.queries - first_row;
+    fill_from_column(output, 0.f, [&](int row) { return row < live_rows ? R::cols : 0; });
+    store(out.folded(task.batch, task.heads, out.size(2)).from(first_row), convert<T>(output));
+    if (!lse) return;
+    for_each_row<R>([&](Element e) {
+      if (place_of<R>(e).row >= live_rows) totals.log_sum_exp[e] = -infinity;
+    });
+    store_rows<R>(lse.folded(task.batch, task.heads, out.size(2)).from(first_row),
+                  totals.log_sum_exp);
+  }
+};
+
+template <class Config>
+struct Decode : DecodeLayouts<Config> {
+  using L = DecodeLayouts<Config>;
+  static constexpr int threads = L::Roles::threads;
+  static constexpr bool starts_early = true;
+
+  static VIDRIAL_FN void run(typename L::Shared& shared, const typename L::Queries& q,
+                             const typename L::Keys& k, const typename L::Values& v,
+                             const typename L::Outputs& out, const Global<float, 3>& lse,
+                             const typename L::PartialResults& partial, const SinkLogits& sinks,
+                             float cap_scale, float exponent_scale,
+                             const DecodeTasks<Config>& tasks, const typename L::Source& source) {
+    if (threadIdx.x == 0) {
+      k.prefetch_map(), v.prefetch_map();
+      shared.keys.init(L::Roles::consumer_warps), shared.values.init(L::Roles::consumer_warps);
+    }
+    __syncthreads();
+    arch::wait_for_earlier_kernels();
+
+    const auto produce = [&] {
+      PipelineProducer keys(shared.keys);
+      PipelineProducer values(shared.values);
+      tasks.for_each([&](const DecodeTask& task) {
+        const Range live{0, task.band.cols};
+        for (int col = task.keys.begin; col < task.keys.end; col += L::key_tile) {
+          const auto tile = source.template locate<typename L::Keys>(task.batch, live, col);
+          source.push(keys, k, tile, task.key_head);
+          source.push(values, v, tile, task.key_head);
+        }
+      });
+    };
+    L::Roles::split(produce, [&](int) {
+      PipelineConsumer<typename L::KeyPipeline> keys(shared.keys);
+      PipelineConsumer<typename L::ValuePipeline> values(shared.values);
+      DecodeConsumer<Config> consumer{q,      out,         lse,     partial,        tasks,
+                                      source, {cap_scale}, {sinks}, exponent_scale, shared.queries,
+                                      keys,   values};
+      tasks.for_each([&](const DecodeTask& task) { consumer.run(task), __syncwarp(); });
+    });
+  }
+};
+
+}  // namespace vidrial::attention

@@ -1,0 +1,79 @@
+// From the live lengths to each block's tasks in decode. Every block gets the same number of tiles.
+#pragma once
+
+#include <vidrial/attention/decode/layouts.cuh>
+#include <vidrial/attention/variants/band.cuh>
+#include <vidrial/attention/variants/sequences.cuh>
+
+namespace vidrial::attention {
+
+// Some of the keys of one key head, for all the queries of as many of its heads as fill 64 rows.
+struct DecodeTask {
+  Piece piece;
+  int batch, key_head, queries;
+  Range heads;
+  Range keys;  // from a multiple of the tile
+  int first_seen;
+  Band<true, true> band;
+};
+
+template <class Config>
+struct DecodeTasks {
+  using L = DecodeLayouts<Config>;
+
+  // A key head's `group` of heads makes `folds` tiles, of at most `most_heads` each.
+  int key_heads, group, folds, most_heads, lower, upper;
+  RaggedSequences sequences;
+  typename L::Mask mask;
+
+  static VIDRIAL_FN DecodeTasks assemble(int key_heads, int group, int folds, int most_heads,
+                                         int lower, int upper, RaggedSequences sequences,
+                                         typename L::Mask mask) {
+    sequences.packed = false;  // as it always is, but the compiler can now drop half the lookups
+    return {key_heads, group, folds, most_heads, lower, upper, sequences, mask};
+  }
+
+  template <class F>
+  VIDRIAL_FN void for_each(F&& f) const {
+    const int rows = most_heads * sequences.row_capacity;
+    const MergeCost cost{keys_a_merge / L::key_tile, rows * (keys_a_merged_row / L::key_tile)};
+    const auto describe = [&](int batch) { return sequence(batch); };
+    const auto attend = [&](const Piece& piece, const Sequence& own) {
+      const auto [fold, key_head] = unravel(piece.reduction, folds);
+      const int first_head = key_head * group + fold * most_heads;
+      const Range heads{first_head, min(first_head + most_heads, (key_head + 1) * group)};
+      const Range keys{own.origin() + piece.steps.begin * L::key_tile,
+                       own.origin() + piece.steps.end * L::key_tile};
+      f(DecodeTask{piece, piece.problem, key_head, own.queries, heads, keys, own.first_seen,
+                   own.band});
+    };
+    stream_k(sequences.batches, key_heads * folds, describe, cost, attend);
+  }
+
+ private:
+  // A merge takes about as long as attending to this many keys, and more for each row of each part.
+  static constexpr int keys_a_merge = 256;
+  static constexpr float keys_a_merged_row = 0.75f;
+
+  struct Sequence {
+    int queries, first_seen;
+    Band<true, true> band;  // its columns end with the last key that is seen
+
+    VIDRIAL_FN int origin() const { return first_seen & -L::key_tile; }
+    // One with no key takes a tile that is wholly hidden, and so gets its zeros.
+    VIDRIAL_FN unsigned steps() const {
+      return max(1u, unsigned(band.cols - origin() + L::key_tile - 1) / L::key_tile);
+    }
+  };
+
+  VIDRIAL_FN Sequence sequence(int batch) const {
+    const auto own = sequences.assign({batch});
+    const int queries = own.rows.size();
+    const auto band = Band<true, true>::of(sequences, own, lower, upper);
+    const Range seen = mask.narrow(batch, {band.begin(0), band.end(queries - 1)});
+    const bool any = queries > 0 && seen.size() > 0;
+    return {queries, any ? seen.begin : 0, {any ? seen.end : 0, band.lower, band.upper}};
+  }
+};
+
+}  // namespace vidrial::attention

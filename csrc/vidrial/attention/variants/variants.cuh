@@ -1,0 +1,95 @@
+// The policies that a config selects, which the forward and the backward share. An absent feature
+// is a type that does nothing.
+#pragma once
+
+#include <vidrial/attention/roles.cuh>
+#include <vidrial/attention/tile_scheduler.cuh>
+#include <vidrial/attention/variants/band.cuh>
+#include <vidrial/attention/variants/dropout.cuh>
+#include <vidrial/attention/variants/mask.cuh>
+#include <vidrial/attention/variants/softcap.cuh>
+
+namespace vidrial::attention {
+
+// A block has Rows rows, and visits Cols columns a step.
+template <class Config, int Rows, int Cols, bool RowsAreKeys, int LoadingWarps>
+struct Variants {
+  using MaskType = typename Config::mask_type;
+  using Sequences = conditional_t<Config::ragged, RaggedSequences, DenseSequences>;
+  using Assignment = typename Sequences::Assignment;
+  // Whether tiles differ in cost. Most masks are causal or hide padding, so theirs do.
+  static constexpr bool uneven = Config::causal || Config::masked;
+  using Scheduler = conditional_t<Config::ragged || (uneven && !Config::mma_m),
+                                  DynamicTileScheduler<Sequences, Rows, uneven, RowsAreKeys>,
+                                  StaticTileScheduler<Rows, uneven, RowsAreKeys>>;
+  using Limits = conditional_t<RowsAreKeys, Band<Config::causal, Config::windowed>,
+                               Band<Config::windowed, Config::causal>>;
+  using Cap = conditional_t<Config::softcap, Softcap, NoCap>;
+  // The narrowest tile is for when shared memory is short.
+  static constexpr int bias_stages = Cols == 16 && !Config::mma_m ? 1 : 2;
+  using Mask = conditional_t<
+      !Config::masked, NoMask<Rows, Cols>,
+      conditional_t<is_same_v<MaskType, bool>, BitMask<Rows, Cols>,
+                    Bias<MaskType, Rows, Cols, bias_stages, RowsAreKeys, LoadingWarps>>>;
+  using Drop = conditional_t<Config::dropout, Dropout<Cols, RowsAreKeys>, NoDropout<Cols>>;
+
+  const BlockKinds& kinds;
+  const typename Mask::Tensor& mask;
+  const Seeds& seeds;
+  int lower, upper;  // of the band
+  // A score is multiplied by cap_scale under a softcap, then by bias_scale under a bias, and last
+  // by exponent_scale, which includes log2(e). All are positive.
+  float cap_scale, bias_scale, exponent_scale;
+  int dropout_threshold;
+  float dropout_rescale;
+  Sequences sequences;
+
+  static VIDRIAL_FN Variants assemble(const BlockKinds& kinds, const typename Mask::Tensor& mask,
+                                      const Seeds& seeds, int lower, int upper, float cap_scale,
+                                      float bias_scale, float exponent_scale, int threshold,
+                                      float rescale, Sequences sequences) {
+    return {kinds,      mask,           seeds,     lower,   upper,    cap_scale,
+            bias_scale, exponent_scale, threshold, rescale, sequences};
+  }
+
+  template <class W>
+  VIDRIAL_FN Limits band(const W& work) const {
+    return Limits::of(sequences, work, lower, upper);
+  }
+
+  VIDRIAL_FN auto tile_iterator(const Assignment& block) const {
+    const int last_row = min(block.row + Rows, sequences.rows(block).size()) - 1;
+    return typename Mask::TileIterator(kinds, block, band(block).begin(block.row),
+                                       band(block).end(last_row));
+  }
+
+  // What a consumer warpgroup holds.
+  struct Scoring {
+    const Variants& variants;
+    Limits band;
+    const Cap cap;
+    Mask mask;
+    Drop dropout;
+
+    VIDRIAL_FN Scoring(const Variants& variants, typename Mask::Shared& shared, int warpgroup)
+        : variants(variants),
+          cap{variants.cap_scale},
+          mask(shared, variants.mask, variants.bias_scale, warpgroup),
+          dropout(variants.seeds, variants.dropout_threshold, variants.dropout_rescale) {}
+
+    VIDRIAL_FN void begin(const Assignment& work) {
+      band = variants.band(work);
+      dropout.begin(work);
+    }
+
+    // From products to what the softmax takes. Returns what Cap::chain needs.
+    VIDRIAL_FN auto apply(Accumulator<Cols>& scores, const Work& work, Step step) {
+      const auto capped = cap.apply(scores);
+      mask.apply(scores, step);
+      band.hide_outside(scores, {work.row, step.col()});
+      return capped;
+    }
+  };
+};
+
+}  // namespace vidrial::attention

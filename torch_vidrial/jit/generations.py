@@ -1,0 +1,25 @@
+"""The generations of kernels. Each has a folder in csrc/vidrial/arch, with its traits and PTX."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The flags repeat those of its traits.cuh, for configs are pruned before any is compiled."""
+
+    name: str
+    # The compute capability that alone has its instructions, in the form sm_90a.
+    only_for: int | None = None
+    has_wgmma: bool = False
+    has_tma: bool = False
+    has_setmaxnreg: bool = False
+
+
+GENERATIONS = [
+    Generation("sm90", 90, has_wgmma=True, has_tma=True, has_setmaxnreg=True),
+    Generation("sm80"),
+]
+
+
+def generation_of(capability: int) -> Generation:
+    return next(each for each in GENERATIONS if each.only_for in (capability, None))

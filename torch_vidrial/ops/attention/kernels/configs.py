@@ -1,0 +1,152 @@
+"""The Specs and Tunings of the forward and the backward, and the memory that a config takes.
+
+Pruning needs those estimates before there is a binary to ask. sm80.py and sm90.py have the rules.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+
+from torch_vidrial.tuning.space import choices
+
+ROWS_PER_WARPGROUP = 64
+TABLE_HEAD_SIZES = (64, 96, 128, 192, 256)
+TILES = (128, 96, 80, 64, 48, 32, 16)
+# Fields of Tunings, as older records name them.
+RENAMED = {
+    "take_turns": "ping_pong",
+    "stack": "mma_m",
+    "held_stages": "resident_stages",
+    "held_in_registers": "resident_in_registers",
+    "runs_on": "overlap_tiles",
+}
+
+
+@dataclass(frozen=True)
+class ForwardTuning:
+    warpgroups: int = choices(2, 3, 4, 1)  # each takes 64 queries
+    key_tile: int = choices(*TILES)
+    stages: int = choices(2, 3, 1)  # of keys, and of values
+    query_stages: int = choices(1, 2)
+    queries_in_registers: bool = choices(False, True)
+    staged_output: bool = choices(True, False)  # through shared memory and TMA
+    overlap: bool = choices(True, False)  # a warpgroup starts both its products together
+    ping_pong: bool = choices(True, False)  # warpgroups use the tensor cores in rotation
+    mma_m: int = choices(0, 1, 2)  # of those groups for each real one; 0 is warp-specialised
+
+    @property
+    def tile(self) -> int:
+        return self.key_tile
+
+
+@dataclass(frozen=True)
+class BackwardTuning:
+    warpgroups: int = choices(2, 3, 1)  # each keeps 64 rows resident
+    tile: int = choices(*TILES)  # columns a step
+    stages: int = choices(3, 2)  # of the streamed keys or queries
+    value_stages: int = choices(2, 3, 1)  # of the streamed values or output gradients
+    resident_stages: int = choices(1, 2)
+    resident_in_registers: bool = choices(False, True)
+    staged_output: bool = choices(True, False)
+    mma_m: int = choices(0, 1, 2)
+    overlap_tiles: bool = choices(False, True)  # a job's first step overlaps the last job's last
+
+
+@dataclass(frozen=True)
+class Spec:
+    dtype: torch.dtype
+    head_size: int  # both sizes are rounded up to 16; TMA fills the rest with zeros
+    value_size: int
+    causal: bool  # whether the band has a right edge
+    aligned_output: bool  # whether the rows of the results are multiples of 16 bytes
+    windowed: bool = False  # whether the band has a left edge
+    masked: bool = False
+    mask_type: torch.dtype = torch.bool
+    softcap: bool = False
+    dropout: bool = False
+    ragged: bool = False  # whether the device says where the sequences lie
+
+    def shared_sizes(self) -> tuple[int, int]:
+        """The head and value sizes, as shared tiles pad them."""
+        return -(-self.head_size // 32) * 32, -(-self.value_size // 32) * 32
+
+    def shared_bytes(self, tuning: Any) -> int:
+        """At most. Here, those of the barriers and of a bias."""
+        bias = self.mask_type != torch.bool
+        stage = tuning.warpgroups * ROWS_PER_WARPGROUP * tuning.tile * self.mask_type.itemsize
+        if tuning.mma_m:
+            return bias * 2 * stage
+        # Each pipeline's barriers are padded to the tiles' alignment.
+        return 3 * 1024 + bias * ((1 if tuning.tile == 16 else 2) * stage + 1024)
+
+    def tile_registers(self, tuning: Any) -> int:
+        """Of a consumer thread. Here, what the policies add."""
+        return self.masked * 8 + self.dropout * 24
+
+
+@dataclass(frozen=True)
+class ForwardSpec(Spec):
+    sinks: bool = False
+    page_rows: int = 0  # a power of two that divides the size of a page, if there are pages
+
+    def shared_bytes(self, tuning: ForwardTuning) -> int:
+        (head, value), rows = self.shared_sizes(), ROWS_PER_WARPGROUP * tuning.warpgroups
+        elements = rows * (tuning.query_stages * head + tuning.staged_output * value)
+        elements += tuning.stages * tuning.key_tile * (head + value)
+        return 2 * elements + super().shared_bytes(tuning)
+
+    def tile_registers(self, tuning: ForwardTuning) -> int:
+        floats = tuning.key_tile + self.value_size
+        halves = tuning.overlap * tuning.key_tile + tuning.queries_in_registers * self.head_size
+        return floats // 2 + halves // 4 + super().tile_registers(tuning)
+
+
+@dataclass(frozen=True)
+class BackwardSpec(Spec):
+    of_queries: bool = False
+    of_keys: bool = False
+    of_values: bool = False
+    of_bias: bool = False
+
+    @property
+    def sums_scored(self) -> bool:
+        return self.of_queries or self.of_keys
+
+    def shared_bytes(self, tuning: BackwardTuning) -> int:
+        head, value = self.shared_sizes()
+        resident = tuning.resident_stages * (head + self.sums_scored * value)
+        staged = tuning.staged_output * (self.sums_scored * head + self.of_values * value)
+        elements = ROWS_PER_WARPGROUP * tuning.warpgroups * (resident + staged)
+        elements += tuning.tile * (tuning.stages * head + tuning.value_stages * value)
+        # Three stages of 12 bytes a column, each padded to 128, and their barriers.
+        statistics = 0 if self.of_queries else 1024 * -(-(36 * tuning.tile + 384) // 1024)
+        return 2 * elements + statistics + super().shared_bytes(tuning)
+
+    def tile_registers(self, tuning: BackwardTuning) -> int:
+        scored, valued = self.sums_scored, self.of_values
+        floats = scored * self.head_size + valued * self.value_size
+        floats += tuning.tile * (1 + scored + scored * self.softcap)
+        halves = (not scored) * tuning.tile
+        halves += tuning.resident_in_registers * (self.head_size + scored * self.value_size)
+        return floats // 2 + halves // 4 + super().tile_registers(tuning)
+
+    def has_enough_stages(self, tuning: BackwardTuning) -> bool:
+        """A sum keeps one tile while the next is in use."""
+        return tuning.stages > self.sums_scored and tuning.value_stages > self.of_values
+
+
+AnySpec = TypeVar("AnySpec", bound=Spec)
+
+
+def table_spec(spec: AnySpec) -> AnySpec:
+    """The Spec in the shipped table whose configs this one borrows: the next larger in size."""
+    size = next(n for n in TABLE_HEAD_SIZES if n >= max(spec.head_size, spec.value_size))
+    same: dict[str, Any] = {"sinks": False, "page_rows": 0} if isinstance(spec, ForwardSpec) else {}
+    same |= {"dtype": torch.bfloat16, "aligned_output": True, "ragged": False}
+    return replace(spec, head_size=size, value_size=size, **same)
+
+
+def key_passes(head_size: int, value_size: int) -> tuple[str, ...]:
+    """One pass finds both gradients, if they fit a warpgroup's registers together."""
+    return ("kv",) if -(-head_size // 16) - (-value_size // 16) <= 16 else ("k", "v")

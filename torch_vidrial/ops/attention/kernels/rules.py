@@ -1,0 +1,75 @@
+"""Chooses the configs of the forward and the backward, by the rules of the GPU's generation."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torch_vidrial.jit import Target
+from torch_vidrial.ops.attention.kernels import configs, sm80, sm90
+from torch_vidrial.ops.attention.kernels.configs import ROWS_PER_WARPGROUP, Spec
+
+# Fitted to the shipped configs' times on an H100, at lengths from 100 to 5,000.
+_COLUMN_TIME = {1: 1.5, 2: 2.0, 3: 2.6, 4: 3.6}  # by the number of warpgroups that share it
+_COLUMNS_TO_START_A_JOB = 256
+
+
+def _rules_of(gpu: Target) -> Any:
+    return sm90 if gpu.generation.has_wgmma else sm80
+
+
+def valid(spec: Spec, tuning: Any, gpu: Target) -> bool:
+    if isinstance(spec, configs.BackwardSpec) and not spec.has_enough_stages(tuning):
+        return False
+    return spec.shared_bytes(tuning) <= gpu.shared_bytes and _rules_of(gpu).valid(spec, tuning, gpu)
+
+
+def promising(spec: Spec, tuning: Any, gpu: Target) -> bool:
+    def could(**change: Any) -> bool:
+        return valid(spec, replace(tuning, **change), gpu)
+
+    field = "key_tile" if isinstance(tuning, configs.ForwardTuning) else "tile"
+    larger_tiles = sum(could(**{field: tile}) for tile in configs.TILES if tile > tuning.tile)
+    return bool(_rules_of(gpu).promising(spec, tuning, could, larger_tiles))
+
+
+def heuristic(spec: Spec, gpu: Target) -> Any:
+    return next(x for x in _rules_of(gpu).preferred(spec, gpu) if valid(spec, x, gpu))
+
+
+def persistent_grid(spec: Spec, problems: int, rows: int) -> Callable[[Any, Target], int]:
+    def grid(tuning: Any, gpu: Target) -> int:
+        tiles = -(-rows // (tuning.warpgroups * ROWS_PER_WARPGROUP))
+        blocks = gpu.multiprocessors * _rules_of(gpu).blocks_per_sm(spec, tuning, gpu)
+        return torch.sym_min(blocks, problems * tiles)
+
+    return grid
+
+
+def cost(spec: Spec, tuning: Any, sizes: Mapping[str, int], gpu: Target) -> float:
+    """A rough time at exact sizes, from how well the tiles fill them and the GPU."""
+    (rows, columns, problems), warpgroups, tile = sizes.values(), tuning.warpgroups, tuning.tile
+    height = warpgroups * ROWS_PER_WARPGROUP
+    tiles = -(-rows // height)
+    jobs_a_block = problems * tiles / gpu.multiprocessors
+    longest = -(-columns // tile) * tile + _COLUMNS_TO_START_A_JOB
+    if not spec.causal:
+        return _COLUMN_TIME[warpgroups] * longest * math.ceil(jobs_a_block)
+    # Jobs of many lengths fill the blocks evenly, and each overshoots the diagonal.
+    diagonal = torch.sym_min(rows, columns)
+    hidden, overshoot = diagonal * diagonal / (2 * rows), ((tiles + 1) * height - rows) / 2
+    mean = columns - hidden + overshoot + _COLUMNS_TO_START_A_JOB
+    return _COLUMN_TIME[warpgroups] * torch.sym_max(longest, mean * jobs_a_block)
+
+
+# For `tv.kernel`.
+OPTIONS: dict[str, Any] = {
+    "valid": valid,
+    "promising": promising,
+    "heuristic": heuristic,
+    "cost": cost,
+    "table_spec": configs.table_spec,
+    "renamed": configs.RENAMED,
+}

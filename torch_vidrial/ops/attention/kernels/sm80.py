@@ -1,0 +1,63 @@
+"""Which configs of the forward and the backward suit GPUs with mma.sync."""
+
+from typing import Any
+
+from torch_vidrial.jit import Target
+from torch_vidrial.ops import registers
+from torch_vidrial.ops.attention.kernels import configs
+from torch_vidrial.ops.attention.kernels.configs import BackwardTuning, ForwardTuning
+
+# The registers that a thread needs for all but its tiles, without and with the work of loading.
+_BESIDE_TILES, _BESIDE_TILES_AND_LOADS = 48, 60
+# Each shape is the warpgroups, mma_m and the tile. The fastest come first.
+_WARP_SPECIALISED = [(2, 0, 64), (2, 0, 32), (1, 0, 64), (1, 0, 32), (1, 0, 16)]
+_FORWARD = [(2, 2, 64), (2, 2, 48), (2, 1, 64), (2, 2, 32), (2, 1, 32), (1, 1, 32), (1, 1, 16)]
+_BACKWARD = [*((n, 1, tile) for tile in (64, 48, 32) for n in (1, 2)), (1, 1, 16)]
+
+
+def _own_stages(tuning: Any) -> int:
+    return int(tuning.query_stages if isinstance(tuning, ForwardTuning) else tuning.resident_stages)
+
+
+def valid(spec: Any, tuning: Any, gpu: Target) -> bool:
+    forward, needed = isinstance(tuning, ForwardTuning), spec.tile_registers(tuning)
+    if tuning.staged_output or (
+        tuning.overlap or tuning.ping_pong if forward else tuning.overlap_tiles
+    ):
+        return False
+    if not tuning.mma_m:
+        return bool(needed + _BESIDE_TILES <= registers.of_consumers(tuning.warpgroups, gpu))
+    stages = tuning.stages, 2 if forward else tuning.value_stages, _own_stages(tuning)
+    if spec.ragged or tuning.warpgroups % tuning.mma_m or stages != (2, 2, 1):
+        return False
+    available = registers.of_each(tuning.warpgroups // tuning.mma_m)
+    return bool(tuning.mma_m * needed + _BESIDE_TILES_AND_LOADS <= available)
+
+
+def promising(spec: Any, tuning: Any, could: Any, larger_tiles: int) -> bool:
+    return _own_stages(tuning) == 1 and (spec.ragged or tuning.mma_m > 0) and larger_tiles <= 1
+
+
+def blocks_per_sm(spec: configs.Spec, tuning: Any, gpu: Target) -> int:
+    """Two, if one has just four warps. Each takes 1 KB more, and the GPU's limit allows for one."""
+    small = tuning.mma_m == tuning.warpgroups
+    return 2 if small and 2 * spec.shared_bytes(tuning) + 1024 <= gpu.shared_bytes else 1
+
+
+def preferred(spec: Any, gpu: Target) -> list[Any]:
+    """Those with which eight warps of an SM compute come first."""
+    forward = isinstance(spec, configs.ForwardSpec)
+    multistage = _FORWARD if forward else [(2, 2, 64)] * spec.of_queries + _BACKWARD
+    tunings = [
+        ForwardTuning(warpgroups, tile, stages, 1, in_registers, False, False, False, mma_m)
+        if forward
+        else BackwardTuning(warpgroups, tile, 2, stages, 1, in_registers, False, mma_m)
+        for warpgroups, mma_m, tile in (
+            _WARP_SPECIALISED if spec.ragged else [*multistage, (1, 0, 16)]
+        )
+        for stages in ((2, 1) if tile == 16 else (2,))
+        for in_registers in ((spec.head_size <= 64,) if forward else (True, False))
+    ]
+    return sorted(
+        tunings, key=lambda t: t.warpgroups // max(t.mma_m, 1) * blocks_per_sm(spec, t, gpu) < 2
+    )
