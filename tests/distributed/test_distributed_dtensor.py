@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from typing import Annotated, NamedTuple
 
 import pytest
 import torch
@@ -45,6 +46,22 @@ def check(function, mesh, tensors, placements, result=None):
 
 def each(names, placement):
     return dict.fromkeys(names, placement)
+
+
+class Scaled(NamedTuple):
+    x: Annotated[torch.Tensor, tv.Role("mk", grad=True)]
+    weight: Annotated[torch.Tensor, tv.Role("k", grad=True)]
+
+
+@on_ranks()
+def test_a_user_s_op_is_split_by_its_roles(mesh):
+    op = tv.Op(
+        "tests::scaled_sum", Scaled, results={"out": tv.Role("m", grad=True)},
+        fake=lambda p: p.x.new_empty(len(p.x)), reference=lambda p: p.x @ p.weight, kernels=[],
+    )  # fmt: skip
+    tensors = {"x": wide(8, 12), "weight": wide(12)}
+    check(op, mesh, tensors, {"x": S0, "weight": R}, S0)
+    check(op, mesh, tensors, {"x": S1, "weight": S0}, Partial())
 
 
 @on_ranks()

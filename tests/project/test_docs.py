@@ -97,3 +97,12 @@ def test_the_products_example_runs():
 def test_the_record_opens(tmp_path):
     (tmp_path / "shown.json").write_text(blocks("tuning.md", "json")[0])
     assert records.read(tmp_path / "shown.json")[0].kernel == "examples::softmax"
+
+
+def test_the_op_example_runs():
+    names = {}
+    exec(blocks("ops.md", "python")[0], names)
+    x, weight = names["x"], names["weight"]
+    expected = torch.rms_norm(x, weight.shape, weight, 1e-5)
+    torch.testing.assert_close(names["out"], expected)
+    torch.testing.assert_close(weight.grad, *torch.autograd.grad(expected.sum(), weight))

@@ -16,56 +16,12 @@ import torch
 
 from torch_vidrial import jit
 from torch_vidrial.jit.call import Call
-from torch_vidrial.ops.attention.kernels import backward, decode, deltas, key_mask, mask_summary
-from torch_vidrial.ops.attention.kernels.forward import forward
-from torch_vidrial.ops.matmul.kernels import dual, dual_gradients, grouped, product, skinny
-from torch_vidrial.ops.nvfp4.kernels import conversion
-from torch_vidrial.ops.nvfp4.kernels.product import product as nvfp4_product
-from torch_vidrial.ops.retention.kernels import (
-    centers,
-    ends,
-    gates,
-    inter_chunk,
-    intra_chunk,
-    operands,
-    repair,
-    scan,
-    step,
-    sums,
-)
+from torch_vidrial.ops import built_in
 from torch_vidrial.runtime.kernel import Kernel
 from torch_vidrial.tuning import space
 from torch_vidrial.tuning.definition import Definition
 
-BUILT_IN = {
-    "attention": forward,
-    "attention_backward": backward.gradient_pass,
-    "attention_decode": decode.decode,
-    "attention_deltas": deltas.with_deltas,
-    "attention_key_mask": key_mask.pack,
-    "attention_mask_summary": mask_summary.summarize,
-    "matmul": product.product,
-    "matmul_dual": dual.dual,
-    "matmul_dual_gradients": dual_gradients.of_products,
-    "matmul_grouped": grouped.grouped,
-    "matmul_skinny": skinny.skinny,
-    "nvfp4_dequantize": conversion.dequantize,
-    "nvfp4_matmul": nvfp4_product,
-    "nvfp4_quantize": conversion.quantize,
-    "retention_backward": intra_chunk.backward,
-    "retention_centers": centers.find_centers,
-    "retention_far": inter_chunk.inter_chunk_part,
-    "retention_first_queries": ends.first_queries,
-    "retention_forward": intra_chunk.forward,
-    "retention_gates": gates.tile_sums,
-    "retention_last_keys": ends.last_keys,
-    "retention_operands": operands.operands_of,
-    "retention_repair_backward": repair.backward,
-    "retention_repair_forward": repair.forward,
-    "retention_scan": scan.scan,
-    "retention_step": step.step,
-    "retention_sums": sums.chunk_sums,
-}
+BUILT_IN = dict(sorted(built_in.KERNELS.items()))
 
 
 class UsageError(Exception):

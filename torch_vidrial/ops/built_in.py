@@ -16,17 +16,19 @@ from torch_vidrial.tuning.space import NoTuning
 DTYPES = torch.bfloat16, torch.float16
 # Positions, their differences and counts of tiles are 32-bit in the kernels.
 LARGEST_COUNT = 1 << 29
+KERNELS: dict[str, Kernel] = {}  # by their names on the command line
 
 
 def kernel(
-    name: str, header: str, struct: str, **options: Any
+    name: str, header: str, struct: str, listed_as: str = "", **options: Any
 ) -> Callable[[Callable[..., Call[Any]]], Kernel]:
-    """`tv.kernel` within csrc/vidrial, for a kernel that an op of ours runs."""
-    usual: dict[str, Any] = {"tuning": NoTuning, "repeatable": True, "register": False}
+    """`tv.kernel` within csrc/vidrial, by default for a kernel that an op of ours runs."""
+    options = dict[str, Any](tuning=NoTuning, repeatable=True, register=False) | options
     path = headers.own_dir() / "vidrial" / header
-    return short_form.kernel(
-        f"vidrial::{name}", header=path, struct=f"vidrial::{struct}", **usual | options
+    define = short_form.kernel(
+        f"vidrial::{name}", header=path, struct=f"vidrial::{struct}", **options
     )
+    return lambda plan: KERNELS.setdefault(listed_as or name.lstrip("_"), define(plan))
 
 
 def example_of(params: Callable[..., Any]) -> Callable[..., tuple[Any]]:

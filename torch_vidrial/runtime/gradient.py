@@ -202,7 +202,6 @@ class _BackwardOp(Op[Any]):
 
 
 def _backward_params(op: Op[Any]) -> Any:
-
     fields = [
         *((name, x.annotation, op.roles[name]) for name, x in op.signature.parameters.items()),
         *((name, Tensor | None, role) for name, role in op.results.items()),

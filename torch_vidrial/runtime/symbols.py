@@ -24,7 +24,8 @@ class Tape:
     def place_of(self, x: Any) -> int:
         if type(x) is Symbol and x.tape is self:
             return x.place
-        if type(x) not in (int, float, bool) or (type(x) is int and abs(x) >= _LARGEST_EXACT):
+        exact = abs(x) < _LARGEST_EXACT if type(x) in (int, bool) else type(x) is float
+        if not exact or repr(x) == "-0.0":  # which, as a key, is 0.0
             raise TypeError(f"a tape cannot hold {x!r}")
         return self._place((0, 0, 0, x))
 

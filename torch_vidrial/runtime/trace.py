@@ -14,31 +14,11 @@ from torch_vidrial.runtime.symbols import Tape, guarded, value_of
 from torch_vidrial.runtime.traced_tensor import Allocation, TracedTensor
 
 # These may touch no data. They run on meta tensors, and the trace then holds for those sizes alone.
-_ON_LAYOUTS = [
-    "T",
-    "__getitem__",
-    "__len__",
-    "chunk",
-    "contiguous",
-    "empty_like",
-    "flatten",
-    "is_contiguous",
-    "movedim",
-    "narrow",
-    "nbytes",
-    "ndim",
-    "permute",
-    "reshape",
-    "select",
-    "size",
-    "squeeze",
-    "t",
-    "to",
-    "unflatten",
-    "unsqueeze",
-    "view",
-    "view_as",
-]
+_ON_LAYOUTS = {
+    *("T", "__getitem__", "__len__", "chunk", "contiguous", "empty_like", "flatten", "movedim"),
+    *("is_contiguous", "narrow", "nbytes", "permute", "reshape", "select", "squeeze", "t", "to"),
+    *("unflatten", "unsqueeze", "view", "view_as"),
+}
 
 
 class NotRepeatable(Exception):

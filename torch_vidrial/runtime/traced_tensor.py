@@ -58,6 +58,11 @@ class TracedTensor(Tensor):
     def dim(self) -> int:
         return len(self.shape)
 
+    ndim = property(dim)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
     def stride(self, dim: int | None = None) -> Any:
         return self.strides if dim is None else self.strides[dim]
 

@@ -9,9 +9,9 @@ namespace vidrial {
 using Counters = Global<int, 2, 2>;
 
 // One word, which holds a tag plus the count. The first user to come finds no tag and writes it,
-// and the last increment removes it, so memory holds it only while a kernel runs. It
-// reads as NaNs in every float type of 16 bits or more, and random bytes match it once in 2^64
-// counts. A user's calls come from one thread, or from two with a barrier between them.
+// and the last increment removes it, so memory holds it only while a kernel runs. It reads as NaNs
+// in every float type of 16 bits or more, and random bytes match it once in 2^64 counts. A user's
+// calls come from one thread, or from two with a barrier between them.
 class Counter {
  public:
   // Its users must make exactly `total` increments between them, and each at least one.

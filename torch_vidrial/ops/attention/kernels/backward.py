@@ -49,6 +49,7 @@ _example.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     "_attention_gradients",
     "attention/backward.cuh",
     "attention::Backward",
+    listed_as="attention_backward",
     tuning=configs.BackwardTuning,
     revision=2,  # raise it when a change to the kernel or to its Tuning outdates measured records
     table=Path(__file__).with_name("backward_table.json"),

@@ -4,13 +4,13 @@ Pruning needs those estimates before there is a binary to ask. sm80.py and sm90.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
+from torch_vidrial.ops.attention.kernels.variants import ROWS_PER_WARPGROUP, AnySpec, Spec
 from torch_vidrial.tuning.space import choices
 
-ROWS_PER_WARPGROUP = 64
 TABLE_HEAD_SIZES = (64, 96, 128, 192, 256)
 TILES = (128, 96, 80, 64, 48, 32, 16)
 # Fields of Tunings, as older records name them.
@@ -51,38 +51,6 @@ class BackwardTuning:
     staged_output: bool = choices(True, False)
     mma_m: int = choices(0, 1, 2)
     overlap_tiles: bool = choices(False, True)  # a job's first step overlaps the last job's last
-
-
-@dataclass(frozen=True)
-class Spec:
-    dtype: torch.dtype
-    head_size: int  # both sizes are rounded up to 16; TMA fills the rest with zeros
-    value_size: int
-    causal: bool  # whether the band has a right edge
-    aligned_output: bool  # whether the rows of the results are multiples of 16 bytes
-    windowed: bool = False  # whether the band has a left edge
-    masked: bool = False
-    mask_type: torch.dtype = torch.bool
-    softcap: bool = False
-    dropout: bool = False
-    ragged: bool = False  # whether the device says where the sequences lie
-
-    def shared_sizes(self) -> tuple[int, int]:
-        """The head and value sizes, as shared tiles pad them."""
-        return -(-self.head_size // 32) * 32, -(-self.value_size // 32) * 32
-
-    def shared_bytes(self, tuning: Any) -> int:
-        """At most. Here, those of the barriers and of a bias."""
-        bias = self.mask_type != torch.bool
-        stage = tuning.warpgroups * ROWS_PER_WARPGROUP * tuning.tile * self.mask_type.itemsize
-        if tuning.mma_m:
-            return bias * 2 * stage
-        # Each pipeline's barriers are padded to the tiles' alignment.
-        return 3 * 1024 + bias * ((1 if tuning.tile == 16 else 2) * stage + 1024)
-
-    def tile_registers(self, tuning: Any) -> int:
-        """Of a consumer thread. Here, what the policies add."""
-        return self.masked * 8 + self.dropout * 24
 
 
 @dataclass(frozen=True)
@@ -134,9 +102,6 @@ class BackwardSpec(Spec):
     def has_enough_stages(self, tuning: BackwardTuning) -> bool:
         """A sum keeps one tile while the next is in use."""
         return tuning.stages > self.sums_scored and tuning.value_stages > self.of_values
-
-
-AnySpec = TypeVar("AnySpec", bound=Spec)
 
 
 def table_spec(spec: AnySpec) -> AnySpec:

@@ -70,7 +70,7 @@ def decode(p: Params) -> Call[list[Tensor]]:
         causal=True, windowed=True, ragged=True, sinks=p.sinks is not None,
         page_rows=sequences.page_rows(p),
     )  # fmt: skip
-    results, group, tile = variants.new_results(p), heads // key_heads, configs.ROWS_PER_WARPGROUP
+    results, group, tile = variants.new_results(p), heads // key_heads, variants.ROWS_PER_WARPGROUP
     most_heads, packed_mask = torch.sym_min(group, tile // rows), []
     partial_shape = 2 * MOST_BLOCKS, torch.sym_min(group * rows, tile), spec.value_size + 4
     if p.mask is not None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from torch_vidrial.jit import Target
-from torch_vidrial.ops.attention.kernels.configs import ROWS_PER_WARPGROUP, Spec
+from torch_vidrial.ops.attention.kernels.variants import ROWS_PER_WARPGROUP, Spec
 from torch_vidrial.tuning.space import choices
 
 # Raise it when a change to the kernel or to Tuning outdates measured records.

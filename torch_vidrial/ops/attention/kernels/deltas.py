@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_vidrial.jit.call import Call
 from torch_vidrial.ops.attention import remainders
-from torch_vidrial.ops.attention.kernels.configs import ROWS_PER_WARPGROUP
+from torch_vidrial.ops.attention.kernels.variants import ROWS_PER_WARPGROUP
 from torch_vidrial.ops.built_in import kernel
 
 # The planes of the statistics, as in csrc/vidrial/attention/statistics.cuh.

@@ -9,7 +9,7 @@ import torch
 
 from torch_vidrial.jit import Target
 from torch_vidrial.ops.attention.kernels import configs, sm80, sm90
-from torch_vidrial.ops.attention.kernels.configs import ROWS_PER_WARPGROUP, Spec
+from torch_vidrial.ops.attention.kernels.variants import ROWS_PER_WARPGROUP, Spec
 
 # Fitted to the shipped configs' times on an H100, at lengths from 100 to 5,000.
 _COLUMN_TIME = {1: 1.5, 2: 2.0, 3: 2.6, 4: 3.6}  # by the number of warpgroups that share it

@@ -38,7 +38,7 @@ def promising(spec: Any, tuning: Any, could: Any, larger_tiles: int) -> bool:
     return _own_stages(tuning) == 1 and (spec.ragged or tuning.mma_m > 0) and larger_tiles <= 1
 
 
-def blocks_per_sm(spec: configs.Spec, tuning: Any, gpu: Target) -> int:
+def blocks_per_sm(spec: Any, tuning: Any, gpu: Target) -> int:
     """Two, if one has just four warps. Each takes 1 KB more, and the GPU's limit allows for one."""
     small = tuning.mma_m == tuning.warpgroups
     return 2 if small and 2 * spec.shared_bytes(tuning) + 1024 <= gpu.shared_bytes else 1

@@ -55,7 +55,7 @@ def promising(spec: Any, tuning: Any, could: Any, larger_tiles: int) -> bool:
     return sum(unusual) <= 1 and not any(pointless)
 
 
-def blocks_per_sm(spec: configs.Spec, tuning: Any, gpu: Target) -> int:
+def blocks_per_sm(spec: Any, tuning: Any, gpu: Target) -> int:
     return 1
 
 

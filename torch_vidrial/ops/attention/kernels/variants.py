@@ -1,7 +1,8 @@
 """From a call's params to the policies of csrc/vidrial/attention/variants/variants.cuh."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,11 +11,48 @@ from torch_vidrial import jit
 from torch_vidrial.ops import built_in
 from torch_vidrial.ops.attention import dropout
 from torch_vidrial.ops.attention.kernels import mask_summary
-from torch_vidrial.ops.attention.kernels.configs import AnySpec
 from torch_vidrial.ops.attention.params import Params, Sizes
 
+ROWS_PER_WARPGROUP = 64
 _LOG2_E = math.log2(math.e)
 _FLOAT32 = torch.finfo(torch.float32)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What the forward's and the backward's Specs share. A new field goes last, with a default."""
+
+    dtype: torch.dtype
+    head_size: int  # both sizes are rounded up to 16; TMA fills the rest with zeros
+    value_size: int
+    causal: bool  # whether the band has a right edge
+    aligned_output: bool  # whether the rows of the results are multiples of 16 bytes
+    windowed: bool = False  # whether the band has a left edge
+    masked: bool = False
+    mask_type: torch.dtype = torch.bool
+    softcap: bool = False
+    dropout: bool = False
+    ragged: bool = False  # whether the device says where the sequences lie
+
+    def shared_sizes(self) -> tuple[int, int]:
+        """The head and value sizes, as shared tiles pad them."""
+        return -(-self.head_size // 32) * 32, -(-self.value_size // 32) * 32
+
+    def shared_bytes(self, tuning: Any) -> int:
+        """At most. Here, those of the barriers and of a bias."""
+        bias = self.mask_type != torch.bool
+        stage = tuning.warpgroups * ROWS_PER_WARPGROUP * tuning.tile * self.mask_type.itemsize
+        if tuning.mma_m:
+            return bias * 2 * stage
+        # Each pipeline's barriers are padded to the tiles' alignment.
+        return 3 * 1024 + bias * ((1 if tuning.tile == 16 else 2) * stage + 1024)
+
+    def tile_registers(self, tuning: Any) -> int:
+        """Of a consumer thread. Here, what the policies add."""
+        return self.masked * 8 + self.dropout * 24
+
+
+AnySpec = TypeVar("AnySpec", bound=Spec)
 
 
 def spec_of(kind: type[AnySpec], p: Params, **own: Any) -> AnySpec:

@@ -46,6 +46,7 @@ def new_results(p: DualParams) -> list[Tensor]:
     "dual_matmul",
     "matmul/dual.cuh",
     "matmul::Dual",
+    listed_as="matmul_dual",
     **configs.OPTIONS | {"valid": _valid, "promising": _promising, "heuristic": _heuristic},
     table_spec=lambda spec: Spec(torch.bfloat16, False, False, True, False),
     reference=reference.dual_matmul,

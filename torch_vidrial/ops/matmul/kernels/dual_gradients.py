@@ -37,6 +37,7 @@ def _example(
     "_dual_gradients",
     "matmul/dual_gradients.cuh",
     "matmul::DualGradients",
+    listed_as="matmul_dual_gradients",
     reference=reference.dual_gradients,
     example=_example,
 )

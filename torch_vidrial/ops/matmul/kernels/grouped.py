@@ -33,6 +33,7 @@ def new_result(p: GroupedParams) -> Tensor:
     "grouped_matmul",
     "matmul/matmul.cuh",
     "matmul::Grouped",
+    listed_as="matmul_grouped",
     **configs.OPTIONS,
     table_spec=_table_spec,
     reference=lambda p: reference.grouped_matmul(*p),

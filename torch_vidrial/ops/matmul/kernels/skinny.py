@@ -53,6 +53,7 @@ def if_preferred(p: Params) -> Tensor | None:
     "_skinny_matmul",
     "matmul/matmul.cuh",
     "matmul::Skinny",
+    listed_as="matmul_skinny",
     **SPACE.options(),
     reference=reference.product,
     example=example_of(cases.skinny_example),

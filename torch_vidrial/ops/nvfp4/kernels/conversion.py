@@ -6,19 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_vidrial.jit import headers
 from torch_vidrial.jit.call import Call, Result
+from torch_vidrial.ops.built_in import kernel
 from torch_vidrial.ops.nvfp4 import params, reference
 from torch_vidrial.ops.nvfp4.kernels import cases
-from torch_vidrial.runtime.short_form import kernel
-from torch_vidrial.tuning.space import NoTuning
 
 _THREADS = 128
-_SHARED: dict[str, Any] = {
-    "header": headers.own_dir() / "vidrial/nvfp4/conversion.cuh",
-    "tuning": NoTuning,
-    "scaled_by": (),
-}
+_SHARED: dict[str, Any] = {"register": True, "repeatable": False, "scaled_by": ()}
 
 
 @dataclass(frozen=True)
@@ -34,8 +28,9 @@ def _call(result: Result, dtype: torch.dtype, scales: Tensor, *arguments: Tensor
 
 
 @kernel(
-    "vidrial::nvfp4_quantize",
-    struct="vidrial::nvfp4::Quantize",
+    "nvfp4_quantize",
+    "nvfp4/conversion.cuh",
+    "nvfp4::Quantize",
     reference=reference.quantize,
     example=cases.quantize_example,
     **_SHARED,
@@ -52,8 +47,9 @@ def quantize(weight: Tensor, global_scale: Tensor) -> Call[tuple[Tensor, Tensor]
 
 
 @kernel(
-    "vidrial::nvfp4_dequantize",
-    struct="vidrial::nvfp4::Dequantize",
+    "nvfp4_dequantize",
+    "nvfp4/conversion.cuh",
+    "nvfp4::Dequantize",
     reference=reference.dequantize,
     example=cases.dequantize_example,
     **_SHARED,

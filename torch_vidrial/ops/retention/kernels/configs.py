@@ -75,7 +75,7 @@ def unsupported_reason(q: Tensor, v: Tensor) -> str | None:
 def define(
     name: str, header: str, struct: str, **options: Any
 ) -> Callable[[Callable[..., Call[Any]]], Kernel]:
-    usual = {"revision": REVISION, "cases": CASES, "repeatable": False}
+    usual: dict[str, Any] = {"revision": REVISION, "cases": CASES, "repeatable": False}
     return built_in.kernel(
         name, f"retention/{header}.cuh", f"retention::{struct}", **usual | options
     )

@@ -58,7 +58,7 @@ def _inputs(problem: cases.Problem) -> tuple[Any, ...]:
 
 @configs.define(
     "power_retention_step", "step", "Step", mutates=("state",), reference=reference.step,
-    example=cases.example_of(_inputs),
+    example=cases.example_of(_inputs), listed_as="retention_step",
 )  # fmt: skip
 def step(p: StepParams) -> Call[Tensor]:
     (q, k, v, log_g, state), out = p, new_result(p)
