@@ -85,6 +85,11 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
+def version_of(x: torch.Tensor) -> int:
+    """It rises with each update in place."""
+    return x._version
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

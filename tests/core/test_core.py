@@ -89,7 +89,7 @@ def test_schedules_deal_each_job_once_and_evenly(problems, tiles, blocks, balanc
     ("problems", "tiles", "blocks"), [(1, 1, 1), (3, 7, 21), (90, 3, 12), (20, 16, 12)]
 )
 @pytest.mark.sampled(2)
-def test_tickets_give_each_job_once_and_leave_small_gaps(problems, tiles, blocks):
+def test_lpt_order_gives_each_job_once_and_leaves_small_gaps(problems, tiles, blocks):
     drawn = compiled("Drawing", problems=problems, tiles=tiles, blocks=blocks).facts["derived"]
     assert (drawn["once"], drawn["late"]) == (problems * tiles, 0)
     assert drawn["longest"] <= max(tiles, 1.03 * problems * tiles * (tiles + 1) / 2 / blocks + 1)

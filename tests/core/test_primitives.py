@@ -257,13 +257,13 @@ def test_a_block_may_wait_for_an_earlier_one(gpu):
 def test_a_counter_works_in_any_memory_and_again(gpu, blocks):
     counters = torch.randint(-(2**31), 2**31, (2, 2), device=device(), dtype=torch.int32)
     for _ in range(10):
-        tickets, total = counters.new_zeros(blocks, 3), counters.new_zeros(1)
-        launch("Counting", gpu, counters, tickets, total, blocks=blocks)
-        assert tickets.flatten().sort().values.tolist() == list(range(3 * blocks))
-        assert total == tickets.sum() and not counters.any()
+        counts, total = counters.new_zeros(blocks, 3), counters.new_zeros(1)
+        launch("Counting", gpu, counters, counts, total, blocks=blocks)
+        assert counts.flatten().sort().values.tolist() == list(range(3 * blocks))
+        assert total == counts.sum() and not counters.any()
 
 
-def test_roles_a_ring_of_notes_and_turns(gpu):
+def test_warp_roles_a_pipeline_of_metadata_and_ping_pong(gpu):
     log, spares = (torch.full(n, -1, device=device(), dtype=torch.int32) for n in ((10, 2), (3,)))
     launch("Rotation", gpu, log, spares)
     assert log.tolist() == [[i % 2, 100 + i] for i in range(10)] and spares.tolist() == [0, 1, 2]

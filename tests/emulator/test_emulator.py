@@ -100,7 +100,7 @@ def test_a_deadlock_names_each_barrier_and_its_warps():
     report = str(caught.value)
     assert "warp 3 wait at named barrier 5, which has 1 of its 2 warps" in report
     assert "warps 0, 1, 2 wait at the mbarrier at byte 8192 of Shared" in report
-    assert "lacks 1 of its 1 arrivals" in report and "ring.full[cursor.stage()].wait" in report
+    assert "lacks 1 of its 1 arrivals" in report and "pipeline.full[cursor.stage()].wait" in report
 
 
 def test_an_endless_loop_ends():

@@ -63,7 +63,7 @@ struct Dealing {
   }
 };
 
-// The block that comes free first takes the next ticket.
+// The block that comes free first takes the next job.
 template <class Config>
 struct Drawing {
   static constexpr int threads = 32, jobs = Config::problems * Config::tiles;
@@ -71,8 +71,8 @@ struct Drawing {
   static VIDRIAL_FN void run(int) {}
 
   static constexpr void describe(Facts& facts) {
-    int drawn[jobs] = {}, busy[Config::blocks] = {}, once = 0, longest = 0, ticket = 0;
-    while (const Job job = lpt_order(ticket++, Config::problems, Config::tiles, Config::blocks)) {
+    int drawn[jobs] = {}, busy[Config::blocks] = {}, once = 0, longest = 0, number = 0;
+    while (const Job job = lpt_order(number++, Config::problems, Config::tiles, Config::blocks)) {
       ++drawn[job.problem * Config::tiles + job.tile];
       int* first = busy;
       for (int& until : busy) first = until < *first ? &until : first;

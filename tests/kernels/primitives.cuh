@@ -235,18 +235,18 @@ struct Chain {
   }
 };
 
-// Each block takes three tickets. The last to leave adds up what all wrote.
+// Each block increments three times. The last to arrive adds up what all wrote.
 template <class Config>
 struct Counting {
   static constexpr int threads = 1;
 
-  static VIDRIAL_FN void run(const Counters& counters, Global<int, 2> tickets,
+  static VIDRIAL_FN void run(const Counters& counters, Global<int, 2> counts,
                              Global<int, 1> total) {
     const Counter queue(counters, 0, 3 * gridDim.x), users(counters, 1, gridDim.x);
     queue.open(), users.open();
-    unroll<3>([&](int i) { tickets.matrix()[{int(blockIdx.x), i}] = queue.fetch_increment(); });
+    unroll<3>([&](int i) { counts.matrix()[{int(blockIdx.x), i}] = queue.fetch_increment(); });
     if (!users.arrive()) return;
-    for (int i = 0; i < 3 * gridDim.x; ++i) total.row()[{0, 0}] += tickets.matrix()[{i / 3, i % 3}];
+    for (int i = 0; i < 3 * gridDim.x; ++i) total.row()[{0, 0}] += counts.matrix()[{i / 3, i % 3}];
   }
 };
 

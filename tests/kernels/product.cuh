@@ -1,4 +1,4 @@
-// c = a b^T for one tile, through TMA, a ring and WGMMA, with each operand in either order.
+// c = a b^T for one tile, through TMA, a pipeline and WGMMA, with each operand in either order.
 #include <vidrial/core.cuh>
 
 using namespace vidrial;

@@ -1,5 +1,7 @@
 """The code that the docs show is the code that runs."""
 
+import functools
+import inspect
 import re
 import shlex
 
@@ -8,6 +10,7 @@ import torch
 from devices import gpu_of
 from support import ROOT, assert_attention, run_python
 
+import torch_vidrial as tv
 from torch_vidrial import jit
 from torch_vidrial.tuning import records
 
@@ -106,3 +109,41 @@ def test_the_op_example_runs():
     expected = torch.rms_norm(x, weight.shape, weight, 1e-5)
     torch.testing.assert_close(names["out"], expected)
     torch.testing.assert_close(weight.grad, *torch.autograd.grad(expected.sum(), weight))
+
+
+def test_the_api_reference_has_every_name_with_its_signature():
+    shown = dict(re.findall(r"`tv\.([\w.]+)(\(.*?\))?`", (ROOT / "docs/api.md").read_text()))
+    assert set(tv.__all__) <= {name.partition(".")[0] for name in shown}
+    for name, text in shown.items():
+        signature = (
+            inspect.signature(functools.reduce(getattr, name.split("."), tv)) if text else None
+        )
+        if signature:
+            plain = [x.replace(annotation=x.empty) for x in signature.parameters.values()]
+            assert str(inspect.Signature(plain)) == text, name
+
+
+def test_every_option_is_explained():
+    pages = {"kernels.md": [tv.kernel, tv.Call], "ops.md": [tv.Op, tv.Role, tv.KernelGradient]}
+    for page, kinds in pages.items():
+        named = set(re.findall(r"`(\w+)", (ROOT / "docs" / page).read_text()))
+        for kind in kinds:
+            assert set(inspect.signature(kind).parameters) - named <= {"name", "params"}, kind
+
+
+def test_the_core_s_reference_names_what_exists():
+    words = set(re.findall(r"\w+", "".join(p.read_text() for p in (ROOT / "csrc").rglob("*.cuh"))))
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/core.md").read_text(), re.MULTILINE)
+    named = {name for row in rows for name in re.findall(r"`\.?(\w+)", row)}
+    assert len(named) > 50 and named <= words
+
+
+def test_every_link_leads_somewhere():
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)# ]*)#?([^) ]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles]
+                assert anchor in anchors, (page.name, path, anchor)

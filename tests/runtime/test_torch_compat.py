@@ -132,6 +132,12 @@ def test_checkpoints():
     assert isinstance(recomputing, compat.SelectiveRecomputingMode)
 
 
+@covers("version_of")
+def test_versions():
+    x = torch.ones(1)
+    assert compat.version_of(x) < compat.version_of(x.add_(1))
+
+
 @covers("empty_strided_cpu")
 def test_the_allocator():
     x = compat.empty_strided_cpu((2, 3), (1, 4), torch.int8)
@@ -213,7 +219,8 @@ def names_in(tree):
 
 
 def test_no_other_module_uses_one():
-    python_s = {"_asdict", "_getframe", "_replace"}
+    others = {"_asdict", "_getframe", "_replace"}  # Python's, and then those of transformers
+    others |= {"_attn_implementation", "_preprocess_mask_arguments"}
     for path in (ROOT / "torch_vidrial").rglob("*.py"):
         tree = ast.parse(path.read_text())
         own = {"_launcher", "_torch_compat"} | {
@@ -223,4 +230,4 @@ def test_no_other_module_uses_one():
             or (isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store))
         }
         private = {x for x in names_in(tree) if x.startswith("_") and not x.endswith("__")}
-        assert path.name == "_torch_compat.py" or private <= own | python_s, path
+        assert path.name == "_torch_compat.py" or private <= own | others, path

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.utils.import_utils import is_tracing
 
+from torch_vidrial import _torch_compat
 from torch_vidrial.integrations.transformers import models
 from torch_vidrial.integrations.transformers.refusals import refusal, refuse_if
 
@@ -140,7 +141,7 @@ def _once_per_forward(
     if is_tracing(source) or (mask is not None and mask.requires_grad):
         return find()
     known = _found.setdefault(source, {})
-    version = None if source.is_inference() else source._version
+    version = None if source.is_inference() else _torch_compat.version_of(source)
     key = id(mask), id(getattr(module, "config", module)), sizes
     old = known.get(key)
     if old is None or old.finder == id(module) or old.mask() is not mask or old.version != version:
