@@ -26,7 +26,9 @@ def _new_results(p: Params) -> tuple[Tensor, ...]:
     return (
         q.new_empty((batch, length, heads, value_size)),
         q.new_empty(final, dtype=states.dtype_for(q.dtype)),
-        q.new_empty((batch, length * p.for_backward, heads, value_size), dtype=torch.bfloat16),
+        q.new_empty(
+            (batch, length if p.for_backward else 0, heads, value_size), dtype=torch.bfloat16
+        ),
         q.new_empty((batch, heads, length), dtype=torch.float32),
     )
 
@@ -93,9 +95,8 @@ def _flops(p: Params, backward: bool, with_final: bool) -> int:
     if p.deg != 2:
         return attention
     reads, adds = (_state_flops(x, p.v) * (1 + backward) for x in (p.q, p.k))
-    return torch.sym_min(
-        attention + reads * (p.initial_state is not None) + adds * with_final, reads + adds
-    )
+    attention += (0 if p.initial_state is None else reads) + (adds if with_final else 0)
+    return torch.sym_min(attention, reads + adds)
 
 
 op: Op[Params] = Op(
