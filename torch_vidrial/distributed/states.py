@@ -35,11 +35,11 @@ def _scan(
     sent = torch.cat([slices, decays[..., None].expand(*slices.shape[:-1], 1)], -1)
     pieces = ranks.in_sequence_order(ranks.exchange(sent).flatten(0, 1))
     start = torch.zeros_like(slices[:, 0]) if initial is None else _sliced(ranks, initial)
-    met = [start[ranks.own]]
+    states = [start[ranks.own]]
     for piece in pieces.unbind():
-        met.append(piece[..., :-1] + decayed(met[-1], piece[..., -1:]))
+        states.append(piece[..., :-1] + decayed(states[-1], piece[..., -1:]))
     rows = [
-        torch.stack([met[piece] for piece in ranks.pieces_of(rank)] + met[-1:] * with_final)
+        torch.stack([states[piece] for piece in ranks.pieces_of(rank)] + states[-1:] * with_final)
         for rank in range(ranks.count)
     ]
     return _joined(ranks.exchange(torch.stack(rows)), added.shape[-2:])
@@ -69,8 +69,8 @@ def retention(
     if log_g is not None:
         # A gate of NaN is in `added` already, unless a closed one follows it.
         totals = log_g.to(added.dtype).where(log_g < math.inf, 0).sum(1)
-    met = _scan(ranks, by_piece(added), by_piece(totals.exp()), initial_state, with_final)
-    before = met[: ranks.pieces].transpose(0, 1).contiguous().flatten(0, 1)
+    states = _scan(ranks, by_piece(added), by_piece(totals.exp()), initial_state, with_final)
+    before = states[: ranks.pieces].transpose(0, 1).contiguous().flatten(0, 1)
     out = power_retention(q, k, v, log_g, chunk_size=chunk_size, initial_state=before)
     out = out.unflatten(0, (-1, ranks.pieces)).flatten(1, 2)
-    return [out, met[-1].clone(memory_format=torch.contiguous_format)] if with_final else [out]
+    return [out, states[-1].clone(memory_format=torch.contiguous_format)] if with_final else [out]

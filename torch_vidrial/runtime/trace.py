@@ -51,7 +51,8 @@ class Trace(TorchFunctionMode):
             return self.tape.apply(min if func is torch.sym_min else max, *args)
         name = (func.__self__ if func.__name__ == "__get__" else func).__name__
         source, kwargs = next(iter(tensors_in(args)), None), dict(kwargs or {})
-        if list(kwargs) == ["out"] and not tensors_in(leaves(args[1:])):
+        into_traced = list(kwargs) == ["out"] and isinstance(kwargs["out"], TracedTensor)
+        if into_traced and not tensors_in(leaves(args[1:])):
             self.last_calls.append((func, map_leaves(guarded, args[1:]), args[0], kwargs["out"]))
             return kwargs["out"]
         if source is not None and not (isinstance(source, TracedTensor) and name in _ON_LAYOUTS):
