@@ -31,10 +31,8 @@ def test_the_fastest_right_config_wins_and_is_used(monkeypatch):
     add_one = flawed.define_add_one("add_one", SLOW, WRONG, UNWRITTEN, OVERRUN, UNCOMPILABLE, NONE)
     x = torch.randn(1000, device="cuda")
     add_one(x)
-    choices, choose = [], selection.first_that_suits
-    monkeypatch.setattr(
-        selection, "first_that_suits", lambda *a: choices.append(choose(*a)) or choices[-1]
-    )
+    choices, choose = [], selection.best_fit
+    monkeypatch.setattr(selection, "best_fit", lambda *a: choices.append(choose(*a)) or choices[-1])
     with pytest.warns(tv.TuningWarning, match="3 configs .* are wrong"), tv.autotune() as session:
         assert torch.equal(add_one(x), x + 1)
         add_one(x[:900])  # the same bucket
