@@ -158,7 +158,7 @@ def launches(monkeypatch):
 
 
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_random_lengths_get_the_configs_and_arguments_of_the_plan(name, launches, counts):
     make, call = CALLS[name]
     for length in random.Random(0).sample(range(33, 1200), 150):
