@@ -41,9 +41,8 @@ def _sdpa(*args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         return (_traced_without_patch if handlers else _torch_compat.sdpa)(*args, **kwargs)
     if type(F) is types.ModuleType and F.scaled_dot_product_attention is routed_sdpa:
-        F.scaled_dot_product_attention = (
-            _torch_compat.sdpa
-        )  # a patch that outlived ours put us back
+        # A patch that outlived ours put us back.
+        F.scaled_dot_product_attention = _torch_compat.sdpa
     stand_in.withdraw_from(handlers)
     outer, stand_in.this_thread.hidden = stand_in.this_thread.hidden, True
     try:

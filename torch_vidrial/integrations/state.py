@@ -32,9 +32,8 @@ _thread = _Thread()
 
 def _ambient() -> list[Any]:
     bound = vars(F)["scaled_dot_product_attention"]
-    return interceptors.ambient() + (
-        [] if bound == _torch_compat.sdpa else [bound]
-    )  # another's patch
+    # Anything but PyTorch's own is another's patch.
+    return interceptors.ambient() + ([] if bound == _torch_compat.sdpa else [bound])
 
 
 def _can_follow(graph_task: int) -> bool:

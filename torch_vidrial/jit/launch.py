@@ -88,7 +88,7 @@ class Launcher:
             facts["shared_bytes"],
             facts["argument_bytes"],
             [parameter.for_launcher for parameter in self.parameters],
-            lambda *launch: emulated.launch(*launch),
+            lambda *launch: emulated.launch(*launch),  # looked up late, so that tests can spy on it
         )
 
     def __call__(self, device: int, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:

@@ -99,9 +99,8 @@ def best_fit(kernel: Definition, call: Call[Any], gpu: Target, choices: Sequence
     if kernel.cost is None or len(choices) == 1 or measured_here:
         return choices[0]
     costs = [kernel.cost(call.spec, choice.tuning, call.sizes, gpu) for choice in choices]
-    bearable = _BEARABLE_COST * functools.reduce(
-        torch.sym_min, costs
-    )  # which gives a trace no guard
+    # Unlike `min`, this gives a trace no guard.
+    bearable = _BEARABLE_COST * functools.reduce(torch.sym_min, costs)
     return next(choice for choice, cost in zip(choices, costs, strict=True) if cost <= bearable)
 
 

@@ -39,7 +39,7 @@ class OnlineSoftmax {
     running_max = Rows(-infinity), sum = Rows(0), limit_bits = PerRow<int, P>(always);
   }
 
-  // PingPong a further tile into weights. Call `rescale` before adding them to the output.
+  // Turns a further tile into weights. Call `rescale` before adding them to the output.
   VIDRIAL_FN void extend(Scores& scores) {
     moved = false;
     if (any_lane(may_pass_limit(scores))) update_running_max(scores);

@@ -1,4 +1,4 @@
-// PingPong a kernel struct into an entry point. The parameters of its `run` are the only
+// Turns a kernel struct into an entry point. The parameters of its `run` are the only
 // declaration of its arguments: their offsets and types reach the launcher as facts.
 #pragma once
 

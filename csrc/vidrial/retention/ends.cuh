@@ -10,9 +10,9 @@ namespace vidrial::retention {
 // Replaces the inter-chunk part of the first queries, which read the initial state.
 template <class Config>
 struct FirstQueries {
-  using TileIterator = StatePass<Config, Config::tokens, 0>;
-  using Shared = typename TileIterator::Shared;
-  static constexpr int threads = TileIterator::threads;
+  using Pass = StatePass<Config, Config::tokens, 0>;
+  using Shared = typename Pass::Shared;
+  static constexpr int threads = Pass::threads;
 
   static VIDRIAL_FN void run(Shared& shared, Global<const typename Config::dtype, 4> q,
                              Global<const float, 4> state, Global<bfloat16, 4> numerators,
@@ -20,7 +20,7 @@ struct FirstQueries {
                              Gates gates) {
     const auto [head, batch] = unravel(blockIdx.x, q.size(1));
     const int key_head = head / (q.size(1) / gates.heads());
-    TileIterator walk{shared};
+    Pass walk{shared};
     walk.load_tokens(q.matrix(batch, head), 0, Config::tokens);
     walk.walk(state.matrix(batch, key_head), 1, 0, 1);
     walk.for_each_sum([&](int query, int column, float sum) {
@@ -40,9 +40,9 @@ struct FirstQueries {
 template <class Config>
 struct LastKeys {
   using T = typename Config::dtype;
-  using TileIterator = StatePass<Config, 0, Config::tokens>;
-  using Shared = typename TileIterator::Shared;
-  static constexpr int threads = TileIterator::threads;
+  using Pass = StatePass<Config, 0, Config::tokens>;
+  using Shared = typename Pass::Shared;
+  static constexpr int threads = Pass::threads;
 
   static VIDRIAL_FN void run(Shared& shared, Global<const T, 4> k, Global<const T, 4> v,
                              Global<float, 4> state, Global<const int, 3> starts, Gates gates,
@@ -51,7 +51,7 @@ struct LastKeys {
     const int end = k.size(2), start = starts.row(batch, head)[{0, starts.size(2) - 1}];
     const float decay = start >= first ? 0 : gates.decay(batch, head, {first, end});
     first = max(first, start);
-    TileIterator walk{shared};
+    Pass walk{shared};
     walk.load_values(v.matrix(batch, head).from(first),
                      [&](int key) { return gates.decay(batch, head, {first + key + 1, end}); });
     walk.load_tokens(k.matrix(batch, head).from(first), 0, Config::tokens);

@@ -9,9 +9,9 @@ template <class Config>
 struct Step {
   using T = typename Config::dtype;
   // Wide accesses reach a fifth more bandwidth, but their sums take four times the shared memory.
-  using TileIterator = StatePass<Config, Config::group, 1, (Config::group <= 8 ? 4 : 1)>;
-  using Shared = typename TileIterator::Shared;
-  static constexpr int threads = TileIterator::threads, blocks_per_sm = 2, group = Config::group;
+  using Pass = StatePass<Config, Config::group, 1, (Config::group <= 8 ? 4 : 1)>;
+  using Shared = typename Pass::Shared;
+  static constexpr int threads = Pass::threads, blocks_per_sm = 2, group = Config::group;
 
   // Tokens are (batch, head, size), and `partial` (batch and key head, part, member, column).
   static VIDRIAL_FN void run(Shared& shared, Global<const T, 3> q, Global<const T, 3> k,
@@ -26,7 +26,7 @@ struct Step {
     if (counts) counter.open();
     __syncwarp();  // or the pass spills
 
-    TileIterator walk{shared};
+    Pass walk{shared};
     const float decay = log_g ? expf(log_g.row(batch)[{0, head}]) : 1;
     walk.load_tokens(q.matrix(batch).from(head * group), 0, group);
     walk.load_tokens(k.matrix(batch).from(head), group, 1);
@@ -51,7 +51,7 @@ struct Step {
     for (int task = warp_index(); task < group * pieces; task += threads / warp_threads) {
       const int member = task / pieces, column = task % pieces * warp_threads + lane_index();
       float score = 0, numerator = 0, denominator = 0;
-      for (int i = lane_index(); i < TileIterator::size; i += warp_threads) {
+      for (int i = lane_index(); i < Pass::size; i += warp_threads) {
         score += float(shared.tokens[member][i]) * float(shared.tokens[group][i]);
       }
 #pragma unroll 8
