@@ -25,12 +25,14 @@ class Params(NamedTuple):
     unused: Tensor | None = None
 
 
-def unregistered(kernel):
+def copy_of(kernel, name, **more):
     given = kernel.definition
-    options = {
-        name: getattr(given, name) for name in ("header", "struct", "tuning", "valid", "reference")
-    }
-    return tv.kernel(given.name, **options, repeatable=True, register=False)(given.plan)
+    options = {x: getattr(given, x) for x in ("header", "struct", "tuning", "valid", "reference")}
+    return tv.kernel(name, **options, repeatable=True, **more)(given.plan)
+
+
+def unregistered(kernel):
+    return copy_of(kernel, kernel.definition.name, register=False)
 
 
 FORWARD, BACKWARD = map(unregistered, (rms_norm.rms_norm, rms_norm.rms_norm_backward))
@@ -213,3 +215,21 @@ def test_a_kernel_takes_keywords_under_compile():
     torch.testing.assert_close(run(), formula(x, weight, 0.5))
     with pytest.raises(TypeError, match="weight"):
         rms_norm.rms_norm(x)
+
+
+def test_on_autograd_takes_over_just_the_calls_that_need_gradients(device, lenient, recwarn):
+    kernel, taken = copy_of(rms_norm.rms_norm, "tests::taken_over"), []
+
+    @kernel.on_autograd
+    def take_over(x, weight, eps):
+        taken.append(eps)
+        return kernel.differentiate_in_pytorch(x, weight, eps)
+
+    x, weight = leaves(device)
+    with torch.no_grad():
+        torch.testing.assert_close(kernel(x, weight), formula(x, weight))
+    assert not taken
+    for run in kernel, kernel.op:
+        outs = run(x, weight), formula(x, weight)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y in outs))
+    assert taken == [1e-6, 1e-6]
