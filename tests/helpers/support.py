@@ -157,13 +157,17 @@ def visible(q, k, causal=False, window=None):
 
 def plain_attention(
     q, k, v, *, causal=False, window=None, mask=None, scale=None, softcap=None, sinks=None,
-    dropout_p=0.0, return_lse=False, seeds=None,
+    dropout_p=0.0, return_lse=False, seeds=None, alibi_slopes=None,
 ):  # fmt: skip
     """`tv.attention` as the textbook has it, all in the inputs' dtype."""
     (_, heads, rows, size), keys = q.shape, k.shape[2]
     k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * (size**-0.5 if scale is None else scale)
     scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        at = torch.arange(keys - rows, keys, device=q.device)[:, None]
+        distance = (at - torch.arange(keys, device=q.device)).abs()
+        scores = scores - (alibi_slopes[..., None, None].double() * distance).to(q.dtype)
     keep = visible(q, k, causal, window)
     if mask is not None and mask.dtype == torch.bool:
         keep = keep & mask
@@ -220,7 +224,8 @@ def assert_trains_alike(ours, formula, **tensors):
 
 
 def check_training(q, k, v, **options):
-    tensors = {name: options.pop(name) for name in list(options) if torch.is_tensor(options[name])}
+    names = [name for name, x in options.items() if torch.is_tensor(x) and name != "alibi_slopes"]
+    tensors = {name: options.pop(name) for name in names}
     ours, formula = (functools.partial(f, **options) for f in (tv.attention, plain_attention))
     return assert_trains_alike(ours, formula, q=q, k=k, v=v, **tensors)
 

@@ -1,4 +1,4 @@
-"""Window, softcap and sinks, and seeded property tests over every pair of features."""
+"""Window, softcap, sinks and ALiBi, and seeded property tests over every pair of features."""
 
 import itertools
 import math
@@ -6,7 +6,16 @@ import random
 
 import pytest
 import torch
-from support import LAYOUTS, check_training, qkv, results_and_gradients
+from devices import on_kernels
+from support import (
+    LAYOUTS,
+    assert_trains_alike,
+    check_training,
+    kernels_launched,
+    plain_attention,
+    qkv,
+    results_and_gradients,
+)
 
 import torch_vidrial as tv
 
@@ -60,6 +69,49 @@ def test_a_sink_takes_a_row_of_finite_minus_infinities(device):
     assert not found["out"][:, :, 5].any()
 
 
+@pytest.mark.emulates(2)
+def test_alibi_in_decode(device):
+    q, k, v = qkv(device, 3, 6, 3, keys=700, key_heads=2)
+    slopes, lengths = torch.rand(3, 6, device=device) / 4, [700, 2, 333]
+    options = {"kv_lengths": torch.tensor(lengths, device=device), "alibi_slopes": slopes}
+    out = tv.attention(q, k, v, **options)
+    for i, n in enumerate(lengths):
+        own = q[i, None], k[i, None, :, :n], v[i, None, :, :n]
+        exact = plain_attention(*(x.double() for x in own), alibi_slopes=slopes[i])
+        plain = plain_attention(*own, alibi_slopes=slopes[i])
+        tv.testing.assert_accurate(out[i, None], exact=exact, plain=plain, inputs=[v])
+    if on_kernels(device):
+        assert "decode" in kernels_launched(lambda: tv.attention(q, k, v, **options))[-1]
+
+
+@pytest.mark.emulates(0)
+@pytest.mark.parametrize("shape", [(4,), (2, 4)])
+def test_alibi_in_packed_sequences(device, shape):
+    slopes, rows, keys = torch.rand(shape, device=device) / 4, [90, 60], [40, 200]
+    offsets = [torch.tensor([0, a, a + b], device=device) for a, b in (rows, keys)]
+
+    def ours(q, k, v):
+        packed = (x[0].transpose(0, 1) for x in (q, k, v))
+        return tv.varlen_attention(*packed, *offsets, alibi_slopes=slopes).transpose(0, 1)[None]
+
+    def formula(q, k, v):
+        parts = zip(
+            q.split(rows, 2), k.split(keys, 2), v.split(keys, 2), slopes.expand(2, 4), strict=True
+        )
+        return torch.cat([plain_attention(*x, alibi_slopes=own) for *x, own in parts], 2)
+
+    assert_trains_alike(ours, formula, **dict(zip("qkv", qkv(device, 1, keys=240), strict=True)))
+
+
+@pytest.mark.parametrize(
+    "slopes",
+    [torch.ones(3), torch.ones(3, 4), torch.ones(4).half(), torch.ones(4, requires_grad=True), 0.5],
+)
+def test_bad_slopes_are_named(slopes):
+    with pytest.raises((TypeError, ValueError), match="alibi_slopes"):
+        tv.attention(*qkv("cpu"), alibi_slopes=slopes)
+
+
 def draw(name, chance, shape, device, dtype=torch.bfloat16):
     def broadcast_randn():
         return torch.randn([chance.choice([1, n, n]) for n in shape], device=device)
@@ -71,14 +123,17 @@ def draw(name, chance, shape, device, dtype=torch.bfloat16):
         "bias": lambda: {"mask": broadcast_randn().to(dtype)},
         "softcap": lambda: {"softcap": chance.choice([1.0, 20.0])},
         "sinks": lambda: {"sinks": 3 * torch.randn(shape[1], device=device)},
+        "alibi": lambda: {
+            "alibi_slopes": torch.rand(shape[chance.randrange(2) : 2], device=device) / 8
+        },
         "dropout": lambda: {"dropout_p": chance.choice([0.1, 0.5])},
     }[name]()
 
 
 # Every pair of features that can meet does so in one of these. Each is three kernels to compile.
 COMBINATIONS = [
-    (64, ("causal", "window", "mask", "softcap", "sinks", "dropout")),
-    (64, ("causal", "window", "bias", "softcap", "sinks", "dropout")),
+    (64, ("causal", "window", "mask", "softcap", "sinks", "dropout", "alibi")),
+    (64, ("causal", "window", "bias", "softcap", "sinks", "dropout", "alibi")),
     (128, ("causal", "window", "softcap", "sinks")),
     (256, ("causal", "window", "mask", "softcap")),
     (72, ("bias", "dropout")),

@@ -26,6 +26,7 @@ def attention(
     kv_lengths: Tensor | None = None,
     page_table: Tensor | None = None,
     return_lse: bool = False,
+    alibi_slopes: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Softmax attention over (batch, heads, length, head size) tensors with any strides.
 
@@ -51,6 +52,7 @@ def attention(
         q_lengths=q_lengths,
         kv_lengths=kv_lengths,
         page_table=page_table,
+        alibi_slopes=slopes_for_op(alibi_slopes),
     )
     result: list[Tensor] = op.dispatch(op.autocast(p))
     return (result[0], result[1]) if return_lse else result[0]
@@ -70,6 +72,7 @@ def varlen_attention(
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     return_lse: bool = False,
+    alibi_slopes: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`attention` within each of the sequences that are packed into (tokens, heads, head size).
 
@@ -96,6 +99,7 @@ def varlen_attention(
         seeds=dropout.seeds_for(q, dropout_p, sequences),
         q_offsets=cu_seqlens_q,
         kv_offsets=cu_seqlens_k,
+        alibi_slopes=slopes_for_op(alibi_slopes),
     )
     # Unlike indexing, `squeeze` has a gradient that copies nothing.
     packed: Tensor = out.squeeze(0).transpose(0, 1)
@@ -112,6 +116,14 @@ def window_sides(window: tuple[int | None, int | None] | None) -> tuple[int | No
 
 def with_rank(x: Tensor, rank: int) -> Tensor:
     return x[(None,) * (rank - x.dim())] if x.dim() < rank else x
+
+
+def slopes_for_op(slopes: Tensor | None) -> Tensor | None:
+    if not isinstance(slopes, Tensor):
+        return slopes
+    if slopes.requires_grad and torch.is_grad_enabled():
+        raise ValueError("alibi_slopes gets no gradient: detach it, or pass the bias as a mask")
+    return with_rank(slopes, 2)
 
 
 def mask_for_op(mask: Tensor, q: Tensor) -> Tensor:

@@ -50,6 +50,9 @@ class Params(NamedTuple):
     q_offsets: Tensor | None = None  # of sequences that are packed into a batch of one
     kv_offsets: Tensor | None = None
     for_backward: bool = False  # also returns the log-sum-exp, the statistics and the remainder
+    alibi_slopes: Annotated[Tensor | None, Role("bh", shared="b")] = None
+    # (batch, keys, 2): the begin and the end of each key's document, to which its queries keep.
+    documents: Annotated[Tensor | None, Role("b--", shared="b")] = None
 
     @property
     def sizes(self) -> Sizes:
@@ -111,6 +114,10 @@ def check(p: Params) -> None:
                 f"sinks must be {q.shape[1]} floats, one for each query head, "
                 f"but is {sinks.dtype} of shape {tuple(sinks.shape)}"
             )
+    if p.alibi_slopes is not None:
+        _check_slopes(p.alibi_slopes, p)
+    if p.documents is not None:
+        _check_documents(p.documents, p)
     if p.dropout_p or p.seeds is not None:
         dropout.check(p.dropout_p)
         if p.seeds is None or p.seeds.dtype != torch.int64:
@@ -151,6 +158,30 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, page_table: Tensor | None) -
     check_grouping(heads, key_heads, "key")
     if page_table is not None:
         _check_per_sequence("page_table", page_table, q, batch, rank=2)
+
+
+def _check_slopes(slopes: Tensor, p: Params) -> None:
+    check_device("alibi_slopes", slopes, "query", p.q)
+    shape, heads = slopes.shape, p.q.shape[1]
+    if slopes.dtype != torch.float32:
+        raise TypeError(f"alibi_slopes must be float32, not {slopes.dtype}")
+    if len(shape) != 2 or shape[1] != heads or (shape[0] != 1 and shape[0] != p.sequences):
+        raise ValueError(
+            f"alibi_slopes must have one slope for each of the {heads} query heads, once or for "
+            f"each of the {p.sequences} sequences, but has shape {tuple(shape)}"
+        )
+
+
+def _check_documents(bounds: Tensor, p: Params) -> None:
+    check_device("documents", bounds, "query", p.q)
+    shape, (batch, _, _, keys, *_) = bounds.shape, p.sizes
+    if bounds.dtype != torch.int32 or shape[1:] != (keys, 2) or shape[0] not in (1, batch):
+        raise ValueError(
+            f"documents must be int32 of shape {(batch, keys, 2)}, "
+            f"but is {bounds.dtype} of shape {tuple(shape)}"
+        )
+    if p.top_left or p.q_offsets is not None:
+        raise ValueError("with documents, the op takes neither top_left nor offsets")
 
 
 def check_grouping(query_heads: int, heads: int, name: str) -> None:

@@ -112,11 +112,23 @@ def _weights(
     keep = keep if p.left is None else keep & (position - key <= p.left)
     keep = keep if p.reach is None else keep & (key - position <= p.reach)
 
+    if p.documents is not None:
+        at = position.clamp(0, max(keys - 1, 0)).expand(batch, 1, -1, 2)
+        own = F.pad(p.documents, (0, 0, 0, 1))[:, None].expand(batch, -1, -1, -1).gather(2, at)
+        keep = keep & (position >= 0) & (key >= own[..., :1]) & (key < own[..., 1:])
+
     scores = _grouped_product(q[:, :, block], k.mT) * p.softmax_scale
     capped = None
     if p.softcap is not None:
         capped = torch.tanh(scores / p.softcap)
         scores = p.softcap * capped
+    if (slopes := p.alibi_slopes) is not None:
+        if p.q_offsets is None:
+            slopes = slopes[..., None, None]
+        else:
+            slopes = F.pad(slopes.expand(p.sequences, -1), (0, 0, 0, 1))
+            slopes = slopes[sequence.flatten()].mT[..., None]
+        scores = scores - slopes.to(scores.dtype) * (position - key).abs()
     if p.mask is not None:
         part = p.mask.expand(batch, heads, rows, keys)[:, :, block]
         if part.dtype == torch.bool:

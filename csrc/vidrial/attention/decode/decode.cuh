@@ -20,6 +20,7 @@ struct DecodeConsumer {
   const DecodeTasks<Config>& tasks;
   const typename L::Source& source;
   const typename L::Cap cap;
+  const typename L::Slopes alibi;
   const typename L::Sink sinks;
   const float scale;
   typename L::QueryTile& queries;
@@ -75,6 +76,10 @@ struct DecodeConsumer {
       keys.pop_unfenced();
 
       cap.apply(scores);
+      alibi.apply(scores, task.batch, [&](int row) {
+        const auto [head, query] = unravel(row, task.heads.size());
+        return Diagonal{task.heads.begin + head, query + task.band.upper - tasks.upper - col};
+      });
       L::Mask::apply(scores, words);
       task.band.hide_outside(scores, {0, col}, task.heads.size());
       softmax.extend(scores);
@@ -166,7 +171,7 @@ struct Decode : DecodeLayouts<Config> {
                              const typename L::Keys& k, const typename L::Values& v,
                              const typename L::Outputs& out, const Global<float, 3>& lse,
                              const typename L::PartialResults& partial, const SinkLogits& sinks,
-                             float cap_scale, float exponent_scale,
+                             float cap_scale, float exponent_scale, const typename L::Slopes& alibi,
                              const DecodeTasks<Config>& tasks, const typename L::Source& source) {
     if (threadIdx.x == 0) {
       k.prefetch_map(), v.prefetch_map();
@@ -190,9 +195,10 @@ struct Decode : DecodeLayouts<Config> {
     L::Roles::split(produce, [&](int) {
       PipelineConsumer<typename L::KeyPipeline> keys(shared.keys);
       PipelineConsumer<typename L::ValuePipeline> values(shared.values);
-      DecodeConsumer<Config> consumer{q,      out,         lse,     partial,        tasks,
-                                      source, {cap_scale}, {sinks}, exponent_scale, shared.queries,
-                                      keys,   values};
+      DecodeConsumer<Config> consumer{
+          q,           out,   lse,     partial,        tasks,          source,
+          {cap_scale}, alibi, {sinks}, exponent_scale, shared.queries, keys,
+          values};
       tasks.for_each([&](const DecodeTask& task) { consumer.run(task), __syncwarp(); });
     });
   }

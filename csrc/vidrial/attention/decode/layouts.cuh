@@ -2,6 +2,7 @@
 #pragma once
 
 #include <vidrial/attention/decode/key_mask.cuh>
+#include <vidrial/attention/variants/alibi.cuh>
 #include <vidrial/attention/variants/sinks.cuh>
 #include <vidrial/attention/variants/softcap.cuh>
 #include <vidrial/attention/variants/sources.cuh>
@@ -28,6 +29,7 @@ struct DecodeLayouts {
   static constexpr int parts_together = merged_cols <= 128 ? 16 : 8;
 
   using Cap = conditional_t<Config::softcap, Softcap, NoCap>;
+  using Slopes = conditional_t<Config::alibi, Alibi, NoAlibi>;
   using Mask = conditional_t<Config::masked, KeyMask, NoKeyMask>;
   using Sink = conditional_t<Config::sinks, Sinks, NoSinks>;
   using Source = SourceOf<Config>;

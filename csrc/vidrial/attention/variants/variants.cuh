@@ -4,7 +4,9 @@
 
 #include <vidrial/attention/roles.cuh>
 #include <vidrial/attention/tile_scheduler.cuh>
+#include <vidrial/attention/variants/alibi.cuh>
 #include <vidrial/attention/variants/band.cuh>
+#include <vidrial/attention/variants/documents.cuh>
 #include <vidrial/attention/variants/dropout.cuh>
 #include <vidrial/attention/variants/mask.cuh>
 #include <vidrial/attention/variants/softcap.cuh>
@@ -18,13 +20,15 @@ struct Variants {
   using Sequences = conditional_t<Config::ragged, RaggedSequences, DenseSequences>;
   using Assignment = typename Sequences::Assignment;
   // Whether tiles differ in cost. Most masks are causal or hide padding, so theirs do.
-  static constexpr bool uneven = Config::causal || Config::masked;
+  static constexpr bool uneven = Config::causal || Config::masked || Config::documents;
   using Scheduler = conditional_t<Config::ragged || (uneven && !Config::mma_m),
                                   DynamicTileScheduler<Sequences, Rows, uneven, RowsAreKeys>,
                                   StaticTileScheduler<Rows, uneven, RowsAreKeys>>;
   using Limits = conditional_t<RowsAreKeys, Band<Config::causal, Config::windowed>,
                                Band<Config::windowed, Config::causal>>;
   using Cap = conditional_t<Config::softcap, Softcap, NoCap>;
+  using Slopes = conditional_t<Config::alibi, Alibi, NoAlibi>;
+  using Packing = conditional_t<Config::documents, Documents<RowsAreKeys>, NoDocuments>;
   // The narrowest tile is for when shared memory is short.
   static constexpr int bias_stages = Cols == 16 && !Config::mma_m ? 1 : 2;
   using Mask = conditional_t<
@@ -37,19 +41,23 @@ struct Variants {
   const typename Mask::Tensor& mask;
   const Seeds& seeds;
   int lower, upper;  // of the band
+  int shift;         // from a row to the column of its diagonal, unless the sequences are ragged
   // A score is multiplied by cap_scale under a softcap, then by bias_scale under a bias, and last
   // by exponent_scale, which includes log2(e). All are positive.
   float cap_scale, bias_scale, exponent_scale;
   int dropout_threshold;
   float dropout_rescale;
+  Slopes alibi;
+  Packing documents;
   Sequences sequences;
 
   static VIDRIAL_FN Variants assemble(const BlockKinds& kinds, const typename Mask::Tensor& mask,
-                                      const Seeds& seeds, int lower, int upper, float cap_scale,
-                                      float bias_scale, float exponent_scale, int threshold,
-                                      float rescale, Sequences sequences) {
-    return {kinds,      mask,           seeds,     lower,   upper,    cap_scale,
-            bias_scale, exponent_scale, threshold, rescale, sequences};
+                                      const Seeds& seeds, int lower, int upper, int shift,
+                                      float cap_scale, float bias_scale, float exponent_scale,
+                                      int threshold, float rescale, Slopes alibi, Packing documents,
+                                      Sequences sequences) {
+    return {kinds,      mask,           seeds,     lower,   upper, shift,     cap_scale,
+            bias_scale, exponent_scale, threshold, rescale, alibi, documents, sequences};
   }
 
   template <class W>
@@ -57,16 +65,21 @@ struct Variants {
     return Limits::of(sequences, work, lower, upper);
   }
 
+  VIDRIAL_FN int shift_of(const Limits& band) const { return shift + band.upper - upper; }
+
   VIDRIAL_FN auto tile_iterator(const Assignment& block) const {
     const int last_row = min(block.row + Rows, sequences.rows(block).size()) - 1;
-    return typename Mask::TileIterator(kinds, block, band(block).begin(block.row),
-                                       band(block).end(last_row));
+    const Range cols =
+        documents.narrow({band(block).begin(block.row), band(block).end(last_row)}, block.batch,
+                         {block.row, last_row + 1}, shift_of(band(block)));
+    return typename Mask::TileIterator(kinds, block, cols.begin, cols.end);
   }
 
   // What a consumer warpgroup holds.
   struct Scoring {
     const Variants& variants;
     Limits band;
+    conditional_t<Config::documents, Range, Absent> within_document;
     const Cap cap;
     Mask mask;
     Drop dropout;
@@ -79,14 +92,20 @@ struct Variants {
 
     VIDRIAL_FN void begin(const Assignment& work) {
       band = variants.band(work);
+      within_document = variants.documents.seen_by_all(work, variants.shift_of(band));
       dropout.begin(work);
     }
 
     // From products to what the softmax takes. Returns what Cap::chain needs.
     VIDRIAL_FN auto apply(Accumulator<Cols>& scores, const Work& work, Step step) {
       const auto capped = cap.apply(scores);
+      const int shift = variants.shift_of(band);
+      variants.alibi.apply(scores, work.batch, [&](int row) {
+        return Diagonal{step.head, work.row + row + shift - step.col()};
+      });
       mask.apply(scores, step);
       band.hide_outside(scores, {work.row, step.col()});
+      variants.documents.hide_others(scores, within_document, work, step, shift);
       return capped;
     }
   };

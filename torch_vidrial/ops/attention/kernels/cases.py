@@ -37,6 +37,11 @@ def _mask(kind: str, q: Tensor, keys: int) -> Tensor:
     raise ValueError(f"mask must be padding, documents or bias, not {kind!r}")
 
 
+def _documents(q: Tensor, keys: int) -> Tensor:
+    begins = torch.arange(keys, device=q.device).int() // _DOCUMENT_LENGTH * _DOCUMENT_LENGTH
+    return torch.stack([begins, (begins + _DOCUMENT_LENGTH).clamp(max=keys)], 1)[None]
+
+
 def example(
     device: str,
     batch: int = 4,
@@ -56,6 +61,8 @@ def example(
     packed: bool = False,
     padded: bool = False,
     page_size: int | None = None,
+    alibi: bool = False,
+    documents: bool = False,
 ) -> params.Params:
     """Random inputs of the op, laid out (batch, length, heads, head size) as models have them.
 
@@ -83,6 +90,8 @@ def example(
         sinks=torch.randn(heads, device=device) if sinks else None, dropout_p=dropout_p,
         seeds=dropout.seeds_for(q, dropout_p, batch), q_lengths=lengths[0], kv_lengths=lengths[1],
         page_table=page_table, q_offsets=offsets[0], kv_offsets=offsets[1],
+        alibi_slopes=torch.logspace(-0.3, -2.4, heads, device=device)[None] if alibi else None,
+        documents=_documents(q, keys or length) if documents else None,
     )  # fmt: skip
     params.check(p)
     return p

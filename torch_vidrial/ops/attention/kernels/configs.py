@@ -109,6 +109,7 @@ def table_spec(spec: AnySpec) -> AnySpec:
     size = next(n for n in TABLE_HEAD_SIZES if n >= max(spec.head_size, spec.value_size))
     same: dict[str, Any] = {"sinks": False, "page_rows": 0} if isinstance(spec, ForwardSpec) else {}
     same |= {"dtype": torch.bfloat16, "aligned_output": True, "ragged": False}
+    same |= {"alibi": False, "documents": False}
     return replace(spec, head_size=size, value_size=size, **same)
 
 

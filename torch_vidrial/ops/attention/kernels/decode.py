@@ -25,7 +25,7 @@ _SMALLEST_KEY_TILE = 64
 _LONGEST_UNSPLIT = 256
 _OPTIONS = (
     *("causal", "top_left", "scale", "return_lse", "mask", "left", "right", "softcap", "sinks"),
-    *("q_lengths", "kv_lengths", "page_table"),
+    *("q_lengths", "kv_lengths", "page_table", "alibi_slopes"),
 )
 
 
@@ -81,8 +81,9 @@ def decode(p: Params) -> Call[list[Tensor]]:
         *(variants.signed_queries(p), k, v, *(*results, None)[:2]),
         p.q.new_empty(partial_shape, dtype=torch.float32),
         None if p.sinks is None else p.sinks.float(),
-        *(cap_scale, exponent_scale, key_heads, group, -(-group // most_heads), most_heads),
-        *(*variants.band_arguments(p, ragged=True), batch, rows, keys),
+        *(cap_scale, exponent_scale, *variants.alibi_arguments(p)),
+        *(key_heads, group, -(-group // most_heads), most_heads),
+        *(*variants.band_arguments(p, ragged=True)[:2], batch, rows, keys),
         *sequences.ragged_arguments(p, counters=MOST_BLOCKS),
         *packed_mask,
         *source,

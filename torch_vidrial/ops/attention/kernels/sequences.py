@@ -30,7 +30,8 @@ def arguments(p: Params, problems: int, rows: int, by_keys: bool = False) -> tup
     """Those, or the last of DenseSequences: a counter, if the tile scheduler is to be dynamic."""
     if p.ragged:
         return ragged_arguments(p, by_keys)
-    uneven = p.mask is not None or (p.reach is not None and rows <= _MOST_DYNAMIC_CAUSAL_ROWS)
+    hides = p.mask is not None or p.documents is not None
+    uneven = hides or (p.reach is not None and rows <= _MOST_DYNAMIC_CAUSAL_ROWS)
     dynamic = uneven and problems * rows >= _LEAST_DYNAMIC_ROWS
     return (live_sizes.new_counters(p.q, 1) if dynamic else None,)
 

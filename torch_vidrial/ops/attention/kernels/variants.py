@@ -33,6 +33,8 @@ class Spec:
     softcap: bool = False
     dropout: bool = False
     ragged: bool = False  # whether the device says where the sequences lie
+    alibi: bool = False
+    documents: bool = False
 
     def shared_sizes(self) -> tuple[int, int]:
         """The head and value sizes, as shared tiles pad them."""
@@ -49,7 +51,7 @@ class Spec:
 
     def tile_registers(self, tuning: Any) -> int:
         """Of a consumer thread. Here, what the policies add."""
-        return self.masked * 8 + self.dropout * 24
+        return self.masked * 8 + self.dropout * 24 + self.alibi * 8
 
 
 AnySpec = TypeVar("AnySpec", bound=Spec)
@@ -68,6 +70,8 @@ def spec_of(kind: type[AnySpec], p: Params, **own: Any) -> AnySpec:
         "softcap": p.softcap is not None,
         "dropout": p.seeds is not None,
         "ragged": p.ragged,
+        "alibi": p.alibi_slopes is not None,
+        "documents": p.documents is not None,
     }
     return kind(p.q.dtype, **fields | own)
 
@@ -136,13 +140,16 @@ def _mask_arguments(mask: Tensor, shape: tuple[int, ...], by_keys: bool) -> tupl
     return kinds, bits[0] if bits else jit.aligned(mask.expand(-1, -1, -1, shape[3])).expand(shape)
 
 
-def band_arguments(p: Params, ragged: bool, by_keys: bool = False) -> tuple[int, int]:
-    """Query i sees the keys from i + lower to i + upper. The device shifts a ragged band itself."""
+def band_arguments(p: Params, ragged: bool, by_keys: bool = False) -> tuple[int, ...]:
+    """Query i sees the keys from i + lower to i + upper, and stands at i + shift.
+
+    The device shifts a ragged band itself.
+    """
     _, _, rows, keys, *_ = p.sizes
     shift, widest = 0 if p.top_left or ragged else keys - rows, torch.sym_max(rows, keys)
     left, right = (widest if x is None else torch.sym_min(x, widest) for x in (p.left, p.reach))
     lower, upper = shift - left, shift + right
-    return (-upper, -lower) if by_keys else (lower, upper)
+    return (-upper, -lower, -shift) if by_keys else (lower, upper, shift)
 
 
 def scale_arguments(p: Params) -> tuple[float, float, float]:
@@ -155,6 +162,12 @@ def scale_arguments(p: Params) -> tuple[float, float, float]:
     return cap_scale, bias_scale, max(scale * _LOG2_E, _FLOAT32.tiny)
 
 
+def alibi_arguments(p: Params) -> tuple[Any, ...]:
+    if p.alibi_slopes is None:
+        return ()
+    return p.alibi_slopes, min(1 / (p.softcap or abs(p.softmax_scale) or 1.0), _FLOAT32.max)
+
+
 def arguments(p: Params, by_keys: bool = False) -> tuple[Any, ...]:
     """The parameters of Variants, and the first three of its sequences."""
     _, _, rows, keys, *_ = sizes = p.sizes
@@ -164,6 +177,8 @@ def arguments(p: Params, by_keys: bool = False) -> tuple[Any, ...]:
         *band_arguments(p, p.ragged, by_keys),
         *scale_arguments(p),
         *(dropout.threshold(p.dropout_p), dropout.rescale(p.dropout_p)),
+        *alibi_arguments(p),
+        *(() if p.documents is None else (p.documents,)),
         *((p.sequences, keys, rows) if by_keys else (p.sequences, rows, keys)),
     )
 
