@@ -57,5 +57,10 @@ def host_compiler() -> str:
     return os.environ.get("CXX", "").strip() or "g++"
 
 
+def nvrtc_dir() -> Path | None:
+    """Where to take NVRTC and CUDA's headers from, in place of those that came with PyTorch."""
+    return _folder("TORCH_VIDRIAL_NVRTC")
+
+
 def toolkit_dir() -> Path:
     return _folder("CUDA_HOME") or Path("/usr/local/cuda")

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import sys
+from pathlib import Path
 
 import flawed
 import pytest
@@ -11,7 +12,7 @@ from support import HOPPER, ROOT, run_python
 
 from torch_vidrial import jit
 from torch_vidrial.cli import main, report
-from torch_vidrial.jit import headers, nvrtc
+from torch_vidrial.jit import headers, nvrtc, toolchain
 from torch_vidrial.ops.attention.kernels.forward import forward
 from torch_vidrial.tuning import records, selection
 from torch_vidrial.tuning.sweep import Outcome, Sweep
@@ -38,7 +39,9 @@ def test_doctor(no_records):
 
 
 def test_doctor_says_how_to_mend_missing_headers(cli, monkeypatch):
+    toolchain.current()
     monkeypatch.setattr(headers, "wheel_dirs", lambda package, below: [])
+    monkeypatch.setattr(headers, "_THIRD_PARTY", Path("/nowhere"))
     monkeypatch.setattr(headers, "toolchain_dirs", headers.toolchain_dirs.__wrapped__)
     monkeypatch.setenv("CUDA_HOME", "/nowhere")
     assert re.search("broken .* pip install 'nvidia-cutlass", cli("doctor", status=1))

@@ -4,7 +4,7 @@ import functools
 import re
 import shutil
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from devices import gpu_of
 from support import HOPPER, output_of, run_python, start_python
 
 from torch_vidrial import jit
-from torch_vidrial.jit import headers, keep, nvrtc
+from torch_vidrial.jit import headers, keep, nvrtc, toolchain
 
 HEADER = """
 #include <vidrial/core/global.cuh>
@@ -75,7 +75,8 @@ def test_the_key_follows_content_and_not_location(header, tmp_path, monkeypatch)
     keys += [program(header, 2).key(), program(header, target=jit.target_named("sm_80")).key()]
     monkeypatch.setenv("TORCH_VIDRIAL_LINEINFO", "1")
     keys.append(program(header).key())
-    monkeypatch.setattr(nvrtc, "version", lambda: (99, 0))
+    patch_release = replace(toolchain.current(), digest="another")
+    monkeypatch.setattr(toolchain, "current", lambda: patch_release)
     keys.append(program(header).key())
     ours = shutil.copytree(headers.own_dir(), tmp_path / "ours")
     (ours / "vidrial/arch/types.cuh").write_text("")
@@ -182,20 +183,6 @@ def test_a_header_that_cannot_compile_as_saved_names_the_cause(header, content, 
     header.with_name("number.h").write_bytes(content)
     with pytest.raises(jit.CompileError, match=message):
         jit.build(program(header))
-
-
-def test_wheels_that_lie_in_different_places(header, tmp_path, monkeypatch):
-    cute, cccl, *_, runtime = headers.toolchain_dirs()
-    first, second = tmp_path / "first", tmp_path / "second"
-    first.mkdir(), second.mkdir()
-    (second / "cccl").symlink_to(cccl)
-    for entry in runtime.iterdir():
-        if entry.name != "cccl":
-            (first / entry.name).symlink_to(entry)
-    wheels = {"nvidia": [first, second], "cutlass_library": [cute]}
-    monkeypatch.setattr(headers, "wheel_dirs", lambda package, below: wheels[package])
-    monkeypatch.setattr(headers, "toolchain_dirs", headers.toolchain_dirs.__wrapped__)
-    assert jit.build(program(header)).facts["threads"] == 32
 
 
 def test_a_compile_error_shows_the_message_and_the_config(header):

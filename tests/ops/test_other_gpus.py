@@ -9,9 +9,8 @@ from support import run_python
 
 from torch_vidrial import jit
 from torch_vidrial.cli.naming import BUILT_IN
-from torch_vidrial.jit import nvrtc
+from torch_vidrial.jit import toolchain
 from torch_vidrial.ops.attention.kernels import configs, decode_configs, rules
-from torch_vidrial.runtime import fallback
 from torch_vidrial.tuning import selection
 
 ARCHS = ["sm_86", "sm_80", "sm_120", "sm_100", "sm_89"]
@@ -78,17 +77,11 @@ def test_a_sample_of_the_default_configs_fits(name, case, arch):
 
 
 def test_every_architecture_that_nvrtc_knows_is_a_target(request):
-    for capability in (n for n in nvrtc.capabilities() if n >= 80):
+    for capability in (n for n in toolchain.current().capabilities if n >= 80):
         arch = f"sm_{capability}"
         assert jit.target_named(arch).arch.removesuffix("a") == arch
         if capability == 110 or request.config.getoption("--every-config"):
             assert_fits("matmul", {}, arch)
-
-
-def test_a_gpu_that_nvrtc_does_not_know_falls_back(monkeypatch):
-    monkeypatch.setattr(fallback, "unsupported_toolchain", lambda: None)
-    monkeypatch.setattr(jit, "target_of", lambda device: jit.Target("New", 990, 100, 1 << 17))
-    assert "NVRTC does not know sm_990" in BUILT_IN["matmul"].device_gap(0)
 
 
 def test_the_sample_has_every_kernel():

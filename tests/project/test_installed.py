@@ -9,6 +9,8 @@ import subprocess
 import pytest
 from support import ROOT, run_python
 
+from torch_vidrial.jit import headers, toolchain
+
 # pip builds with what is installed, so that these tests need no network.
 PIP = ["-m", "pip", "install", "--quiet", "--no-build-isolation", "--no-deps", "--no-index"]
 BUILD_INPUTS = ["csrc", "torch_vidrial", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md"]
@@ -20,10 +22,22 @@ def source(tmp_path):
     folder.mkdir()
     for name in BUILD_INPUTS:
         if (ROOT / name).is_dir():
-            built = shutil.ignore_patterns("*.so", "__pycache__")
+            built = shutil.ignore_patterns("*.so", "__pycache__", "third_party")
             shutil.copytree(ROOT / name, folder / name, ignore=built)
         else:
             shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def build_requirements(folder):
+    """Stands in for the wheels of CuTe and CCCL, which only pip's build environment has."""
+    cute, cccl, *_ = headers.toolchain_dirs(toolchain.current().include_dir)
+    for path, real in ("cutlass_library/source/include", cute), ("nvidia/cu13/include/cccl", cccl):
+        (folder / path).parent.mkdir(parents=True)
+        (folder / path).symlink_to(real)
+    for name, version in ("nvidia_cutlass", "4.2.0"), ("nvidia_cuda_cccl", "13.0.0"):
+        (metadata := folder / f"{name}-{version}.dist-info").mkdir()
+        (metadata / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
     return folder
 
 
@@ -33,6 +47,9 @@ def test_an_install_finds_its_headers_and_its_tables(
     source, tmp_path, empty_cache, monkeypatch, route
 ):
     monkeypatch.setenv("CXXFLAGS", "-O0")  # the launcher's speed is not under test
+    usual_path = os.environ.get("PYTHONPATH", "")
+    wheels = build_requirements(tmp_path / "wheels")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(wheels), usual_path]))
     if route == "wheel":  # built from the source distribution
         run_python("-m", "build", "--no-isolation", "--skip-dependency-check", source)
         (requirement,) = source.glob("dist/*.whl")
@@ -46,9 +63,10 @@ def test_an_install_finds_its_headers_and_its_tables(
     shutil.rmtree(source)
 
     monkeypatch.chdir(tmp_path)
-    path = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([str(site), usual_path])
     output = run_python("-m", "torch_vidrial", "doctor", PYTHONPATH=path)
     assert f"headers in {site}/torch_vidrial/include" in output and "attention compiles" in output
+    assert f"headers in {site}/torch_vidrial/third_party/cccl" in output
     for table in (
         "attention/kernels/forward_table",
         "attention/kernels/backward_table",
@@ -57,6 +75,17 @@ def test_an_install_finds_its_headers_and_its_tables(
         assert (site / f"torch_vidrial/ops/{table}.json").is_file()
     for header in ("debug.cuh", "emulator/toolchain.h", "emulator/runtime/launch.h"):
         assert (site / "torch_vidrial/include/vidrial" / header).is_file()
+
+
+def test_no_dependency_can_change_what_came_with_torch():
+    """Its builds pin the wheels of NVIDIA, and pip meets a conflict by replacing torch."""
+    tomllib = pytest.importorskip("tomllib")
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    of_cuda = {x for x in listed if x.startswith(("torch", "nvidia", "cuda", "triton"))}
+    assert of_cuda == {
+        "torch>=2.11",
+        *(f"nvidia-cuda-{x}>=13" for x in ("crt", "nvrtc", "runtime")),
+    }
 
 
 def test_importing_touches_neither_the_gpu_nor_the_compilers():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch_vidrial.cli import doctor, explain, precompile, records, tune
 from torch_vidrial.cli.naming import UsageError
 from torch_vidrial.jit import CompileError
-from torch_vidrial.jit.headers import MissingHeadersError
+from torch_vidrial.jit.toolchain import ToolchainError
 from torch_vidrial.tuning.records import RecordError
 
 
@@ -22,6 +22,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))
-    except (UsageError, CompileError, MissingHeadersError, RecordError, OSError) as error:
+    except (UsageError, CompileError, ToolchainError, RecordError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -12,8 +12,7 @@ import torch
 import torch_vidrial
 from torch_vidrial import jit, settings
 from torch_vidrial.cli import naming
-from torch_vidrial.jit import Runner, headers, keep, nvrtc
-from torch_vidrial.runtime import fallback
+from torch_vidrial.jit import Runner, headers, keep, toolchain
 from torch_vidrial.tuning import records, selection
 from torch_vidrial.tuning.sweep import undisturbed
 from torch_vidrial.tuning.trial import Trial
@@ -29,13 +28,14 @@ class Finding(NamedTuple):
 def _versions() -> Iterator[Finding]:
     ours, python = torch_vidrial.__version__, platform.python_version()
     yield Finding("ok", f"torch_vidrial {ours}, PyTorch {torch.__version__}, Python {python}")
-    if reason := fallback.unsupported_toolchain():
-        yield Finding("note", f"{reason}: see https://pytorch.org/get-started")
 
 
 def _compiler() -> Iterator[Finding]:
-    yield Finding("ok", "NVRTC {}.{}".format(*nvrtc.version()))
-    for folder in (headers.own_dir(), *headers.toolchain_dirs()):
+    found = toolchain.current()
+    yield Finding("ok", f"{found} in {found.library}")
+    if reason := toolchain.unsupported_reason():
+        yield Finding("note", f"{reason}. See https://pytorch.org/get-started")
+    for folder in (headers.own_dir(), *headers.toolchain_dirs(found.include_dir)):
         yield Finding("ok", f"headers in {folder}")
 
 
@@ -65,8 +65,9 @@ def _kernels() -> Iterator[Finding]:
         tuning = selection.choose(kernel, call, gpu).tuning
         return jit.build(kernel.template.program(gpu, call.spec, tuning)), tuning, gpu
 
-    binary, _, hopper = runner_parts(jit.target_named("sm_90"))
-    yield Finding("ok", f"attention compiles for {hopper.arch}: {binary.resources()}")
+    if toolchain.current().version >= toolchain.OLDEST:
+        binary, _, hopper = runner_parts(jit.target_named("sm_90"))
+        yield Finding("ok", f"attention compiles for {hopper.arch}: {binary.resources()}")
     if not torch.cuda.is_available():
         yield Finding(
             "note", "no GPU is visible, so ops run their reference. Does nvidia-smi see one?"
@@ -75,8 +76,8 @@ def _kernels() -> Iterator[Finding]:
     for device in range(torch.cuda.device_count()):
         gpu = jit.target_of(device)
         name = f"cuda:{device}, {gpu.model} ({gpu.arch}),"
-        if fallback.unsupported_toolchain() or not kernel.covers(gpu):
-            yield Finding("note", f"{name} runs PyTorch's attention: ours needs sm_80 and CUDA 13")
+        if reason := naming.BUILT_IN["attention"].device_gap(device):
+            yield Finding("note", f"{name} runs PyTorch's attention: {reason}")
             continue
         with undisturbed(device):
             trial = Trial(kernel, kernel.example_inputs("cuda", _SMALL_CALL))

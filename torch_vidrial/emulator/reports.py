@@ -5,7 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from torch_vidrial.jit import headers
+from torch_vidrial.jit import headers, toolchain
 
 # Every kernel passes through these, so their lines tell nothing.
 _PLUMBING = (
@@ -26,7 +26,8 @@ def _source_lines(library: Path, offsets: list[str]) -> str:
         return ""
     command = ["addr2line", "--inlines", "--exe", str(library), *(f"{int(n):x}" for n in offsets)]
     places = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    hidden = (*(f"{headers.own_dir()}/{x}" for x in _PLUMBING), *headers.host_toolchain_dirs())
+    others = headers.host_toolchain_dirs(toolchain.current().include_dir)
+    hidden = (*(f"{headers.own_dir()}/{x}" for x in _PLUMBING), *others)
     lines = []
     for path, number in dict.fromkeys(re.findall(r"^(.+):(\d+)", places.stdout, re.MULTILINE)):
         linecache.checkcache(path)

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from torch_vidrial import settings
 from torch_vidrial.emulator import compiler as host_compiler
 from torch_vidrial.emulator import launch as emulator
-from torch_vidrial.jit import cache, keep, nvrtc
+from torch_vidrial.jit import cache, keep, nvrtc, toolchain
 from torch_vidrial.jit.binary import Binary
 from torch_vidrial.jit.program import Program, emulator_runtime
 
@@ -68,14 +68,18 @@ def _compiler_for(program: Program, for_gpu: _Compiler) -> _Compiler:
     return host_compiler.compile_source
 
 
+def _compile_here(files: dict[bytes, bytes], options: list[str]) -> tuple[bytes, str, str]:
+    return nvrtc.compile_source(toolchain.current().library, files, options)
+
+
 def build(program: Program) -> Binary:
-    return _build_with(_compiler_for(program, nvrtc.compile_source), program)
+    return _build_with(_compiler_for(program, _compile_here), program)
 
 
 def _compile_in_worker(files: dict[bytes, bytes], options: list[str]) -> tuple[bytes, str, str]:
     worker = subprocess.run(
-        [sys.executable, "-I", nvrtc.__file__],
-        input=pickle.dumps((sys.path, (files, options))),
+        [sys.executable, "-I", "-S", nvrtc.__file__],
+        input=pickle.dumps((toolchain.current().library, files, options)),
         capture_output=True,
         check=False,
     )

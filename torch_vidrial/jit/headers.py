@@ -9,12 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from torch_vidrial import settings
+from torch_vidrial.jit.toolchain import ToolchainError
 
 _INCLUDE = re.compile(rb'#[ \t]*include[ \t]*([<"])([^>"\n]+)[>"]')
-
-
-class MissingHeadersError(RuntimeError):
-    pass
+_THIRD_PARTY = Path(__file__).resolve().parent.parent / "third_party"  # setup.py fills it
 
 
 @functools.cache
@@ -35,7 +33,7 @@ def _find(marker: str, candidates: Sequence[Path], requirement: str) -> Path:
     for folder in candidates:
         if (folder / marker).is_file():
             return folder
-    raise MissingHeadersError(f"the header {marker} was not found: pip install '{requirement}'")
+    raise ToolchainError(f"the header {marker} was not found: pip install '{requirement}'")
 
 
 def _include_dirs(package: str, below: str) -> list[Path]:
@@ -43,23 +41,22 @@ def _include_dirs(package: str, below: str) -> list[Path]:
 
 
 @functools.cache
-def toolchain_dirs() -> tuple[Path, ...]:
-    """CuTe, CCCL and CUDA, each from its wheel or else from an installed toolkit."""
-    cuda = _include_dirs("nvidia", "cu13/include")
-    cutlass = _include_dirs("cutlass_library", "source/include")
+def toolchain_dirs(cuda: Path) -> tuple[Path, ...]:
+    """CuTe, CCCL, and CUDA's headers in `cuda`. The first two have wheels for a bare checkout."""
+    cutlass = [_THIRD_PARTY, *_include_dirs("cutlass_library", "source/include")]
     cute = _find("cute/layout.hpp", cutlass, "nvidia-cutlass==4.2.*")
-    cccl = _find("cuda/std/cstdint", [d / "cccl" for d in cuda], "nvidia-cuda-cccl==13.0.*")
-    runtime = _find("cuda_bf16.h", cuda, "nvidia-cuda-runtime>=13,<14")
-    # CuTe includes <cccl/...>, and the wheels need not be installed in one place.
-    return tuple(dict.fromkeys((cute, cccl, cccl.parent, runtime)))
+    around_cccl = [_THIRD_PARTY, *_include_dirs("nvidia", "cu13/include")]
+    parent = _find("cccl/cuda/std/cstdint", around_cccl, "nvidia-cuda-cccl==13.0.*")
+    # CuTe includes <cccl/...> too. `cuda` may hold another CCCL, and `parent` another CUDA.
+    return tuple(dict.fromkeys((cute, parent / "cccl", cuda, parent)))
 
 
 @functools.cache
-def host_toolchain_dirs() -> tuple[Path, ...]:
+def host_toolchain_dirs(cuda: Path) -> tuple[Path, ...]:
     """NVRTC has CUDA's keywords built in, and the host's compiler needs them from a header."""
-    cuda = _include_dirs("nvidia", "cu13/include")
-    keywords = _find("crt/host_defines.h", cuda, "nvidia-cuda-crt>=13,<14")
-    return tuple(dict.fromkeys((*toolchain_dirs(), keywords)))
+    candidates = [cuda, *_include_dirs("nvidia", "cu13/include")]
+    keywords = _find("crt/host_defines.h", candidates, "nvidia-cuda-crt")
+    return tuple(dict.fromkeys((*toolchain_dirs(cuda), keywords)))
 
 
 def _read(path: str) -> tuple[bytes, list[tuple[bytes, bytes]]]:
@@ -92,9 +89,9 @@ def _digest(names: Iterable[bytes], folders: Sequence[Path]) -> str:
 
 
 @functools.cache
-def toolchain_digest(names: frozenset[bytes]) -> str:
+def toolchain_digest(names: frozenset[bytes], cuda: Path) -> str:
     # Hundreds of files that only an install changes, so a process reads them once.
-    return _digest(names, toolchain_dirs())
+    return _digest(names, toolchain_dirs(cuda))
 
 
 def local_digest(header: Path) -> str:

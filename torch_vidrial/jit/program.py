@@ -11,7 +11,7 @@ import torch
 
 from torch_vidrial import settings
 from torch_vidrial.emulator import compiler
-from torch_vidrial.jit import headers, nvrtc, snapshot
+from torch_vidrial.jit import headers, snapshot, toolchain
 from torch_vidrial.jit.target import Target
 
 _CPP_TYPES = {
@@ -93,12 +93,13 @@ class Program:
 
     def key(self, sources: snapshot.Snapshot | None = None) -> str:
         """A hash of all that decides the binary."""
-        version = compiler.version() if self.emulated else nvrtc.version()
+        version = compiler.version() if self.emulated else toolchain.current().digest
         parts = self.flags, version, (sources or self.read()).digest()
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     def options(self) -> list[str]:
-        folders = headers.host_toolchain_dirs() if self.emulated else headers.toolchain_dirs()
+        dirs = headers.host_toolchain_dirs if self.emulated else headers.toolchain_dirs
+        folders = dirs(toolchain.current().include_dir)
         return [*self.flags, *(f"-I{folder}" for folder in folders)]
 
 
@@ -115,8 +116,9 @@ def _nvrtc_flags(target: Target) -> tuple[str, ...]:
         "-default-device",
         "-DNDEBUG",
         "--ptxas-options=-v",
-        "--no-cache",  # a hit in NVRTC's own cache would skip ptxas, and so its report
     ]
+    if toolchain.current().version >= (12, 9):
+        flags.append("--no-cache")  # a hit in NVRTC's own cache would skip ptxas, and so its report
     if settings.line_info():
         flags.append("-lineinfo")
     if settings.barrier_timeout():

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch_vidrial.jit import headers
+from torch_vidrial.jit import headers, toolchain
 
 # NVRTC looks for a quoted name beside the including file, and nothing can lie in this folder.
 NOWHERE = b"/dev/null"
@@ -43,8 +43,8 @@ class Snapshot:
 
     def digest(self) -> str:
         """Changes with the content of any file, and not with their location."""
-        toolchain = headers.toolchain_digest(self.toolchain_names).encode()
-        return hashlib.sha256(b"\0".join((*self.texts, toolchain))).hexdigest()
+        others = headers.toolchain_digest(self.toolchain_names, toolchain.current().include_dir)
+        return hashlib.sha256(b"\0".join((*self.texts, others.encode()))).hexdigest()
 
     def files(self) -> dict[bytes, bytes]:
         """By name, the source first. Messages and line info show the real paths."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_vidrial import settings
-from torch_vidrial.jit import nvrtc
+from torch_vidrial.jit import toolchain
 from torch_vidrial.jit.generations import Generation, generation_of
 
 # The most shared memory that a block can opt in to, in KiB. Every other GPU from Ampere on has 99.
@@ -59,7 +59,8 @@ def _as_asked(gpu: Target) -> Target:
 def installed(device_index: int) -> Target:
     gpu: Any = torch.cuda.get_device_properties(device_index)
     capability, shared_bytes = 10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin
-    return _as_asked(Target(gpu.name, capability, gpu.multi_processor_count, shared_bytes))
+    found = Target(gpu.name, capability, gpu.multi_processor_count, shared_bytes)
+    return found if toolchain.unsupported_reason(capability) else _as_asked(found)
 
 
 def target_named(arch: str, model: str = "", multiprocessors: int = 132) -> Target:
@@ -69,7 +70,7 @@ def target_named(arch: str, model: str = "", multiprocessors: int = 132) -> Targ
 
 def named(arch: str, model: str = "", multiprocessors: int = 132) -> Target:
     """Whatever TORCH_VIDRIAL_RUN_AS says."""
-    known = [capability for capability in nvrtc.capabilities() if capability >= 80]
+    known = [capability for capability in toolchain.current().capabilities if capability >= 80]
     for capability in known:
         if arch in (f"sm_{capability}{suffix}" for suffix in ("", "a", "f")):
             shared_bytes = 1024 * _SHARED_KIB.get(capability, 99)

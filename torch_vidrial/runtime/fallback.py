@@ -3,8 +3,6 @@
 import warnings
 from typing import Any
 
-import torch
-
 from torch_vidrial import _torch_compat, settings
 from torch_vidrial.jit.call import tensors_in
 
@@ -42,11 +40,3 @@ def filled(op: str, planned: Any, values: Any) -> Any:
             )
         result.copy_(value)
     return planned
-
-
-def unsupported_toolchain() -> str | None:
-    """Why no kernel at all can run with this build of PyTorch, if so."""
-    version = torch.version.cuda
-    if version is None or int(version.split(".")[0]) < 13:
-        return f"kernels need a CUDA 13 build of PyTorch, and this is {torch.__version__}"
-    return None

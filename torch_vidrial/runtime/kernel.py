@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from torch_vidrial import jit
-from torch_vidrial.jit import nvrtc
+from torch_vidrial.jit import toolchain
 from torch_vidrial.jit.call import Call, first_tensor
 from torch_vidrial.runtime import fallback, replay
 from torch_vidrial.runtime.symbols import guarded
@@ -88,13 +88,11 @@ class Kernel:
         )
 
     def _find_unsupported(self, gpu: jit.Target) -> str | None:
-        if not gpu.emulated and (reason := fallback.unsupported_toolchain()):
-            return reason
         if not self.definition.covers(gpu):
             return f"it has no kernel for {gpu.model} ({gpu.arch})"
-        if (gpu.real_capability or gpu.capability) not in nvrtc.capabilities():
-            return f"this NVRTC does not know {gpu.arch}: pip install -U 'nvidia-cuda-nvrtc<14'"
-        return None
+        if gpu.emulated:
+            return None
+        return toolchain.unsupported_reason(gpu.real_capability or gpu.capability)
 
 
 def _fields(spec: Any) -> list[tuple[str, Any]]:
