@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch_vidrial import nn, nvfp4, testing
 from torch_vidrial.integrations.patch import patch_sdpa
+from torch_vidrial.integrations.report import report
 from torch_vidrial.jit import CompileError, EmulatorError, Target, emulate
 from torch_vidrial.jit.call import Call
 from torch_vidrial.ops.attention.api import attention, varlen_attention
@@ -66,6 +67,7 @@ __all__ = [
     "power_retention",
     "power_retention_state",
     "power_retention_step",
+    "report",
     "scaled_dot_product_attention",
     "testing",
     "varlen_attention",

@@ -8,9 +8,8 @@ import torch
 import transformers
 from support import math_sdpa, qkv, run_python
 from torch import nn
-from watching import expect_our_op
+from watching import expect_our_op, params_of_calls
 
-import torch_vidrial as tv
 from torch_vidrial.integrations.transformers import attention_function
 
 pytestmark = pytest.mark.emulates(0)
@@ -188,18 +187,12 @@ def test_layers_that_drop_their_earlier_queries(device, kept, static):
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 @torch.no_grad()
-def test_a_plain_prefill_needs_no_mask(name, static, monkeypatch):
-    seen = []
-
-    def spy(q, k, v, **options):
-        seen.append((k.shape[2], options["mask"], options["causal"]))
-        return tv.attention(q, k, v, **options)
-
-    monkeypatch.setattr("torch_vidrial.integrations.transformers.attention", spy)
+def test_a_plain_prefill_needs_no_mask(name, static):
     model = build(name, "cpu")[0]
     cache = transformers.StaticCache(config=model.config, max_cache_len=64) if static else None
-    model(**text("cpu", "none"), past_key_values=cache)
-    assert seen[-1] == (LENGTH, None, True)
+    with params_of_calls() as seen:
+        model(**text("cpu", "none"), past_key_values=cache)
+    assert [(p.k.shape[2], p.mask, p.causal) for p in seen] == [(LENGTH, None, True)] * 2
 
 
 OTHER_MODELS = {
@@ -251,16 +244,10 @@ def test_a_window_and_a_bias_without_a_mask(causal, rows, keys):
     torch.testing.assert_close(out, expected.transpose(1, 2))
 
 
-def test_key_heads_arrive_unrepeated(monkeypatch):
-    seen = []
-
-    def spy(q, k, v, **options):
-        seen.append((q.shape[1], k.shape[1], v.shape[1]))
-        return tv.attention(q, k, v, **options)
-
-    monkeypatch.setattr("torch_vidrial.integrations.transformers.attention", spy)
-    build("llama", "cpu")[0](**text("cpu", "left"))
-    assert seen == [(2, 1, 1)] * 2
+def test_key_heads_arrive_unrepeated():
+    with params_of_calls() as seen:
+        build("llama", "cpu")[0](**text("cpu", "left"))
+    assert [(p.q.shape[1], p.k.shape[1], p.v.shape[1]) for p in seen] == [(2, 1, 1)] * 2
 
 
 def test_dropout_acts_only_in_training():

@@ -179,11 +179,11 @@ def test_a_buffer_of_positions_is_read_once_in_each_forward(mode, monkeypatch):
     assert len(reads) == 3
 
 
-def test_more_documents_than_a_graph_has_room_for_are_refused(monkeypatch):
-    monkeypatch.setattr(documents, "MOST_RESTARTS_IN_A_GRAPH", 2)
+def test_a_graph_takes_any_number_of_documents():
     function = torch.compile(attention_function, backend="aot_eager", fullgraph=True)
-    with pytest.raises(RuntimeError, match="over 2 packed documents"):
-        function(Causal(), *qkv("cpu", rows=4), None, position_ids=torch.zeros(1, 4, dtype=int))
+    q, k, v = qkv("cpu", 1, 1, 1100, 8)
+    out, _ = function(Causal(), q, k, v, None, position_ids=torch.zeros(1, 1100, dtype=int))
+    assert torch.equal(out, v.transpose(1, 2))
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """Tells whether our attention op ran."""
 
 import contextlib
+from unittest import mock
 
 from torch.profiler import ProfilerActivity, profile
+
+from torch_vidrial.ops.attention.op import op
 
 
 @contextlib.contextmanager
@@ -12,3 +15,16 @@ def expect_our_op(expected=True):
         yield
     ran = any(event.name == "vidrial::attention" for event in recording.events())
     assert ran == expected, f"vidrial::attention {'ran' if ran else 'did not run'}"
+
+
+@contextlib.contextmanager
+def params_of_calls():
+    """A list that gets those of each eager call of the op."""
+    seen, dispatch = [], op.dispatch
+
+    def spy(p):
+        seen.extend([] if p.for_backward else [p])
+        return dispatch(p)
+
+    with mock.patch.object(op, "dispatch", spy):
+        yield seen

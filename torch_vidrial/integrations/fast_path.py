@@ -11,21 +11,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_vidrial import _torch_compat
-from torch_vidrial.integrations import routing, state
+from torch_vidrial.integrations import routing, standings, state
 from torch_vidrial.integrations.stand_in import StandIn
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
+from torch_vidrial.runtime import reporting
 
 _native_attention = _torch_compat.native_multi_head_attention
 _native_layer = _torch_compat.transformer_encoder_layer
 
 
-def _is_ours(x: Tensor, mask: Tensor | None) -> bool:
-    return (
-        mask is None
-        and routing.calls_taken(x) != state.NONE
-        and not x.is_nested
-        and x.dtype in (torch.bfloat16, torch.float16)
-    )
+def _is_ours(x: Tensor, heads: int, mask: Tensor | None) -> bool:
+    reason: str | None
+    if routing.calls_taken(x) == state.NONE:
+        reason = routing.why_not_taken(x) if reporting.sessions else ""
+    elif mask is not None or x.is_nested or x.dtype not in (torch.bfloat16, torch.float16):
+        reason = "it has a mask, nested tensors or float32"
+    else:
+        q = x.unflatten(-1, (heads, -1)).transpose(-2, -3)
+        reason = standings.reason_to_leave(q, q, q, False, 0.0)
+    if reason is not None and reporting.sessions:
+        reporting.note("the fast path of multi-head attention", reason)
+    return reason is None
 
 
 def _self_attention(
@@ -39,13 +45,20 @@ def _self_attention(
 def _attention(*args: Any, **kwargs: Any) -> Any:
     if len(args) == 13:  # as nn.MultiheadAttention calls it
         query, key, value, _, *parameters, mask, need_weights, _, _ = args
-        if query is key and key is value and not need_weights and _is_ours(query, mask):
+        if (
+            query is key
+            and key is value
+            and not need_weights
+            and _is_ours(query, parameters[0], mask)
+        ):
             return _self_attention(query, *parameters), None
     return _native_attention(*args, **kwargs)
 
 
 def _layer(*args: Any, **kwargs: Any) -> Any:
-    if len(args) != 20 or not _is_ours(args[0], args[18]):  # as nn.TransformerEncoderLayer does
+    if len(args) != 20 or not _is_ours(
+        args[0], args[2], args[18]
+    ):  # as nn.TransformerEncoderLayer does
         return _native_layer(*args, **kwargs)
     x, width, *attention, gelu, norm_first, eps = args[:10]
     first_norm, second_norm, up, down = args[10:12], args[12:14], args[14:16], args[16:18]

@@ -8,11 +8,11 @@ from torch_vidrial.integrations import checkpointing, dropout_history, names, st
 
 
 class _Switch:
-    """The names are bound while a patch is held, or a checkpoint made under one recomputes."""
+    """The names are bound under a patch or a report, and while a patched checkpoint recomputes."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._recomputing = 0
+        self._holders = 0
         self._aliases: list[names.Alias] = []
         self._undo: contextlib.ExitStack | None = None
 
@@ -31,18 +31,25 @@ class _Switch:
             self._release()
 
     @contextlib.contextmanager
-    def _pinned(self, calls: int) -> Iterator[None]:
+    def held(self, bind: bool, find_aliases: bool = False) -> Iterator[None]:
+        """Keeps the names bound, which by itself routes no call."""
         with self._lock:
-            if calls != state.NONE:
+            if find_aliases and self._undo is None:
+                self._aliases = names.find_aliases()
+            if bind:
                 self._bind()
-            self._recomputing += 1
+            self._holders += 1
         try:
-            with state.pinned(calls):
-                yield
+            yield
         finally:
             with self._lock:
-                self._recomputing -= 1
+                self._holders -= 1
                 self._release()
+
+    @contextlib.contextmanager
+    def _pinned(self, calls: int) -> Iterator[None]:
+        with self.held(bind=calls != state.NONE), state.pinned(calls):
+            yield
 
     def _bind(self) -> None:
         if self._undo is None:
@@ -52,7 +59,7 @@ class _Switch:
                 self._undo = undo.pop_all()
 
     def _release(self) -> None:
-        if self._undo is not None and not state.patches and not self._recomputing:
+        if self._undo is not None and not state.patches and not self._holders:
             self._undo.close()
             self._undo = None
 
@@ -81,6 +88,11 @@ class SdpaPatch:
         if self._blocks:
             self._blocks.pop().__exit__(None, None, None)
         self.remove()
+
+
+def watching() -> contextlib.AbstractContextManager[None]:
+    """Lets a report see the calls of SDPA that no patch takes."""
+    return _switch.held(bind=True, find_aliases=True)
 
 
 def patch_sdpa() -> SdpaPatch:

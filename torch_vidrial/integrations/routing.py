@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_vidrial import _torch_compat
-from torch_vidrial.integrations import dropout_history, interceptors, stand_in, state
+from torch_vidrial.integrations import dropout_history, interceptors, stand_in, standings, state
 from torch_vidrial.jit import on_gpu
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
+from torch_vidrial.runtime import reporting
 
 _multi_head_attention = F.multi_head_attention_forward
 
@@ -22,21 +23,38 @@ def calls_taken(first: Any, *others: Any) -> int:
     return state.taken() if on_gpu(first) else state.NONE
 
 
-def _is_ours(
+def why_not_taken(query: Any, *others: Any) -> str:
+    if found := interceptors.subclasses((query, *others)):
+        return f"it has a tensor subclass, {type(found[0]).__name__}"
+    if not isinstance(query, Tensor) or not on_gpu(query):
+        return reporting.NO_GPU
+    return state.why_not_taken()
+
+
+def reason_to_leave(
     query: Any = None, key: Any = None, value: Any = None, attn_mask: Any = None,
     dropout_p: Any = 0.0, *rest: Any, **named: Any,
-) -> bool:  # fmt: skip
+) -> str | None:  # fmt: skip
+    """Why a call of SDPA stays with PyTorch, if it does. Only a report needs the words."""
     calls = calls_taken(query, key, value, attn_mask)
     if not isinstance(query, Tensor) or dropout_p == 0:
-        return calls != state.NONE
-    if torch.compiler.is_compiling() or not on_gpu(query):
-        return calls == state.ALL
-    return dropout_history.is_ours(calls, query.device)
+        ours = calls != state.NONE
+    elif torch.compiler.is_compiling() or not on_gpu(query):
+        ours = calls == state.ALL
+    else:
+        ours = dropout_history.is_ours(calls, query.device)
+    if ours:
+        return standings.reason_to_leave(query, key, value, attn_mask is not None, dropout_p)
+    if calls != state.NONE:
+        return "it has dropout, in what may be another library's checkpoint"
+    return why_not_taken(query, key, value, attn_mask) if reporting.sessions else ""
 
 
 def _sdpa(*args: Any, **kwargs: Any) -> Any:
-    if _is_ours(*args, **kwargs):
+    if (reason := reason_to_leave(*args, **kwargs)) is None:
         return scaled_dot_product_attention(*args, **kwargs)
+    if reporting.sessions:
+        reporting.note("scaled_dot_product_attention", reason)
     handlers = interceptors.handlers((*args, *kwargs.values()))
     if torch.compiler.is_dynamo_compiling():
         return (_traced_without_patch if handlers else _torch_compat.sdpa)(*args, **kwargs)

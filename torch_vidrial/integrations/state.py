@@ -51,6 +51,17 @@ def _taken() -> int:
     return calls if _can_follow(graph_task) else WITHOUT_DROPOUT
 
 
+@_torch_compat.constant_under_compile
+def why_not_taken() -> str:
+    calls, ignored, _ = _thread.pin or (ALL if patches else NONE, [], -1)
+    found = [x for x in _ambient() + interceptors.function_modes() if x not in ignored]
+    if calls == NONE or not found:
+        return "tv.patch_sdpa() is not on"
+    if isinstance(found[0], tuple):
+        return "the program has turned one of PyTorch's back ends off"
+    return f"{getattr(found[0], '__qualname__', type(found[0]).__name__)} may look for the call"
+
+
 def in_checkpoint() -> bool:
     """Whether a pin, or one that saved-tensor hooks may lead to, holds this call to `taken()`."""
     return _thread.pin is not None or bool(_torch_compat.top_saved_tensors_hooks(True))

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch_vidrial import _torch_compat, settings
 from torch_vidrial.jit.call import tensors_in
+from torch_vidrial.runtime import reporting
 
 NO_BACKWARD = "gradients are needed, and it has no backward kernel"
 
@@ -25,6 +26,7 @@ def announce(op: str, reason: str) -> None:
     """Warns once for each op and reason, or raises in strict mode."""
     if settings.strict():
         raise FallbackError(f"no kernel runs {op} here: {reason}. TORCH_VIDRIAL_STRICT is set.")
+    reporting.note(op, reason)
     if (op, reason) not in _announced:
         _announced.add((op, reason))
         warnings.warn(f"{op} falls back to PyTorch: {reason}", FallbackWarning, stacklevel=2)

@@ -12,7 +12,7 @@ from torch_vidrial import jit
 from torch_vidrial._torch_compat import in_forward_mode, schema_of
 from torch_vidrial.emulator.context import this_thread
 from torch_vidrial.jit.call import first_tensor, tensors_in
-from torch_vidrial.runtime import autograd, fallback, registration, replay
+from torch_vidrial.runtime import autograd, fallback, registration, replay, reporting
 from torch_vidrial.runtime.roles import Role
 from torch_vidrial.runtime.shortcut import Shortcut, needs_gradients, unobserved
 from torch_vidrial.runtime.trace import NotRepeatable
@@ -118,6 +118,7 @@ class Op(Generic[P]):
         self.check(p)
         self.fake(p)  # in which the plan of a `tv.kernel` has its checks
         if not jit.on_gpu(first_tensor(p)):
+            reporting.note(self.name, reporting.NO_GPU)
             return self.reference(p)
         if in_forward_mode():  # which PyTorch's fused kernels lack too
             fallback.announce(self.name, "it has no forward-mode derivative")
@@ -144,11 +145,14 @@ class Op(Generic[P]):
 
     def plan_and_run(self, p: P) -> Any:
         self.check(p)
+        earlier = reporting.this_thread.left_to_pytorch
         if self.on_kernels(p):
             result = next((x for kernel in self.kernels if (x := kernel(p)) is not None), None)
         else:
             formula = self.fallback if jit.on_gpu(first_tensor(p)) else None
             result = fallback.filled(self.name, self.fake(p), (formula or self.reference)(p))
+        if reporting.sessions and reporting.this_thread.left_to_pytorch == earlier:
+            reporting.note(self.name, None if jit.on_gpu(first_tensor(p)) else reporting.NO_GPU)
         for name in self.mutates:
             torch.autograd.graph.increment_version(tensors_in(p[self.names.index(name)]))
         return result

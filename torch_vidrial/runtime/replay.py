@@ -12,7 +12,7 @@ import torch
 
 from torch_vidrial import _launcher, _torch_compat
 from torch_vidrial.emulator.context import this_thread
-from torch_vidrial.runtime import lowering
+from torch_vidrial.runtime import lowering, reporting
 from torch_vidrial.tuning import autotune
 
 # Calls that never repeat, as with a new float each time, must not each pay for a trace.
@@ -45,7 +45,7 @@ class Replayed:
 
         Inputs that need gradients come with their own `function`, and a way to `attach` those.
         """
-        if autotune.sessions:
+        if autotune.sessions or reporting.sessions:
             return False
         call = inputs, this_thread.number, attach is not None
         result = self.replays.run(*call)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torch_vidrial import _torch_compat as compat
 from torch_vidrial.jit import on_gpu
+from torch_vidrial.runtime import reporting
 from torch_vidrial.tuning import autotune
 
 _TYPES: dict[str, set[type]] = {
@@ -29,9 +30,10 @@ _AUTOGRAD = torch.DispatchKey.AutogradFunctionality
 
 
 def unobserved() -> bool:
-    """Whether no mode, transform, profiler or tuning session would want to see a call."""
+    """Whether no mode, transform, profiler, report or tuning session would want to see a call."""
     return not (
         autotune.sessions
+        or reporting.sessions
         or compat.in_forward_mode()
         or compat.function_mode_enabled()
         or compat.profiler_enabled()

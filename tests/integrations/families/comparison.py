@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 from families import catalog, outcomes, scenarios, shrinking, special_configs
 from families import inputs as derived
 from torch_vidrial.integrations.transformers import NAME, attention_function
+from torch_vidrial.integrations.transformers.lazy_mask import LazyMask
 
 AGREES, NOT_CALLED = "agrees", "never calls the back end"
 # Of the result's norm, in float32.
@@ -100,7 +101,9 @@ def _error(actual, expected):
 
 
 def _as_eager_pads(mask, dtype):
-    if mask is None or mask.dtype != torch.bool or not mask.numel():
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    if isinstance(mask, LazyMask) and mask.pattern.live is None:
         return mask
     return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, torch.finfo(dtype).min)
 

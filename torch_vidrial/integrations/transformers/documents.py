@@ -15,11 +15,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers.utils.import_utils import is_tracing
 
 from torch_vidrial import _torch_compat
-from torch_vidrial.integrations.transformers import models
+from torch_vidrial.integrations.transformers import models, patterns
+from torch_vidrial.integrations.transformers.lazy_mask import LazyMask
+from torch_vidrial.integrations.transformers.patterns import Documents
 from torch_vidrial.integrations.transformers.refusals import refusal, refuse_if
 
-# A graph needs offsets of a fixed size, and the kernels' scheduler walks the unused ones too.
-MOST_RESTARTS_IN_A_GRAPH = 1024
 _HIDDEN = -1e4  # the mildest number with which float masks hide a key
 
 
@@ -36,11 +36,19 @@ def _but_first(x: Tensor, first: int) -> Tensor:
     return x.masked_fill(torch.arange(x.shape[1], device=x.device) == 0, first)
 
 
-def _tokens(mask: Tensor | None, shape: tuple[int, ...], count: int, like: Tensor) -> _Tokens:
+def _tokens_of_pattern(mask: LazyMask, count: int) -> _Tokens:
+    pattern, (batch, _, _, keys) = mask.pattern, mask.shape
+    end = (pattern.filled or keys) if pattern.lengths is None else pattern.lengths[0]
+    index = torch.arange(count, device=mask.device).expand(batch, count)
+    live = index >= 0
+    if pattern.live is not None:
+        live = pattern.live[:, 0, 0].expand(batch, -1).gather(1, index + (end - count))
+    return _Tokens(end - count, live, live & (live.cumsum(1) > 1))
+
+
+def _tokens_of_mask(mask: Tensor, shape: tuple[int, ...], count: int) -> _Tokens:
     batch, rows, keys = shape
-    index = torch.arange(count, device=like.device).expand(batch, count)
-    if mask is None:
-        return _Tokens(keys - count, index >= 0, index > 0)
+    index = torch.arange(count, device=mask.device).expand(batch, count)
     visible = mask if mask.dtype == torch.bool else mask > _HIDDEN
     visible = visible[(None,) * (4 - visible.dim())]
     visible = (visible[:, 0] if visible.shape[1] == 1 else visible.any(1)).expand(shape)
@@ -98,47 +106,39 @@ def _named_starts(offsets: Tensor, key_offsets: Tensor | None, live: Tensor) -> 
     return starts.index_fill(0, offsets.long().clamp(0, live.numel()), True)[:-1].view(live.shape)
 
 
-def _as_offsets(starts: Tensor, most_restarts: int) -> Tensor:
-    numbers = _but_first(starts, True).flatten().cumsum(0)
-    if is_tracing(starts):
-        count = starts.shape[0] + most_restarts
-        what = f"over {MOST_RESTARTS_IN_A_GRAPH} packed documents in a graph without cu_seq_lens_q"
-        refuse_if(numbers[-1] > count, what)
-    else:
-        count = int(numbers[-1])
-    wanted = torch.arange(1, count + 2, device=starts.device)
-    return torch.searchsorted(numbers, wanted, out_int32=True)
-
-
-def _as_mask(
-    starts: Tensor, first_key: Tensor | int, mask: Tensor | None, rows: int, keys: int
-) -> Tensor:
+def _as_mask(starts: Tensor, first_key: Tensor | int, mask: Tensor, rows: int, keys: int) -> Tensor:
     same = (
         starts.cumsum(1)[:, None, -rows:, None] == of_keys(starts, first_key, keys)[:, None, None]
     )
-    if mask is None:
-        return same
     return mask & same if mask.dtype == torch.bool else mask.where(same, -math.inf)
+
+
+def _as_documents(starts: Tensor, first_key: Tensor | int, mask: LazyMask) -> Documents | None:
+    pattern = mask.pattern
+    numbers = of_keys(starts, first_key, pattern.filled or mask.shape[3])
+    starts = numbers != numbers.roll(1, 1)
+    known = pattern.documents
+    return patterns.documents_from(starts if known is None else starts | known.starts)
 
 
 class _Found(NamedTuple):
     finder: int
-    mask: Callable[[], Tensor | None]
+    mask: Callable[[], object]
     version: int | None
-    result: Tensor | None
+    result: Any
 
 
 _found = WeakIdKeyDictionary()
 
 
 def _once_per_forward(
-    module: nn.Module, source: Tensor, mask: Tensor | None, sizes: object, find: Callable[[], Any]
+    module: nn.Module, source: Tensor, mask: object, sizes: object, find: Callable[[], Any]
 ) -> Any:
     """The layers share their arguments, so only the first waits for the device.
 
     That layer looks again each time, since an inference tensor does not count its changes.
     """
-    if is_tracing(source) or (mask is not None and mask.requires_grad):
+    if is_tracing(source) or getattr(mask, "requires_grad", False):
         return find()
     known = _found.setdefault(source, {})
     version = None if source.is_inference() else _torch_compat.version_of(source)
@@ -150,40 +150,47 @@ def _once_per_forward(
     return old.result
 
 
-def separation(
+def kept_apart(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
-    mask: Tensor | None,
+    mask: Tensor | LazyMask,
     causal: bool,
-    as_offsets: bool,
     options: dict[str, Any],
-) -> Tensor | None:
-    """Offsets into the flattened batch, or a mask to use instead. None if nothing is packed."""
+) -> Tensor | LazyMask:
+    """The mask, with the documents that only the attention function is told of."""
     positions, offsets = options.get("position_ids"), options.get("cu_seq_lens_q")
     shape = batch, rows, keys = query.shape[0], query.shape[2], key.shape[2]
     if offsets is not None and len(offsets) <= 2:
         offsets = None
+    pattern = mask.pattern if isinstance(mask, LazyMask) else None
+    if pattern is not None:
+        causal, keys = causal or pattern.causal, pattern.filled or keys
     # Other shapes are coordinates in an image. A model may have dropped its earlier queries.
     if not (
         isinstance(positions, Tensor)
         and positions.dim() == 2
-        and positions.shape[0] in (1, batch)
         and positions.shape[1] > 1
+        and positions.shape[0] in (1, batch)
         and rows <= positions.shape[1] <= keys
         and (causal or (rows == keys and models.attends_within_text(module)))
     ):
         positions = None
-    source = positions if offsets is None else offsets
+    searched = pattern is not None and pattern.searched
+    source = offsets if offsets is not None or searched else positions
     if source is None or not query.numel():
-        return None
+        return mask
     if rows > keys or (not causal and rows != keys):
         raise refusal("cu_seq_lens_q in cross-attention")
 
-    def find() -> Tensor | None:
+    def find() -> Tensor | Documents | None:
         if offsets is None and only_rise(source):
             return None
-        tokens = _tokens(mask, shape, rows if positions is None else positions.shape[1], query)
+        count = rows if positions is None else positions.shape[1]
+        if isinstance(mask, LazyMask):
+            tokens = _tokens_of_pattern(mask, count)
+        else:
+            tokens = _tokens_of_mask(mask, shape, count)
         if offsets is None:
             # A mask that already cuts at a restart is left to say what else the token sees: it may
             # be the caller's own, for a tree of drafts or a shared prefix.
@@ -193,12 +200,18 @@ def separation(
             starts = _but_first(starts, False)
         if not is_tracing(starts) and not starts.any():
             return None
-        check_chunks(getattr(module, "config", None), starts & tokens.sees_previous, keys)
-        if as_offsets:
-            return _as_offsets(
-                starts, MOST_RESTARTS_IN_A_GRAPH if offsets is None else len(offsets)
-            )
+        new = starts & tokens.sees_previous
+        if pattern is not None and pattern.documents is not None:
+            at = torch.arange(count, device=new.device) + tokens.first_key
+            new = new & ~pattern.documents.starts[:, at]
+        check_chunks(getattr(module, "config", None), new, keys)
+        if isinstance(mask, LazyMask):
+            return _as_documents(starts, tokens.first_key, mask)
         return _as_mask(starts, tokens.first_key, mask, rows, keys)
 
-    result: Tensor | None = _once_per_forward(module, source, mask, (shape, as_offsets), find)
-    return result
+    # A lazy mask that stands for the lack of one is made anew in each layer.
+    plain = pattern is not None and pattern.filled is None and pattern.is_causal_at_most
+    found = _once_per_forward(module, source, None if plain else mask, shape, find)
+    if found is None or pattern is None:
+        return mask if found is None else found
+    return LazyMask(pattern._replace(documents=found), *shape, query.device)

@@ -107,6 +107,10 @@ def is_causal(module: nn.Module, passed: bool | None) -> bool:
     return getattr(module, "is_causal", not stock) if passed is None else passed
 
 
+def takes_sdpa(module: nn.Module) -> bool:
+    return support(type(getattr(module, "config", None))) in ("sdpa", "both")
+
+
 def attends_within_text(module: nn.Module) -> bool:
     """Whether a module that is not causal is a text encoder's self-attention."""
     config = getattr(module, "config", None)

@@ -1,0 +1,92 @@
+"""Where our kernels lose to PyTorch, so that the patch and the back end leave it the call.
+
+`python -m torch_vidrial compare` measures and stores them. Until then, a GPU's age decides.
+"""
+
+import functools
+import hashlib
+import json
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from torch_vidrial import _torch_compat, files, jit, settings
+from torch_vidrial.ops.attention.kernels.decode import MOST_QUERIES
+
+HEAD_SIZES = (64, 128)  # a call counts as the first that is no smaller, or as the last
+WORKS = "forward", "masked forward", "training", "masked training", "decode", "masked decode"
+KINDS = tuple(f"{work}, head size {size}" for work in WORKS for size in HEAD_SIZES)
+# From Blackwell on, cuDNN has tensor-core instructions that our kernels do not use.
+_NEWEST_KNOWN_TO_WIN = 90
+_COMMAND = "`python -m torch_vidrial compare`"
+
+
+def _setting(gpu: jit.Target) -> dict[str, str]:
+    """Under another of either, the race would have to be run again."""
+    return {"gpu": gpu.model, "torch": str(torch.__version__)}
+
+
+def path_of(gpu: jit.Target) -> Path:
+    name = hashlib.sha256(json.dumps(_setting(gpu)).encode()).hexdigest()[:16]
+    return settings.cache_dir() / "comparisons" / f"{name}.json"
+
+
+def save(gpu: jit.Target, wins: dict[str, bool]) -> None:
+    files.publish(path_of(gpu), json.dumps({**_setting(gpu), "wins": wins}, indent=1).encode())
+    _losses.cache_clear()
+
+
+def _measured(path: Path) -> dict[str, bool]:
+    try:
+        wins: dict[str, bool] = json.loads(path.read_bytes())["wins"]
+        if not all(type(x) is bool for x in wins.values()):
+            raise ValueError("each of its wins must be true or false")
+        return wins
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        warnings.warn(f"{path} is skipped ({error!r}): run {_COMMAND} again", stacklevel=1)
+        return {}
+
+
+@functools.cache
+def _losses(gpu: jit.Target) -> dict[str, str]:
+    """Read once, so that a checkpoint's two runs get the same answer."""
+    wins, losses = _measured(path_of(gpu)), {}
+    for kind in KINDS:
+        if kind in wins and not wins[kind]:
+            losses[kind] = f"it was faster in {_COMMAND}: {kind}"
+        elif kind not in wins and gpu.capability > _NEWEST_KNOWN_TO_WIN:
+            losses[kind] = f"our kernels are not known to win on {gpu.model}: run {_COMMAND}"
+    return losses
+
+
+@_torch_compat.constant_under_compile
+def _has_losses(device: int) -> bool:
+    return bool(_losses(jit.target_of(device))) and not settings.strict()
+
+
+@_torch_compat.constant_under_compile
+def _loss(device: int, work: str, size: int) -> str | None:
+    return _losses(jit.target_of(device)).get(f"{work}, head size {size}")
+
+
+def device_of(x: Tensor) -> int:
+    """As `get_device()`, in a form that Dynamo takes for a constant."""
+    return x.device.index if x.is_cuda else -1
+
+
+def reason_to_leave(q: Tensor, k: Tensor, v: Tensor, masked: bool, dropout_p: float) -> str | None:
+    """`masked` is whether SDPA needs a mask for the call."""
+    if not jit.on_gpu(q) or not _has_losses(device_of(q)) or q.dim() < 2:
+        return None
+    # A checkpoint's first run may record no gradient, yet must drop what its second does.
+    needs_gradients = any(getattr(x, "requires_grad", False) for x in (q, k, v))
+    if dropout_p or (needs_gradients and torch.is_grad_enabled()):
+        work = "training"
+    else:
+        work = "decode" if not q.is_nested and q.shape[-2] <= MOST_QUERIES else "forward"
+    size = HEAD_SIZES[0] if q.size(-1) <= HEAD_SIZES[0] else HEAD_SIZES[1]
+    return _loss(device_of(q), f"masked {work}" if masked else work, size)
