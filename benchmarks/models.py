@@ -1,140 +1,148 @@
-"""Races a Llama-style model on our attention and PyTorch's: a training step, and graph decode."""
+"""Races the back ends of transformers on whole models: time and peak memory, eager and compiled."""
 
 import argparse
+import gc
 import json
-import sys
-from collections.abc import Callable
-from functools import partial
+import multiprocessing
+import random
+import statistics
+import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from harness.machine import prepare
-from ops.attention.peers import OURS
 from tabulate import tabulate
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.modeling_layers import GradientCheckpointingLayer
+from whole_models.works import WORKS, Step, Work
 
-import torch_vidrial as tv
-from torch_vidrial.tuning.timing import Race
+from torch_vidrial import jit
+from torch_vidrial.integrations.transformers import NAME as OURS
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from transformer import SelfAttention, Size, Transformer
-
-SIZE = Size(layers=4, heads=32, key_heads=8, head_size=128)
-TRAINING_TOKENS, CAPACITY = 8192, 32768
-DECODE_CASES = ((1, 4096), (1, 32768), (8, 4096))  # the batch, and the live keys
-_LARGEST_DIFFERENCE = 0.05
+PEERS = "sdpa", "flex_attention"
+_WARM_UPS = 2  # the second has new lengths, for which Dynamo compiles once more
+_WARMING_PROCESSES = 8  # as many as fit 80 GB
+_LARGEST_DIFFERENCE = 0.2  # 16-bit rounding through many random layers reaches half of this
+Row = dict[str, Any]
 
 
-def _on_cudnn(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return F.scaled_dot_product_attention(q, k, v, **options)
+def _built(work: Work, mode: str, layers: int | None = None) -> tuple[Any, Step]:
+    config = work.config()
+    config.num_hidden_layers = layers or config.num_hidden_layers
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = work.model_class.from_config(config, dtype=torch.bfloat16).eval()
+    if mode == "compiled" and not work.compiles_itself:
+        torch.compiler.config.recompile_limit = 64
+        for module in model.modules():
+            if isinstance(module, GradientCheckpointingLayer):
+                module.compile()
+    return model, work.step(model)
 
 
-SDPA: dict[str, Callable[..., Tensor]] = {
-    OURS: tv.scaled_dot_product_attention,
-    "PyTorch": F.scaled_dot_product_attention,
-    "PyTorch on cuDNN": _on_cudnn,
-}
+def _fill_caches(title: str, mode: str, name: str) -> None:
+    """One layer compiles all that the others will."""
+    work = WORKS[title]
+    model, step = _built(work, mode, None if work.compiles_itself else 1)
+    model.set_attn_implementation(name)
+    for turn in range(_WARM_UPS):
+        step(turn)
 
 
-def _use(model: Transformer, attentions: list[Callable[..., Tensor]]) -> None:
-    mixers = [module for module in model.modules() if isinstance(module, SelfAttention)]
-    for mixer, attention in zip(mixers, attentions, strict=True):
-        mixer.attention = attention
+def _fill_caches_in_parallel(jobs: list[tuple[str, str, str]]) -> None:
+    """What fails here fails again in the race, which reports it."""
+    slow = sorted(jobs, key=lambda job: (not WORKS[job[0]].compiles_itself, job[1]))
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["__main__", "torch._inductor.compile_fx"])
+    with context.Pool(_WARMING_PROCESSES, maxtasksperchild=1) as pool:
+        pool.starmap_async(_fill_caches, slow, chunksize=1).wait()
 
 
-def _race(
-    check: Callable[[str], Tensor], step: Callable[[str], object], rounds: int
-) -> dict[str, float]:
-    """Microseconds a step, if all the contenders agree on what `check` gives."""
-    results = {name: check(name).float() for name in SDPA}
+def _race(work: Work, mode: str, names: list[str]) -> dict[str, Row]:
+    model, step = _built(work, mode)
+    rows: dict[str, Row] = {name: {"seconds": [], "bytes": 0, "compiles": 0} for name in names}
+    results = {}
+    for name in names:
+        try:
+            model.set_attn_implementation(name)
+            results[name] = [step(turn) for turn in range(1 if work.turns <= 2 else _WARM_UPS)][-1]
+        except Exception as error:
+            if name == OURS:
+                raise
+            rows[name] = {"error": f"{type(error).__name__}: {str(error)[:200]}"}
+    expected = results.get("sdpa")
     for name, result in results.items():
-        difference = (result - results["PyTorch"]).norm() / results["PyTorch"].norm()
-        if not difference < _LARGEST_DIFFERENCE:
-            raise AssertionError(f"{name} differs from PyTorch by {difference:.1%}")
-    track: Race[str] = Race(sample_milliseconds=20)
-    for name in SDPA:
-        track.enter(name, partial(step, name))
-    return dict(track.run(list(SDPA), rounds))
+        if expected is not None and result is not None:
+            difference = ((result - expected).float().norm() / expected.float().norm()).item()
+            assert difference < _LARGEST_DIFFERENCE, f"{name} differs by {difference:.0%}"
+            rows[name]["difference"] = difference
+
+    for turn in range(_WARM_UPS, _WARM_UPS + work.turns):
+        for name in random.sample(list(results), len(results)):
+            model.set_attn_implementation(name)
+            torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
+            with mock.patch.object(jit, "build", wraps=jit.build) as build:
+                start = time.perf_counter()
+                step(turn)
+                torch.cuda.synchronize()
+                rows[name]["seconds"].append(time.perf_counter() - start)
+            rows[name]["bytes"] = max(rows[name]["bytes"], torch.cuda.max_memory_allocated())
+            rows[name]["compiles"] += build.call_count
+    return rows
 
 
-def training(model: Transformer, rounds: int) -> dict[str, float]:
-    tokens = torch.randint(256, (1, TRAINING_TOKENS + 1), device="cuda")
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True, capturable=True)
-
-    def first_gradient(name: str) -> Tensor:
-        _use(model, [SDPA[name]] * SIZE.layers)
-        optimizer.zero_grad()
-        F.cross_entropy(model(tokens[:, :-1])[0], tokens[0, 1:]).backward()
-        assert model.embedding.weight.grad is not None
-        return model.embedding.weight.grad
-
-    def step(name: str) -> None:
-        first_gradient(name)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return _race(first_gradient, step, rounds)
-
-
-@torch.no_grad()
-def decode(model: Transformer, batch: int, live: int, rounds: int) -> dict[str, float]:
-    """One graph serves every length, so PyTorch gets a mask and we get the lengths."""
-    shape = (SIZE.layers, 2, batch, SIZE.key_heads, CAPACITY, SIZE.head_size)
-    caches = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-    tokens = torch.randint(256, (batch, 1), device="cuda")
-    position, slots = torch.tensor([live - 1], device="cuda"), torch.arange(CAPACITY, device="cuda")
-
-    def step(name: str) -> Tensor:
-        sizes = (position + 1).expand(batch) if name == OURS else slots[None] <= position
-
-        def attend(cache: Tensor, q: Tensor, k: Tensor, v: Tensor, **_: bool) -> Tensor:
-            k, v = cache[0].index_copy_(2, position, k), cache[1].index_copy_(2, position, v)
-            out = (
-                tv.attention(q, k, v, kv_lengths=sizes)
-                if name == OURS
-                else SDPA[name](q, k, v, attn_mask=sizes, enable_gqa=True)
-            )
-            assert isinstance(out, Tensor)
-            return out
-
-        _use(model, [partial(attend, cache) for cache in caches])
-        logits: Tensor = model(tokens, position)
-        return logits
-
-    return _race(step, step, rounds)
+def _line(rows: dict[str, Row], peers: list[str]) -> list[Any]:
+    """A speed-up is the median over the turns, for each has inputs of its own."""
+    ours = rows[OURS]
+    speedups = [
+        statistics.median(
+            a / b for a, b in zip(rows[peer]["seconds"], ours["seconds"], strict=True)
+        )
+        if "seconds" in rows[peer]
+        else None
+        for peer in peers
+    ]
+    peaks = [row["bytes"] / 1e9 if "bytes" in row else None for row in rows.values()]
+    return [1e3 * statistics.median(ours["seconds"]), *speedups, *peaks, ours["compiles"]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="works whose names hold one of these"
+    )
+    parser.add_argument(
+        "--modes", nargs="+", choices=(modes := ("eager", "compiled")), default=modes
+    )
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--out", type=Path, default=Path("results"))
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be positive")
-    machine = prepare(parser, options.out)
-    with torch.device("cuda"):
-        model = Transformer(SIZE, partial(SelfAttention, attention=SDPA[OURS])).bfloat16()
-    times = {
-        f"decode, b{batch} live{live}": decode(model, batch, live, options.rounds)
-        for batch, live in DECODE_CASES
-    }
-    times[f"training, {TRAINING_TOKENS} tokens"] = training(model, options.rounds)
-
-    peers = [name for name in SDPA if name != OURS]
-    lines = [
-        [case, found[OURS] / 1e3, *(found[peer] / found[OURS] for peer in peers)]
-        for case, found in times.items()
+    machine, names = prepare(parser, options.out), [OURS, *options.peers]
+    races = [
+        (title, mode)
+        for title, work in WORKS.items()
+        for mode in work.modes
+        if mode in options.modes and any(part in title for part in options.only)
     ]
-    table = tabulate(lines, ["step", "ms", *(f"x {p}" for p in peers)], "github", floatfmt=".2f")
+    _fill_caches_in_parallel([(*race, name) for race in races for name in names])
+
+    heads = ["work", "mode", "ms", *(f"x {peer}" for peer in options.peers)]
+    heads += [*(f"GB, {name}" for name in names), "kernels loaded while timed"]
+    lines, results = [], {}
+    for title, mode in races:
+        rows = results[f"{title}, {mode}"] = _race(WORKS[title], mode, names)
+        lines.append([title, mode, *_line(rows, options.peers)])
+        print(tabulate(lines[-1:], tablefmt="plain", floatfmt=".2f", missingval="-"), flush=True)
+        (options.out / "models.json").write_text(json.dumps({**machine, **results}, indent=1))
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+    table = tabulate(lines, heads, "github", floatfmt=".2f", missingval="-")
     text = f"{', '.join(machine.values())}\n\n{table}\n"
-    results = {"machine": machine, "microseconds": times}
-    (options.out / "models.json").write_text(json.dumps(results, indent=1))
     (options.out / "models.md").write_text(text)
-    print(text)
+    print(f"\n{text}")
 
 
 if __name__ == "__main__":

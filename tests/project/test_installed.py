@@ -111,6 +111,16 @@ def test_the_transformer_example(device):
     assert ("ran its PyTorch reference" in output and "0 bytes spilled" in output) == bool(hidden)
 
 
+@pytest.mark.slow
+@pytest.mark.not_emulated
+def test_the_first_command(device):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    output = run_python(ROOT / "examples/finetune.py", "--tokens", 64, "--steps", 3, **hidden)
+    first, last = zip(*re.findall(r"goes from ([\d.]+) to ([\d.]+)", output), strict=True)
+    assert len(first) == 2 and float(last[1]) < float(first[1])
+    assert ("0 of 4 calls" if hidden else "16 of 16 calls") in output
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "flags"), [("attention", []), ("training", ["--train"])])
 @pytest.mark.slow

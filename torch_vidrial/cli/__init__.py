@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torch_vidrial.cli import doctor, explain, precompile, records, tune
+from torch_vidrial.cli import compare, doctor, explain, precompile, records, tune
 from torch_vidrial.cli.naming import UsageError
 from torch_vidrial.jit import CompileError
 from torch_vidrial.jit.toolchain import ToolchainError
@@ -14,7 +14,7 @@ from torch_vidrial.tuning.records import RecordError
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m torch_vidrial")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for module in (doctor, tune, explain, precompile, records):
+    for module in (doctor, compare, tune, explain, precompile, records):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

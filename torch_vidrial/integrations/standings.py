@@ -17,10 +17,13 @@ from torch_vidrial.ops.attention.kernels.decode import MOST_QUERIES
 
 HEAD_SIZES = (64, 128)  # a call counts as the first that is no smaller, or as the last
 WORKS = "forward", "masked forward", "training", "masked training", "decode", "masked decode"
-KINDS = tuple(f"{work}, head size {size}" for work in WORKS for size in HEAD_SIZES)
 # From Blackwell on, cuDNN has tensor-core instructions that our kernels do not use.
 _NEWEST_KNOWN_TO_WIN = 90
 _COMMAND = "`python -m torch_vidrial compare`"
+
+
+def kind(work: str, head_size: int) -> str:
+    return f"{work}, head size {head_size}"
 
 
 def _setting(gpu: jit.Target) -> dict[str, str]:
@@ -55,11 +58,11 @@ def _measured(path: Path) -> dict[str, bool]:
 def _losses(gpu: jit.Target) -> dict[str, str]:
     """Read once, so that a checkpoint's two runs get the same answer."""
     wins, losses = _measured(path_of(gpu)), {}
-    for kind in KINDS:
-        if kind in wins and not wins[kind]:
-            losses[kind] = f"it was faster in {_COMMAND}: {kind}"
-        elif kind not in wins and gpu.capability > _NEWEST_KNOWN_TO_WIN:
-            losses[kind] = f"our kernels are not known to win on {gpu.model}: run {_COMMAND}"
+    for name in (kind(work, size) for work in WORKS for size in HEAD_SIZES):
+        if name in wins and not wins[name]:
+            losses[name] = f"PyTorch won at {name}, in {_COMMAND}"
+        elif name not in wins and gpu.capability > _NEWEST_KNOWN_TO_WIN:
+            losses[name] = f"our kernels are not known to win on {gpu.model}: run {_COMMAND}"
     return losses
 
 
@@ -70,7 +73,7 @@ def _has_losses(device: int) -> bool:
 
 @_torch_compat.constant_under_compile
 def _loss(device: int, work: str, size: int) -> str | None:
-    return _losses(jit.target_of(device)).get(f"{work}, head size {size}")
+    return _losses(jit.target_of(device)).get(kind(work, size))
 
 
 def device_of(x: Tensor) -> int:

@@ -78,6 +78,8 @@ class LazyMask:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if args and callable(args[0]):  # a checkpoint, as Dynamo calls it
+            args = _closed_over(*args)
         return function(*built(args), **{name: built(x) for name, x in (kwargs or {}).items()})
 
 
@@ -86,6 +88,16 @@ def built(x: Any) -> Any:
     if type(x) in (list, tuple):
         return type(x)([built(part) for part in x])
     return x.dense() if isinstance(x, LazyMask) else x
+
+
+def _closed_over(body: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+    """The same call, with the lazy masks moved from the arguments into the function."""
+
+    def closure(*given: Any, **named: Any) -> Any:
+        pairs = zip(args, given, strict=True)
+        return body(*[old if isinstance(old, LazyMask) else new for old, new in pairs], **named)
+
+    return closure, *[None if isinstance(x, LazyMask) else x for x in args]
 
 
 def _reaches_the_end(index: Any, size: int) -> bool:

@@ -1,0 +1,102 @@
+"""Race our attention against PyTorch's on this GPU, and route calls by the result."""
+
+import argparse
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from tabulate import tabulate
+from torch import Tensor
+from tqdm import tqdm
+
+from torch_vidrial import _torch_compat, jit
+from torch_vidrial.cli import naming
+from torch_vidrial.integrations import standings
+from torch_vidrial.ops.attention.kernels import cases
+from torch_vidrial.ops.attention.params import Params
+from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
+from torch_vidrial.tuning import selection
+from torch_vidrial.tuning.timing import Race
+
+Case = dict[str, Any]
+_ROUNDS = 9
+_CONTENDERS = {"ours": scaled_dot_product_attention, "PyTorch": _torch_compat.sdpa}
+
+
+def _cases(work: str, head_size: int) -> list[Case]:
+    """A short one and a long one."""
+    masked = work.startswith("masked")
+    shared: Case = {"head_size": head_size, "mask": "padding" if masked else None}
+    if work.endswith("decode"):
+        return [shared | {"batch": 2, "keys": 1024}, shared | {"batch": 16, "keys": 8192}]
+    long = {"batch": 4, "length": 4096, "causal": not masked}
+    return [shared | {"batch": 32, "length": 512}, shared | long]
+
+
+def _programs(work: str, case: Case, gpu: jit.Target) -> Iterator[jit.Program]:
+    calls = [("attention_decode" if work.endswith("decode") else "attention", case)]
+    if work.endswith("training"):
+        calls += [("attention_backward", case | {"of": of}) for of in ("q", "kv")]
+    for name, own in calls:
+        kernel = naming.load_kernel(name)
+        call = naming.planned_call(kernel, own)
+        yield kernel.template.program(gpu, call.spec, selection.choose(kernel, call, gpu).tuning)
+
+
+def _step(sdpa: Callable[..., Tensor], p: Params, training: bool) -> None:
+    q, k, v = (x.detach().requires_grad_(training) for x in (p.q, p.k, p.v))
+    causal = p.causal and q.shape[2] > 1
+    out = sdpa(q, k, v, p.mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+    if training:
+        torch.autograd.grad(out, (q, k, v), p.q)
+
+
+def _microseconds(work: str, case: Case) -> tuple[float, float]:
+    """Ours, and PyTorch's."""
+    p = (cases.decode_example if work.endswith("decode") else cases.example)("cuda", **case)
+    race: Race[str] = Race()
+    for name, sdpa in _CONTENDERS.items():
+        race.enter(name, partial(_step, sdpa, p, work.endswith("training")))
+    times = race.run(list(_CONTENDERS), _ROUNDS)
+    return times["ours"], times["PyTorch"]
+
+
+def _gpu() -> jit.Target:
+    if not torch.cuda.is_available():
+        raise naming.UsageError("compare needs a GPU, and none is visible")
+    device = torch.cuda.current_device()
+    if reason := naming.BUILT_IN["attention"].device_gap(device):
+        raise naming.UsageError(f"there is nothing to compare: {reason}")
+    return jit.target_of(device)
+
+
+def _compile(races: dict[tuple[str, int], list[Case]], gpu: jit.Target) -> None:
+    every = (
+        x for (work, _), own in races.items() for case in own for x in _programs(work, case, gpu)
+    )
+    programs = list({x.key(): x for x in every}.values())
+    for binary in tqdm(jit.build_many(programs), total=len(programs), unit="kernel", disable=None):
+        if isinstance(binary, jit.CompileError):
+            raise binary
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(options: argparse.Namespace) -> int:
+    gpu = _gpu()
+    races = {(w, size): _cases(w, size) for w in standings.WORKS for size in standings.HEAD_SIZES}
+    _compile(races, gpu)
+    lines, wins = [], {}
+    for (work, size), own in races.items():
+        speedups = [theirs / ours for ours, theirs in (_microseconds(work, x) for x in own)]
+        won = wins[standings.kind(work, size)] = statistics.geometric_mean(speedups) >= 1
+        lines.append([work, size, *speedups, "vidrial" if won else "PyTorch"])
+    print(f"Times as fast as PyTorch {torch.__version__}, on {gpu.model} in bfloat16:\n")
+    print(tabulate(lines, ["work", "head size", "short", "long", "will run on"], floatfmt=".2f"))
+    standings.save(gpu, wins)
+    print(f"\ntv.patch_sdpa() and transformers follow this while {standings.path_of(gpu)} exists.")
+    return 0
