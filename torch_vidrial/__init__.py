@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from torch_vidrial import flash_attn as flash_attn
 from torch_vidrial import nn, nvfp4, testing
 from torch_vidrial.integrations.patch import patch_sdpa
 from torch_vidrial.integrations.report import report

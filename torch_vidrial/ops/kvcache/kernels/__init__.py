@@ -1,0 +1,1 @@
+"""The plan of the kernel that appends."""
