@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch_vidrial import flash_attn as flash_attn
 from torch_vidrial import nn, nvfp4, testing
+from torch_vidrial.integrations import aten_flash as _aten_flash
 from torch_vidrial.integrations.patch import patch_sdpa
 from torch_vidrial.integrations.report import report
 from torch_vidrial.jit import CompileError, EmulatorError, Target, emulate
@@ -37,6 +38,8 @@ else:
             return importlib.import_module("torch_vidrial.distributed")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
+
+_aten_flash.register()
 
 __version__ = "0.1.0"
 

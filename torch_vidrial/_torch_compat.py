@@ -22,6 +22,13 @@ sdpa = _C._nn.scaled_dot_product_attention
 native_multi_head_attention = torch._native_multi_head_attention
 transformer_encoder_layer = torch._transformer_encoder_layer_fwd
 assert_async = torch._assert_async
+FLASH_OPS = (  # of aten. PyTorch 2.11 lacks the second.
+    "_flash_attention_forward",
+    "_flash_attention_forward_no_dropout_inplace",
+    "_flash_attention_backward",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_flash_attention_backward",
+)
 
 # The dispatcher.
 OpOverload = torch._ops.OpOverload

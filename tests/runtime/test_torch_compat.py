@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import inspect
 import types
 
 import pytest
@@ -14,6 +15,7 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils import checkpoint
 
 from torch_vidrial import _torch_compat as compat
+from torch_vidrial.integrations import aten_flash
 
 AUTOGRAD = torch.DispatchKey.AutogradFunctionality
 TESTED = set()
@@ -192,6 +194,23 @@ def test_jagged_tensors():
         torch.ones(3, 2, 4), torch.tensor([0, 1, 3]), **lengths
     )
     assert compat.known_lengths(x) == lengths and compat.ragged_dim(x.transpose(1, 2)) == 2
+
+
+@covers("FLASH_OPS")
+def test_we_take_every_argument_of_the_flash_ops():
+    forward, into, backward, sdpa, sdpa_backward = (
+        [x.name for x in getattr(torch.ops.aten, name).default._schema.arguments]
+        if hasattr(torch.ops.aten, name)
+        else None
+        for name in compat.FLASH_OPS
+    )
+
+    def ours(function):
+        return list(inspect.signature(function).parameters)
+
+    assert forward == ours(aten_flash.forward)[: len(forward)] and into in (None, ["out", *forward])
+    assert backward == ours(aten_flash.backward) and sdpa == ours(aten_flash.sdpa_forward)
+    assert sdpa_backward == [*backward[:12], "philox_seed", "philox_offset", "scale"]
 
 
 @covers("functional_collectives OP_AGNOSTIC_MODULES")
