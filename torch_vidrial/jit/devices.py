@@ -7,7 +7,7 @@ from torch_vidrial.jit import target
 
 
 def on_gpu(x: torch.Tensor) -> bool:
-    return x.is_cuda or (x.is_cpu and context.this_thread.emulation is not None)
+    return x.is_cuda or (x.is_cpu and context.this_thread.number != 0)
 
 
 def on_host(x: torch.Tensor) -> bool:

@@ -34,6 +34,18 @@ def test_pages_give_what_a_contiguous_cache_does(device, rows, page_size, size):
 
 
 @in_decode_and_prefill
+@pytest.mark.emulates(2)
+def test_one_page_a_sequence_of_any_size(device, rows):
+    q, k, v, lengths = cache(device, rows)
+    order, options = (
+        torch.randperm(len(KEYS), device=device),
+        {"causal": True, "kv_lengths": lengths},
+    )
+    out = tv.attention(q, k[order], v[order], page_table=order.argsort()[:, None], **options)
+    assert_right(out, q, k, v, **options)
+
+
+@in_decode_and_prefill
 def test_pages_with_no_lengths_and_their_heads_inside(device, rows):
     q, k, v = qkv(device, 2, 4, rows, 128, keys=320)
     *pools, table = paged(k, v, 16)

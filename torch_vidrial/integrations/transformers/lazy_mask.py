@@ -10,8 +10,10 @@ from torch_vidrial.integrations.transformers import patterns
 from torch_vidrial.integrations.transformers.patterns import Pattern
 from torch_vidrial.integrations.transformers.refusals import refusal
 
-_OPERATORS = "invert", "and", "rand", "or", "ror", "xor", "rxor", "add", "radd", "mul", "rmul"
-_OPERATORS += "sub", "rsub", "eq", "ne", "lt", "le", "gt", "ge"
+_OPERATORS = (
+    *("invert", "and", "rand", "or", "ror", "xor", "rxor", "add", "radd", "mul", "rmul"),
+    *("sub", "rsub", "eq", "ne", "lt", "le", "gt", "ge"),
+)
 
 
 class LazyMask:
@@ -19,8 +21,10 @@ class LazyMask:
 
     dtype, ndim, requires_grad = torch.bool, 4, False
 
-    def __init__(self, pattern: Pattern, batch: int, rows: int, keys: int, device: Any) -> None:
-        self.pattern, self.device = pattern, torch.device(device)
+    def __init__(
+        self, pattern: Pattern, batch: int, rows: int, keys: int, device: torch.device
+    ) -> None:
+        self.pattern, self.device = pattern, device
         self.shape = batch, 1, rows, keys
         self._dense: Tensor | None = None
 

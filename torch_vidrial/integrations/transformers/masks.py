@@ -54,7 +54,7 @@ def mask_function(
             may_skip = options.get(f"allow_is_{skip}_skip") and (implied or not pattern.causal)
             if may_skip and pattern.is_causal_at_most:
                 return None
-            return LazyMask(pattern, *sizes, options.get("device", "cpu"))
+            return LazyMask(pattern, *sizes, torch.device(options.get("device", "cpu")))
 
     if searched is not None and searched.numbers is not None and not searched.by_transformers:
         options["mask_function"] = masking_utils.and_masks(
@@ -107,8 +107,8 @@ def _pattern(
         groups.append((at - chunks[1][:, None]) // chunks[0])
     found = None
     if groups:
-        rises = sum(x != x.roll(1, 1) for x in groups)
-        found = patterns.documents_from((rises > 0).expand(batch, -1))  # type: ignore[attr-defined]
+        starts = [(x != x.roll(1, 1)).expand(batch, -1) for x in groups]
+        found = patterns.documents_from(starts[0] | starts[-1])
     left, right = window or (None, None)
     cut = None if filled == keys else filled
     return Pattern(terms.causal, left, right, cut, lengths, live, found, searched is not None)

@@ -30,8 +30,8 @@ class Pattern(NamedTuple):
     @property
     def is_causal_at_most(self) -> bool:
         """Whether SDPA would need no mask, were there as many queries as keys."""
-        others = self.left, self.right, self.lengths, self.live, self.documents
-        return all(x is None for x in others)
+        no_window = self.left is None and self.right is None
+        return no_window and self.lengths is None and self.live is None and self.documents is None
 
 
 def documents_from(starts: Tensor) -> Documents | None:

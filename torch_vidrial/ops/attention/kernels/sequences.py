@@ -15,7 +15,11 @@ _MOST_DYNAMIC_CAUSAL_ROWS = 4096  # longer ones are 1 to 2% faster in static pai
 
 def page_rows(p: Params) -> int:
     """The most keys that one TMA box can take from a page, or 0 with no pages."""
-    return 0 if p.page_table is None else math.gcd(p.k.shape[2], _LARGEST_KEY_TILE)
+    if p.page_table is None:
+        return 0
+    rows = math.gcd(p.k.shape[2], _LARGEST_KEY_TILE)
+    # A box may run past the end of a sequence's only page.
+    return _LARGEST_KEY_TILE if rows < 16 and p.page_table.shape[1] == 1 else rows
 
 
 def ragged_arguments(p: Params, by_keys: bool = False, counters: int = 1) -> tuple[Any, ...]:
