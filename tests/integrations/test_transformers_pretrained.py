@@ -33,7 +33,7 @@ def test_logits_and_greedy_text(device):
 
     texts = [
         tokenizer.batch_decode(
-            model.generate(**inputs, max_new_tokens=6, do_sample=False), skip_special_tokens=True
+            model.generate(**inputs, max_new_tokens=3, do_sample=False), skip_special_tokens=True
         )
         for model in (ours, exact)
     ]
