@@ -211,6 +211,9 @@ def test_the_variations_of_matmul(mesh):
             "offs": torch.tensor([2, 2, 8]).int(),
         }
         check(tv.grouped_matmul, mesh, tensors, {"a": a, "b": b}, result)
+    tensors = {"a": wide(9, 8), "b": wide(3, 8, 4), "bias": wide(3, 4), "offs": tensors["offs"]}
+    for a, b, bias, result in ((R, S2, S1, S1), (S1, S1, R, None)):
+        check(tv.grouped_matmul, mesh, tensors, {"a": a, "b": b, "bias": bias}, result)
     x, (codes, scales, scale) = wide(4, 64), tv.nvfp4.quantize(torch.randn(8, 64))
     for a, b, result in ((S0, R, S0), (R, S0, S1), (S1, S1, Partial())):
         pairs = (x, a), (codes, b), (scales.view(torch.uint8), b), (scale, R)

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 import torch_vidrial as tv
 from torch_vidrial.jit.call import tensors_in
 from torch_vidrial.ops.matmul import reference
+from torch_vidrial.ops.matmul.params import GroupedParams
 
 pytestmark = pytest.mark.emulates(0)
 EXAMPLES = {
@@ -101,7 +102,7 @@ def products(device):
         ),
         "grouped": (
             lambda a, b: tv.grouped_matmul(a, b, offs=offs),
-            lambda a, b: reference.grouped_matmul(a, b, offs),
+            lambda a, b: reference.grouped_matmul(GroupedParams(a, b, offs)),
             [(8, 16), (3, 16, 8)],
         ),
         "a user's kernel": (

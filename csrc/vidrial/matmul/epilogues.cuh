@@ -51,6 +51,64 @@ struct ByRows {
   }
 };
 
+// As ByRows, with no rounding. Four lanes hold 32 bytes of a row, so nothing is staged.
+template <class Config, bool Stacked>
+struct FloatRows {
+  using T = float;
+  using Tensor = Global<float, 3, Config::aligned_output ? 4 : 1>;
+  using Shared = Absent;
+  const Tensor& out;
+
+  static VIDRIAL_FN FloatRows assemble(const Tensor& out) { return {out}; }
+  VIDRIAL_FN auto global() const { return out; }
+  VIDRIAL_FN void start() {}
+  static VIDRIAL_FN void finish() {}
+
+  template <class Sums>
+  VIDRIAL_FN void write(const Task& task, const Sums& sums, Shared&, int) const {
+    const auto own = Stacked ? rows_of(out, Range{0, task.live_end.row}) : out;
+    store(own.matrix_at({task.batch, task.corner.row, task.corner.col}), sums);
+  }
+};
+
+// Adds a bias, which has the output's shape, to the sums before Plain writes them.
+template <class Config, class Plain>
+struct Biased : Plain {
+  using B = conditional_t<Config::float_bias, float, typename Config::dtype>;
+  using Bias = Global<const B, 3, Config::aligned_output ? 2 : 1>;
+  const Bias& bias;
+
+  static VIDRIAL_FN Biased assemble(Plain plain, const Bias& bias) { return {plain, bias}; }
+
+  template <class Sums>
+  VIDRIAL_FN void write(const Task& task, Sums& sums, auto& shared, int warpgroup) const {
+    using Some = Accumulator<32>;
+    const auto own = bias.matrix_at({task.batch, task.corner.row, task.corner.col});
+    unroll<Config::cols / 32>([&](int index) {
+      Fragment<B, typename Some::Partition> loaded;
+      load(loaded, own.from(0, 32 * index));
+      const Some some = convert<float>(loaded);
+      constexpr int count = Some::Partition::values;
+      unroll<count>([&](int i) { sums.values[index * count + i] += some.values[i]; });
+    });
+    Plain::write(task, sums, shared, warpgroup);
+  }
+
+  // In place of clear_the_rest, for products that fill their outputs unless they have no K.
+  template <class Products>
+  VIDRIAL_FN void write_empty_products(const Products& products, Worker worker) const {
+    const auto count = [&](int batch) { return products[batch].k.size() ? 0 : products.rows; };
+    for_each_round_robin(worker, products.count, count, [&](Job job) {
+      const auto from = bias.matrix(job.problem).from(job.tile);
+      const auto to = this->global().matrix(job.problem).from(job.tile);
+#pragma unroll 1
+      for (int col = lane_index(); col < products.cols; col += warp_threads) {
+        to[{0, col}] = typename Plain::T(float(from[{0, col}]) + products.filler());
+      }
+    });
+  }
+};
+
 // Into an output with any strides, times 2^Power and `factor`, if there is one.
 template <class Config, int Power = 0>
 struct ByElements {

@@ -118,7 +118,10 @@ struct Gemm {
                                 const Workspace& workspace, int spare) {
     arch::wait_for_earlier_kernels();
     if (splits && spare == 0) workspace.open(products);
-    clear_the_rest<Config>(products, epilogue.global(), Worker::in_grid(spare, spare_warps));
+    const Worker worker = Worker::in_grid(spare, spare_warps);
+    constexpr bool biased = requires { epilogue.bias; };
+    if constexpr (biased && !Products::stacked) epilogue.write_empty_products(products, worker);
+    else clear_the_rest<Config>(products, epilogue.global(), worker);
   }
 };
 

@@ -13,6 +13,12 @@ template <class C>
 using Skinny = Gemm<C, TwoMatrices<C>, ByElements<C>, Batch, StreamKScheduler<C>, true>;
 
 template <class C>
-using Grouped = Gemm<C, TwoMatrices<C>, ByRows<C, !C::along_k>, Groups<C::along_k>>;
+using GroupedRows =
+    conditional_t<C::float_output, FloatRows<C, !C::along_k>, ByRows<C, !C::along_k>>;
+
+template <class C>
+using Grouped =
+    Gemm<C, TwoMatrices<C>, conditional_t<C::biased, Biased<C, GroupedRows<C>>, GroupedRows<C>>,
+         Groups<C::along_k>>;
 
 }  // namespace vidrial::matmul

@@ -45,7 +45,7 @@ def test_shipped_configs_compile_cleanly(case, some_of):
 @pytest.mark.parametrize(
     ("name", "case"),
     [("matmul_dual", {"for_backward": True}), ("matmul_grouped", {}), ("matmul_skinny", {})]
-    + [("matmul_grouped", {"along_k": True})]
+    + [("matmul_grouped", {name: True}) for name in ("along_k", "bias", "float_output")]
     + [("nvfp4_matmul", {"m": m}) for m in (1, 128)],
     ids=str,
 )

@@ -51,21 +51,54 @@ def dual_matmul(a: Tensor, b_gate: Tensor, b_up: Tensor, *, activation: str = "s
     return out if a.dim() == 2 else out.view(*a.shape[:-1], b_gate.shape[1])
 
 
-def grouped_matmul(a: Tensor, b: Tensor, *, offs: Tensor | None = None) -> Tensor:
+def grouped_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
     """The forms of `torch.nn.functional.grouped_mm`. `offs` holds each group's end, on the device.
 
     With (T, K) and (G, K, N) the groups are rows, with (G, M, K) and (K, T) columns, and with
     (M, T) and (T, N) they divide the sum. Two batches of matrices need no `offs`.
+
+    `bias` is added to the float32 sums, which `out_dtype=torch.float32` leaves unrounded. It
+    broadcasts to (groups, rows, columns), except that in the first form (G, N) is a row a group.
     """
+    if isinstance(bias, Tensor) and bias.dim() < 3:
+        by_group = bias.dim() == a.dim() == 2 and isinstance(b, Tensor) and b.dim() == 3
+        bias = bias[:, None] if by_group else bias[(None,) * (3 - bias.dim())]
+    float_output = out_dtype == torch.float32
+    if out_dtype is not None:
+        a, b, *_ = op.matmul.autocast(params.Params(a, b))
+        params.check_result_dtype("out_dtype", out_dtype, a)
     if offs is not None:
-        out: Tensor = op.grouped_matmul(a, b, offs)
+        out: Tensor = op.grouped_matmul(a, b, offs, bias, float_output)
         return out
     if isinstance(b, Tensor) and (a.dim() != 3 or a.shape[:-2] != b.shape[:-2]):
         raise ValueError(
             "without offs, a and b must be (G, M, K) and (G, K, N), but have shapes "
             f"{tuple(a.shape)} and {tuple(b.shape)}"
         )
-    return matmul(a, b)
+    if bias is None and not float_output:
+        return matmul(a, b)
+    return _as_equal_groups(a, b, bias, float_output)
+
+
+def _as_equal_groups(a: Tensor, b: Tensor, bias: Tensor | None, float_output: bool) -> Tensor:
+    count, rows = a.shape[:2]
+    offs = torch.arange(1, count + 1, device=a.device) * rows
+    p = op.grouped_matmul.autocast(params.GroupedParams(a, b, offs, bias, float_output))
+    params.check_operands(p.a, p.b)
+    shape, bias = (count, rows, b.shape[-1]), p.bias
+    if bias is not None:
+        params.check_bias(bias, p.a, shape)
+        if bias.shape[1] != 1:
+            bias = bias.expand(count, -1, -1).flatten(0, 1)[None]
+    out: Tensor = op.grouped_matmul.dispatch(p._replace(a=p.a.flatten(0, 1), bias=bias))
+    return out.view(shape)
 
 
 def _common_batch(a: Tensor, b: Tensor) -> tuple[int, ...]:

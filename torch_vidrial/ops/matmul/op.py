@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_vidrial.ops.matmul import params, reference
@@ -107,6 +108,15 @@ def _grouped_backward(
 
     a, b = (x if x is not None and x.dim() == 3 else None for x in (p.a, p.b))
     (d_out,), found = d_results, {}
+    if p.bias is not None and "bias" in wanted:
+        if a is not None:
+            d_bias = _bias_gradient(d_out.mT, p.bias.mT, p.offs, a.dtype).mT
+        else:
+            d_bias = d_out if b is None else _bias_gradient(d_out, p.bias, p.offs, b.dtype)
+        found["bias"] = d_bias.sum_to_size(p.bias.shape).to(p.bias.dtype)
+    operand = p.b if p.a is None else p.a
+    if operand is not None and operand.dtype != d_out.dtype:
+        d_out = d_out.to(operand.dtype)
     if "a" in wanted:
         found["a"] = _like(a, multiply, d_out, p.b.mT)
     if "b" in wanted:
@@ -114,10 +124,34 @@ def _grouped_backward(
     return found
 
 
+def _bias_gradient(d_out: Tensor, bias: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
+    """For groups of rows and operands of `dtype`, before the sum over what else is broadcast."""
+    rows = d_out.shape[0]
+    if bias.shape[1] != 1:
+        live = torch.arange(rows, device=offs.device)[:, None] < offs[-1:]
+        return d_out.where(live.any(1, keepdim=True), 0)[None]
+
+    def of_each_group(x: Tensor) -> Any:
+        ones = x.new_ones((rows, 8))[:, :1].mT  # so that each starts on 16 bytes
+        return grouped_matmul.dispatch(GroupedParams(ones, x, offs, float_output=True))
+
+    if d_out.dtype == dtype:
+        sums: Tensor = of_each_group(d_out)
+    else:  # the kernels take float32 as two parts
+        high = d_out.bfloat16()
+        sums = of_each_group(high) + of_each_group((d_out - high).bfloat16())
+    return sums
+
+
 def _grouped_dims(p: GroupedParams) -> dict[str, str]:
     """The dimension that `offs` divides stays whole, and so do the groups."""
     forms = {(2, 3): "-k -kn -n", (3, 2): "-mk k- m-", (2, 2): "m- -n -mn"}
-    return dict(zip(("a", "b", "out"), forms[p.a.dim(), p.b.dim()].split(), strict=True))
+    dims = dict(zip(("a", "b", "out"), forms[p.a.dim(), p.b.dim()].split(), strict=True))
+    if p.bias is None:
+        return dims
+    # K stays whole too, for each partial sum would get the bias.
+    own = ("-" if n == 1 else x for n, x in zip(p.bias.shape[1:], dims["out"][-2:], strict=True))
+    return {name: x.replace("k", "-") for name, x in dims.items()} | {"bias": "-" + "".join(own)}
 
 
 grouped_matmul: Op[GroupedParams] = Op(
@@ -125,7 +159,7 @@ grouped_matmul: Op[GroupedParams] = Op(
     GroupedParams,
     check=params.check_grouped,
     fake=grouped.new_result,
-    reference=lambda p: reference.grouped_matmul(*p),
+    reference=reference.grouped_matmul,
     kernels=[grouped.grouped],
     gradient=Gradient(_grouped_backward, _save_operands),
     dims=_grouped_dims,

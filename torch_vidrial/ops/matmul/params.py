@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torch_vidrial.ops import live_sizes
@@ -47,11 +48,20 @@ class DualGradientParams(NamedTuple):
 
 
 class GroupedParams(NamedTuple):
-    """One operand, or each, has two dimensions, of which `offs` divides one."""
+    """One operand, or each, has two dimensions, of which `offs` divides one.
+
+    The bias has three, and broadcasts to the groups, the rows of `a` and the columns of `b`.
+    """
 
     a: Annotated[Tensor, _operand("-k")]
     b: Annotated[Tensor, _operand("-kn")]
     offs: Tensor
+    bias: Annotated[Tensor | None, _operand("---")] = None
+    float_output: bool = False  # not a dtype, which no replay could take
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return sums_dtype(self.a) if self.float_output else self.a.dtype
 
 
 def check_operands(a: Tensor, b: Tensor, name: str = "b") -> None:
@@ -108,7 +118,7 @@ def check_dual(a: Tensor, b_gate: Tensor, b_up: Tensor, activation: str) -> None
 
 
 def check_grouped(p: GroupedParams) -> None:
-    a, b, offs = p
+    a, b, offs, bias, _ = p
     check_operands(a, b)
     if min(a.dim(), b.dim()) > 2 or max(a.dim(), b.dim()) > 3:
         raise ValueError(
@@ -122,3 +132,31 @@ def check_grouped(p: GroupedParams) -> None:
             f"offs must hold one end for each group, {groups or '(groups,)'}, "
             f"but has shape {tuple(offs.shape)}"
         )
+    if bias is not None:
+        check_bias(bias, a, (offs.shape[0], a.shape[-2], b.shape[-1]))
+        divided = 1 if a.dim() == b.dim() else bias.shape[1 if b.dim() == 3 else 2]
+        if divided != 1 and bias.shape[0] != 1:
+            raise ValueError(
+                "bias cannot vary both by group and along the dimension that offs divides, "
+                f"but has shape {tuple(bias.shape)}"
+            )
+
+
+def check_bias(bias: Tensor, a: Tensor, shape: tuple[int, int, int]) -> None:
+    live_sizes.check_device("bias", bias, "a", a)
+    check_result_dtype("bias", bias.dtype, a)
+    if bias.dim() != 3 or any(x != y and x != 1 for x, y in zip(bias.shape, shape, strict=True)):
+        raise ValueError(
+            f"bias must broadcast to the groups, rows and columns, {shape}, "
+            f"but stands for {tuple(bias.shape)}"
+        )
+
+
+def check_result_dtype(name: str, dtype: torch.dtype, a: Tensor) -> None:
+    if dtype not in (a.dtype, sums_dtype(a)):
+        wide = "" if a.dtype == sums_dtype(a) else " or torch.float32"
+        raise TypeError(f"with operands of {a.dtype}, {name} must be the same{wide}, not {dtype}")
+
+
+def sums_dtype(operand: Tensor) -> torch.dtype:
+    return torch.float64 if operand.dtype == torch.float64 else torch.float32

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from torch_vidrial.ops import live_sizes
 from torch_vidrial.ops.built_in import without_autocast
-from torch_vidrial.ops.matmul.params import DualGradientParams, DualParams, Params
+from torch_vidrial.ops.matmul.params import (
+    DualGradientParams,
+    DualParams,
+    GroupedParams,
+    Params,
+    sums_dtype,
+)
 
 
 class Activation(NamedTuple):
@@ -65,19 +71,34 @@ def dual_gradients(p: DualGradientParams) -> Tensor:
     return torch.stack([pull_back(p.d_out * up, gate), p.d_out * activated(gate)])
 
 
-def grouped_matmul(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+def grouped_matmul(p: GroupedParams) -> Tensor:
+    a, b, offs, bias, float_output = p
+    if bias is None and not float_output:
+        return _grouped(a, b, offs, None)
+    wide = sums_dtype(a)
+    return _grouped(a.to(wide), b.to(wide), offs, bias).to(p.out_dtype)
+
+
+def _grouped(a: Tensor, b: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
     """Each group takes a whole product, of which a mask keeps its part."""
     if a.dim() == 3:
-        return grouped_matmul(b.mT, a.mT, offs).mT
+        return _grouped(b.mT, a.mT, offs, None if bias is None else bias.mT).mT
     along_k, rows, cols = b.dim() == 2, a.shape[0], b.shape[-1]
     position = torch.arange(b.shape[0] if along_k else rows, device=a.device)
     group_of = (position[:, None] >= offs).sum(1, keepdim=True)
     factor = live_sizes.nan_if_falling("offs", offs, position.shape[0]).to(a.dtype)
     members = (group_of == group for group in range(len(offs)))
+
+    def biased(product: Tensor, group: int) -> Tensor:
+        return product if bias is None else product + bias.expand(len(offs), -1, -1)[group]
+
     if along_k:
-        products = [matmul(a.where(own.T, 0), b.where(own, 0)) for own in members]
+        products = [
+            biased(matmul(a.where(own.T, 0), b.where(own, 0)), group)
+            for group, own in enumerate(members)
+        ]
         return torch.stack(products) * factor if products else a.new_zeros((0, rows, cols))
     out = a.new_zeros((rows, cols))
-    for own, weight in zip(members, b, strict=True):
-        out = matmul(a, weight).where(own, out)
+    for group, (own, weight) in enumerate(zip(members, b, strict=True)):
+        out = biased(matmul(a, weight), group).where(own, out)
     return out * factor

@@ -105,15 +105,19 @@ def grouped_example(
     along_k: bool = False,
     column_major_b: bool = True,
     dtype: torch.dtype = torch.bfloat16,
+    bias: bool = False,
+    float_output: bool = False,
 ) -> GroupedParams:
     """Tokens through experts of (k, n), or `along_k` the experts' gradient. Groups vary by half."""
     ends = torch.arange(1, groups + 1, device=device) * tokens // groups
     ends[:-1] -= torch.randint(tokens // groups // 2 + 1, (groups - 1,), device=device)
     x, d_out = (torch.randn(tokens, size, device=device, dtype=dtype) for size in (k, n))
+    biases = torch.randn(groups, 1, n, device=device, dtype=dtype) if bias else None
+    options = ends.int(), biases, float_output
     if along_k:
-        return GroupedParams(x.T, d_out, ends.int())
+        return GroupedParams(x.T, d_out, *options)
     weights = example(device, 1, n, k, groups, column_major_b=column_major_b, dtype=dtype).b
-    return GroupedParams(x, weights, ends.int())
+    return GroupedParams(x, weights, *options)
 
 
 GROUPED_CASES = [
