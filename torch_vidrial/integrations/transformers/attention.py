@@ -9,7 +9,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from torch_vidrial import _torch_compat, jit
 from torch_vidrial.integrations import standings
-from torch_vidrial.integrations.transformers import documents, models
+from torch_vidrial.integrations.transformers import continuous_batching, documents, models
 from torch_vidrial.integrations.transformers.lazy_mask import LazyMask
 from torch_vidrial.integrations.transformers.patterns import Pattern
 from torch_vidrial.integrations.transformers.refusals import check_options, refusal
@@ -41,6 +41,10 @@ def attention_function(
 ) -> tuple[Tensor, None]:
     """Takes (B, H, L, D), with the key heads unrepeated, and returns (B, L, H, D)."""
     check_options(module, options)
+    if continuous_batching.is_paged(options):
+        inputs = module, query, key, value, attention_mask, position_bias, options
+        out = continuous_batching.attend(*inputs, scale=scaling, softcap=softcap, sinks=s_aux)
+        return out, None
     (batch, _, rows, _), keys = query.shape, key.shape[2]
     mask, is_causal = attention_mask, models.is_causal(module, is_causal)
     # A mask says it all. Only it knows where a cache's keys stand, and which tokens see ahead.

@@ -14,10 +14,6 @@ _UNSUPPORTED = {
     "indices": "sparse attention",
     "block_indices": "sparse attention",
     "head_mask": "a mask on the heads",
-    # Continuous batching leaves it to the attention function to write and read the pages.
-    "block_table": "a paged cache",
-    "read_index": "a paged cache",
-    "write_index": "a paged cache",
 }
 
 
