@@ -76,9 +76,10 @@ def test_an_old_build_of_torch_needs_a_chosen_nvrtc(install, monkeypatch, tmp_pa
 
 
 @pytest.fixture
-def new_gpu(monkeypatch):
+def new_gpu(monkeypatch, request):
     """Device 0 is of an architecture that no NVRTC knows."""
-    properties = SimpleNamespace(name="New", major=99, minor=0, multi_processor_count=200)
+    name = request.node.name  # for kernels remember their verdict on a GPU
+    properties = SimpleNamespace(name=name, major=99, minor=0, multi_processor_count=200)
     properties.shared_memory_per_block_optin = 1 << 17
     monkeypatch.setattr(torch.version, "cuda", torch.version.cuda or "13.0")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
