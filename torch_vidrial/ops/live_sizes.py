@@ -7,8 +7,10 @@ from torch import Tensor
 
 from torch_vidrial import jit
 
-# Scratch memory is planned for this many blocks, one for each SM of the largest Hopper chip.
-MOST_BLOCKS = 144
+
+def multiprocessors(like: Tensor) -> int:
+    """The blocks to plan scratch memory for. Off a GPU nothing is launched, so one will do."""
+    return jit.target_of(like.get_device()).multiprocessors if jit.on_gpu(like) else 1
 
 
 def check_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:

@@ -18,7 +18,7 @@ from torch_vidrial.ops.attention.kernels import (
 )
 from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.built_in import example_of, kernel
-from torch_vidrial.ops.live_sizes import MOST_BLOCKS
+from torch_vidrial.ops.live_sizes import multiprocessors
 
 MOST_QUERIES = 16
 _SMALLEST_KEY_TILE = 64
@@ -72,7 +72,8 @@ def decode(p: Params) -> Call[list[Tensor]]:
     )  # fmt: skip
     results, group, tile = variants.new_results(p), heads // key_heads, variants.ROWS_PER_WARPGROUP
     most_heads, packed_mask = torch.sym_min(group, tile // rows), []
-    partial_shape = 2 * MOST_BLOCKS, torch.sym_min(group * rows, tile), spec.value_size + 4
+    blocks = multiprocessors(p.q)
+    partial_shape = 2 * blocks, torch.sym_min(group * rows, tile), spec.value_size + 4
     if p.mask is not None:
         packed_mask = key_mask.pack(variants.unexpanded(p.mask).expand(-1, -1, -1, keys))
     k, v, source = sequences.source_arguments(p)
@@ -84,13 +85,13 @@ def decode(p: Params) -> Call[list[Tensor]]:
         *(cap_scale, exponent_scale, *variants.alibi_arguments(p)),
         *(key_heads, group, -(-group // most_heads), most_heads),
         *(*variants.band_arguments(p, ragged=True)[:2], batch, rows, keys),
-        *sequences.ragged_arguments(p, counters=MOST_BLOCKS),
+        *sequences.ragged_arguments(p, counters=blocks),
         *packed_mask,
         *source,
     )
 
     def grid(tuning: Any, gpu: Target) -> int:
         most_tiles = batch * heads * -(-keys // _SMALLEST_KEY_TILE)
-        return torch.sym_min(min(gpu.multiprocessors, MOST_BLOCKS), most_tiles)
+        return torch.sym_min(blocks, most_tiles)
 
     return Call(results, spec, arguments, grid, {"keys": keys, "heads": batch * key_heads})

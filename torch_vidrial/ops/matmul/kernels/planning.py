@@ -48,13 +48,13 @@ def sizes_of_batch(*sizes: Tensor | None) -> tuple[Tensor | None, ...]:
 
 def new_scratch(like: Tensor, slots_a_block: int, rows: int, cols: int) -> tuple[Tensor, Tensor]:
     """For split tiles with up to these live rows and columns."""
-    blocks = live_sizes.MOST_BLOCKS
+    blocks = live_sizes.multiprocessors(like)
     slots = like.new_empty((slots_a_block * blocks, rows, cols + cols % 2), dtype=torch.float32)
     return slots, live_sizes.new_counters(like, blocks * _MOST_WARPS)
 
 
 def every_multiprocessor(tuning: Any, gpu: Target) -> int:
-    return min(gpu.multiprocessors, live_sizes.MOST_BLOCKS)
+    return gpu.multiprocessors
 
 
 def a_block_a_tile(count: int, rows: int, cols: int) -> Callable[[Any, Target], int]:

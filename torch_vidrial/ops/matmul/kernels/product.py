@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from torch_vidrial.jit.call import Call
-from torch_vidrial.ops import live_sizes
 from torch_vidrial.ops.built_in import example_of, kernel
 from torch_vidrial.ops.matmul import reference
 from torch_vidrial.ops.matmul.kernels import cases, configs, planning
 from torch_vidrial.ops.matmul.params import Params
 
 _LEAST_K_TO_SPLIT = 512
+_MOST_TILES_TO_SPLIT = 72  # on any GPU, so that `precompile` can tell a call's Spec
 
 
 def new_result(p: Params) -> Tensor:
@@ -36,7 +36,7 @@ def product(p: Params) -> Call[Tensor]:
 
     tile = configs.LARGEST_SPLIT_TILE
     tiles = count * -(-rows // tile) * -(-cols // tile)
-    split = 2 * tiles <= live_sizes.MOST_BLOCKS and depth >= _LEAST_K_TO_SPLIT
+    split = tiles <= _MOST_TILES_TO_SPLIT and depth >= _LEAST_K_TO_SPLIT
     orders = planning.is_transposed(a), planning.is_transposed(b.mT)
     arguments = (
         *map(planning.as_stored, (a, b.mT, out), (*orders, False)),
