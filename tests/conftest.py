@@ -25,6 +25,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ["TORCH_VIDRIAL_STRICT"] = "1"
+    os.environ["TORCH_VIDRIAL_COMPILE_WORKERS"] = "0"  # no core is spare
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # its trial compiles take long
     torch.set_num_threads(1)  # pytest-xdist has the cores
     # Workers inherit these, and so share their kernels. Inductor's keys ignore an op's schema, so

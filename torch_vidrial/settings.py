@@ -18,6 +18,13 @@ def _folder(name: str) -> Path | None:
     return Path(value).expanduser() if value else None
 
 
+def _count(name: str) -> int | None:
+    value = os.environ.get(name, "").strip()
+    if value and not value.isdecimal():
+        raise ValueError(f"{name} must be a whole number, not {value!r}")
+    return int(value) if value else None
+
+
 def strict() -> bool:
     """Whether a CUDA call that no kernel covers is an error."""
     return _switch("TORCH_VIDRIAL_STRICT")
@@ -26,6 +33,16 @@ def strict() -> bool:
 def cache_dir() -> Path:
     user_cache = _folder("XDG_CACHE_HOME") or Path(os.path.expanduser("~/.cache"))
     return _folder("TORCH_VIDRIAL_CACHE") or user_cache / "torch_vidrial"
+
+
+def compile_workers() -> int | None:
+    """How many processes may compile kernels ahead of their calls."""
+    return _count("TORCH_VIDRIAL_COMPILE_WORKERS")
+
+
+def local_ranks() -> int | None:
+    """How many processes torchrun or mpirun has started on this machine."""
+    return _count("LOCAL_WORLD_SIZE") or _count("OMPI_COMM_WORLD_LOCAL_SIZE")
 
 
 def run_as() -> str | None:

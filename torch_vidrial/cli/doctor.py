@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import platform
-import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +11,7 @@ import torch
 import torch_vidrial
 from torch_vidrial import jit, settings
 from torch_vidrial.cli import naming
-from torch_vidrial.jit import Runner, headers, keep, toolchain
+from torch_vidrial.jit import Runner, cache, headers, keep, toolchain
 from torch_vidrial.tuning import records, selection
 from torch_vidrial.tuning.sweep import undisturbed
 from torch_vidrial.tuning.trial import Trial
@@ -41,13 +40,11 @@ def _compiler() -> Iterator[Finding]:
 
 def _cache() -> Iterator[Finding]:
     folder = settings.cache_dir()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        yield Finding("ok", f"{folder} is writable")
-    except OSError as error:
+    if reason := cache.unwritable_reason():
         advice = "new kernels and records are not kept. Set TORCH_VIDRIAL_CACHE"
-        yield Finding("note", f"{folder} is not writable ({error.strerror}), so {advice}")
+        yield Finding("note", f"{folder} is not writable ({reason}), so {advice}")
+    else:
+        yield Finding("ok", f"{folder} is writable")
     count = 0
     for path in records.paths():
         try:

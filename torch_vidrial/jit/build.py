@@ -1,11 +1,7 @@
 """Programs to binaries, through the cache."""
 
 import functools
-import os
-import pickle
 import re
-import subprocess
-import sys
 import threading
 import unicodedata
 from collections.abc import Callable, Generator, Iterable
@@ -14,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from torch_vidrial import settings
 from torch_vidrial.emulator import compiler as host_compiler
 from torch_vidrial.emulator import launch as emulator
-from torch_vidrial.jit import cache, keep, nvrtc, toolchain
+from torch_vidrial.jit import cache, keep, nvrtc, toolchain, workers
 from torch_vidrial.jit.binary import Binary
 from torch_vidrial.jit.program import Program, emulator_runtime
 
@@ -76,32 +72,20 @@ def build(program: Program) -> Binary:
     return _build_with(_compiler_for(program, _compile_here), program)
 
 
-def _compile_in_worker(files: dict[bytes, bytes], options: list[str]) -> tuple[bytes, str, str]:
-    worker = subprocess.run(
-        [sys.executable, "-I", "-S", nvrtc.__file__],
-        input=pickle.dumps((toolchain.current().library, files, options)),
-        capture_output=True,
-        check=False,
-    )
-    if worker.returncode != 0:
-        return b"", "", f"the compiler exited with {worker.returncode}\n{worker.stderr.decode()}"
-    result: tuple[bytes, str, str] = pickle.loads(worker.stdout)
-    return result
+def build_in_worker(program: Program) -> Binary:
+    return _build_with(_compiler_for(program, workers.compile_source), program)
 
 
 def build_many(programs: Iterable[Program]) -> Generator[Binary | CompileError, None, None]:
-    """Builds on every core, and yields in order. Closing the iterator cancels what has not begun.
-
-    NVRTC's front end does not run in parallel threads, so each compile gets a process.
-    """
+    """Builds on every core, and yields in order. Closing the iterator cancels the rest."""
 
     def attempt(program: Program) -> Binary | CompileError:
         try:
-            return _build_with(_compiler_for(program, _compile_in_worker), program)
+            return build_in_worker(program)
         except CompileError as error:
             return error
 
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    pool = ThreadPoolExecutor(workers.cores())
     try:
         yield from pool.map(attempt, programs)
     finally:

@@ -4,6 +4,7 @@ There are no locks. Processes that miss together each compile, and publish the s
 """
 
 import io
+import tempfile
 import warnings
 import zipfile
 from pathlib import Path
@@ -14,6 +15,15 @@ from torch_vidrial.jit.binary import Binary
 
 def _path(name: str, key: str) -> Path:
     return settings.cache_dir() / "kernels" / f"{name}-{key}.zip"
+
+
+def unwritable_reason() -> str | None:
+    try:
+        settings.cache_dir().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=settings.cache_dir()).close()
+    except OSError as error:
+        return str(error.strerror)
+    return None
 
 
 def load(name: str, key: str) -> Binary | None:

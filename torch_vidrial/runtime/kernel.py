@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from torch_vidrial import jit
-from torch_vidrial.jit import toolchain
+from torch_vidrial.jit import ahead, toolchain
 from torch_vidrial.jit.call import Call, first_tensor
 from torch_vidrial.runtime import fallback, replay
 from torch_vidrial.runtime.symbols import guarded
@@ -24,7 +25,7 @@ class Kernel:
             replay.Replayed(self.plan_and_run) if definition.repeatable else self.plan_and_run
         )
         self._candidates: dict[Any, list[selection.Choice]] = {}  # by bucket
-        self._runner = functools.cache(self._compile)
+        self._runners: dict[Any, jit.Runner] = {}
         self._unsupported_on = functools.cache(self._find_unsupported)
 
     def __call__(self, *inputs: Any) -> Any:
@@ -39,7 +40,7 @@ class Kernel:
             raise ValueError(f"{self.definition.name} cannot run this call: {reason}")
         if call.spec is None:
             return call.result
-        return self._runner(call.spec, tuning, jit.target_of(device))(call, device)
+        return self._runner(call.spec, tuning, jit.target_of(device), inputs)(call, device)
 
     def device_gap(self, device: int) -> str | None:
         """Why the GPU of a tensor's `get_device()` is unsupported, if it is."""
@@ -58,34 +59,49 @@ class Kernel:
             values = (kernel.fallback or kernel.reference)(*kernel.with_defaults(inputs))
             return fallback.filled(kernel.name, call.result, values)
         if isinstance(first, TracedTensor):
-            self._trace_launch(call, first)
+            self._trace_launch(call, first, inputs)
         elif call.spec is not None:
             if autotune.sessions and autotune.sessions[-1].tune(kernel, inputs, call, device):
                 self._candidates.clear()
                 replay.forget_all()
-            self._choose(call, device)(call, device)
+            self._choose(call, device, inputs)(call, device)
         return call.result
 
-    def _trace_launch(self, call: Call[Any], first: TracedTensor) -> None:
+    def _trace_launch(self, call: Call[Any], first: TracedTensor, inputs: tuple[Any, ...]) -> None:
         if call.spec is None:  # perhaps only because it takes symbols for torch.compile's
             raise ValueError("nothing is launched")
         call.spec = dataclasses.replace(call.spec, **{n: guarded(x) for n, x in _fields(call.spec)})
         if not self.definition.repeats(call.spec):
             raise NotRepeatable(self.definition.name)
-        runner = self._choose(call, first.get_device())
+        runner = self._choose(call, first.get_device(), inputs)
         first.trace.launch(runner.launcher, runner.grid_of(call), call.arguments)
 
-    def _choose(self, call: Call[Any], device: int) -> jit.Runner:
+    def _choose(self, call: Call[Any], device: int, inputs: tuple[Any, ...]) -> jit.Runner:
         kernel, gpu = self.definition, jit.target_of(device)
         bucket = (gpu, call.spec, *call.bucket().values())
         if (choices := self._candidates.get(bucket)) is None:
             choices = self._candidates[bucket] = selection.candidates(kernel, call, gpu)
-        return self._runner(call.spec, selection.best_fit(kernel, call, gpu, choices).tuning, gpu)
+        tuning = selection.best_fit(kernel, call, gpu, choices).tuning
+        return self._runner(call.spec, tuning, gpu, inputs)
 
-    def _compile(self, spec: Any, tuning: Any, gpu: jit.Target) -> jit.Runner:
-        return jit.Runner(
-            jit.build(self.definition.template.program(gpu, spec, tuning)), tuning, gpu
-        )
+    def _runner(
+        self, spec: Any, tuning: Any, gpu: jit.Target, inputs: tuple[Any, ...]
+    ) -> jit.Runner:
+        if (runner := self._runners.get((spec, tuning, gpu))) is None:
+            program = self.definition.template.program(gpu, spec, tuning)
+            guesses = self._guesses(spec, gpu, inputs)
+            binary = jit.build(program) if gpu.emulated else ahead.build_with(program, guesses)
+            runner = self._runners[spec, tuning, gpu] = jit.Runner(binary, tuning, gpu)
+        return runner
+
+    def _guesses(
+        self, spec: Any, gpu: jit.Target, inputs: tuple[Any, ...]
+    ) -> Iterator[jit.Program]:
+        """Every config of the likely kernels, and those that other sizes would give this Spec."""
+        likely = dict.fromkeys([*self.definition.likely_next(spec, *inputs), (self, spec)])
+        for kernel, its_spec in likely:
+            for tuning in selection.reachable(kernel.definition, its_spec, gpu):
+                yield kernel.definition.template.program(gpu, its_spec, tuning)
 
     def _find_unsupported(self, gpu: jit.Target) -> str | None:
         if not self.definition.covers(gpu):

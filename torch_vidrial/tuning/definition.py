@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,7 @@ class KernelOptions:
     cost: Callable[[Any, Any, Mapping[str, int], jit.Target], float] | None = None
     revision: int | None = None
     renamed: Mapping[str, str] | None = None
+    likely_next: Callable[..., Iterable[tuple[Any, Any]]] = lambda spec, *inputs: ()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

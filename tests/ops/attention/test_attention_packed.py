@@ -126,7 +126,7 @@ def test_offsets_that_fall_stay_in_bounds(device):
     offsets = integers(FALLING[1], device)
     with GuardedMemory() as memory:
         call = forward.definition.plan(Params(*inputs, True, q_offsets=offsets, kv_offsets=offsets))
-    forward._choose(call, offsets.get_device())(call, offsets.get_device())
+    forward._choose(call, offsets.get_device(), ())(call, offsets.get_device())
     assert memory.intact()
 
 

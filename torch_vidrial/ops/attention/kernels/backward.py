@@ -10,13 +10,19 @@ from torch import Tensor
 from torch_vidrial import jit
 from torch_vidrial.jit.call import Call
 from torch_vidrial.ops.attention import reference
-from torch_vidrial.ops.attention.kernels import cases, configs, deltas, rules, sequences, variants
+from torch_vidrial.ops.attention.kernels import (
+    cases,
+    configs,
+    deltas,
+    likely,
+    rules,
+    sequences,
+    variants,
+)
 from torch_vidrial.ops.attention.kernels.deltas import Output
 from torch_vidrial.ops.attention.kernels.forward import forward
 from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.built_in import kernel
-
-_SPEC_FIELDS = {"q": "of_queries", "k": "of_keys", "v": "of_values", "b": "of_bias"}
 
 
 def _formula(p: Params, output: Output, statistics: Tensor, of: str, heads: int) -> list[Tensor]:
@@ -54,6 +60,7 @@ _example.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     revision=2,  # raise it when a change to the kernel or to its Tuning outdates measured records
     table=Path(__file__).with_name("backward_table.json"),
     **rules.OPTIONS,
+    likely_next=likely.after_backward,
     reference=_formula,
     scaled_by=("q", "k", "v", "d_out"),
     example=_example,
@@ -81,7 +88,7 @@ def gradient_pass(
         return Call(results, unsupported=reason)
 
     widths = {"k": both_sizes[:1], "v": both_sizes[1:]}.get(of, both_sizes)
-    fields = {field: letter in of for letter, field in _SPEC_FIELDS.items()}
+    fields = {field: letter in of for letter, field in configs.PASS_FIELDS.items()}
     aligned = all(width % 8 == 0 for width in widths)
     spec = variants.spec_of(configs.BackwardSpec, p, aligned_output=aligned, **fields)
     q, (out, remainder, _, d_out, d_lse), rows = (

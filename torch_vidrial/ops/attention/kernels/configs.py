@@ -13,6 +13,8 @@ from torch_vidrial.tuning.space import choices
 
 TABLE_HEAD_SIZES = (64, 96, 128, 192, 256)
 TILES = (128, 96, 80, 64, 48, 32, 16)
+# The field of BackwardSpec for each letter in the name of a pass.
+PASS_FIELDS = {"q": "of_queries", "k": "of_keys", "v": "of_values", "b": "of_bias"}
 # Fields of Tunings, as older records name them.
 RENAMED = {
     "take_turns": "ping_pong",

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_vidrial.jit.call import Call
 from torch_vidrial.ops.attention import fallback, positions, reference
-from torch_vidrial.ops.attention.kernels import cases, configs, rules, sequences, variants
+from torch_vidrial.ops.attention.kernels import cases, configs, likely, rules, sequences, variants
 from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.built_in import example_of, kernel
 
@@ -20,6 +20,7 @@ from torch_vidrial.ops.built_in import example_of, kernel
     revision=1,  # raise it when a change to the kernel or to its Tuning outdates measured records
     table=Path(__file__).with_name("forward_table.json"),
     **rules.OPTIONS,
+    likely_next=likely.after_forward,
     reference=reference.results,
     fallback=fallback.fused,
     scaled_by=("q", "k", "v"),
