@@ -5,13 +5,17 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from config_checks import planned
 from support import HOPPER, run_python
 
+import torch_vidrial as tv
 from torch_vidrial import jit
 from torch_vidrial.cli.naming import BUILT_IN
 from torch_vidrial.jit import ahead, cache, headers, nvrtc, workers
 from torch_vidrial.ops.attention.kernels.forward import forward
+from torch_vidrial.ops.retention.kernels import likely
+from torch_vidrial.runtime.kernel import Kernel
 from torch_vidrial.tuning import selection
 
 
@@ -61,6 +65,15 @@ def test_a_later_miss_waits_for_the_running_compile(compiles, monkeypatch):
     assert ahead.build_with(program(2), [program(3)]).cubin
     join_workers()
     assert sorted(begun, key=str) == [program(2), program(3)] and is_cached(3)
+
+
+def test_a_start_needs_no_call(compiles):
+    compiles[1].set()
+    ahead.start([program(1)], [program(2)])
+    join_workers()
+    ahead.start([program(3), program(1)], [program(4)])  # the cache is warm
+    join_workers()
+    assert [is_cached(number) for number in (1, 2, 3, 4)] == [True, True, False, False]
 
 
 def test_failed_guesses_have_no_effect(compiles):
@@ -165,6 +178,30 @@ def test_a_training_forward_foresees_fine_tuning_and_generation(no_records, firs
             needed |= programs_of("attention_mask_summary", keys=keys, by_keys=by_keys)
     assert set(guessed(forward, (p._replace(for_backward=True),))) == needed
     assert not any("gradients" in each.name for each in guessed(forward, (p,)))
+
+
+@pytest.mark.parametrize(
+    ("length", "gated", "training"), [(512, True, True), (512, False, False), (64, False, True)]
+)
+def test_retention_foresees_its_chain(monkeypatch, length, gated, training):
+    foreseen, launched = set(), set()
+
+    def note(kernel, call, *others):
+        launched.add((kernel, call.spec))
+        return lambda call, device: None
+
+    monkeypatch.setattr(Kernel, "_choose", note)
+    monkeypatch.setattr(
+        likely, "start_compiling", lambda device, *call: foreseen.update(likely.kernels(*call))
+    )
+    q, k, v = torch.randn(3, 1, length, 2, 32, dtype=torch.bfloat16, requires_grad=training)
+    with tv.emulate("sm_90"):
+        out = tv.power_retention(
+            q, k, v, -torch.rand(1, length, 2) if gated else None, chunk_size=128
+        )
+        if training:
+            out.sum().backward()
+    assert foreseen == {each for each in launched if each[0] is not BUILT_IN["retention_gates"]}
 
 
 @pytest.mark.gpu

@@ -116,17 +116,31 @@ class _Notice:
 _queue, _notice = _Queue(), _Notice()
 
 
+def _cached(program: Program) -> Binary | None:
+    return cache.load(program.name, program.key())
+
+
+def _useful_workers() -> int:
+    """They hand over their binaries through the cache."""
+    return 0 if settings.keep_dir() or cache.unwritable_reason() else worker_count()
+
+
+def start(programs: Iterable[Program], guesses: Iterable[Program]) -> None:
+    """If the cache has none of the programs, workers begin on them and on the guesses."""
+    if count := _useful_workers():
+        with contextlib.suppress(Exception):  # as when no config is valid
+            if not any(map(_cached, programs := list(programs))):
+                _queue.add([*programs, *guesses], count)
+
+
 def build_with(program: Program, guesses: Iterable[Program]) -> Binary:
     """`guesses`, the likeliest first, is read only if the cache lacks the program."""
-    if settings.keep_dir():  # under which the cache is not read
-        return build(program)
-    if binary := cache.load(program.name, program.key()):
+    if not settings.keep_dir() and (binary := _cached(program)):
         return binary
-    count = worker_count() if cache.unwritable_reason() is None else 0
-    with _notice.waiting(count):
+    with _notice.waiting(count := _useful_workers()):
         _queue.withdraw(program)
         if count:
-            with contextlib.suppress(Exception):  # as when no config is valid for a guess
+            with contextlib.suppress(Exception):
                 _queue.add(guesses, count)
         _queue.wait_for(program)
         return build(program)

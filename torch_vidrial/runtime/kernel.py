@@ -26,6 +26,7 @@ class Kernel:
         )
         self._candidates: dict[Any, list[selection.Choice]] = {}  # by bucket
         self._runners: dict[Any, jit.Runner] = {}
+        self._started: set[tuple[Any, int]] = set()
         self._unsupported_on = functools.cache(self._find_unsupported)
 
     def __call__(self, *inputs: Any) -> Any:
@@ -45,6 +46,14 @@ class Kernel:
     def device_gap(self, device: int) -> str | None:
         """Why the GPU of a tensor's `get_device()` is unsupported, if it is."""
         return self._unsupported_on(jit.target_of(device))
+
+    def start_compiling(self, spec: Any, device: int, *inputs: Any) -> None:
+        """On spare cores, for a launch that other kernels precede. `inputs` go to `likely_next`."""
+        if device >= 0 and (spec, device) not in self._started:
+            self._started.add((spec, device))
+            if not self.device_gap(device):
+                gpu = jit.target_of(device)
+                ahead.start(self._programs(spec, gpu), self._guesses(spec, gpu, inputs))
 
     def plan_and_run(self, inputs: tuple[Any, ...]) -> Any:
         kernel, first = self.definition, first_tensor(inputs)
@@ -100,8 +109,11 @@ class Kernel:
         """Every config of the likely kernels, and those that other sizes would give this Spec."""
         likely = dict.fromkeys([*self.definition.likely_next(spec, *inputs), (self, spec)])
         for kernel, its_spec in likely:
-            for tuning in selection.reachable(kernel.definition, its_spec, gpu):
-                yield kernel.definition.template.program(gpu, its_spec, tuning)
+            yield from kernel._programs(its_spec, gpu)
+
+    def _programs(self, spec: Any, gpu: jit.Target) -> Iterator[jit.Program]:
+        for tuning in selection.reachable(self.definition, spec, gpu):
+            yield self.definition.template.program(gpu, spec, tuning)
 
     def _find_unsupported(self, gpu: jit.Target) -> str | None:
         if not self.definition.covers(gpu):

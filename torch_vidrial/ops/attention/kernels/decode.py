@@ -75,6 +75,7 @@ def decode(p: Params) -> Call[list[Tensor]]:
     blocks = multiprocessors(p.q)
     partial_shape = 2 * blocks, torch.sym_min(group * rows, tile), spec.value_size + 4
     if p.mask is not None:
+        decode.start_compiling(spec, p.q.get_device(), p)
         packed_mask = key_mask.pack(variants.unexpanded(p.mask).expand(-1, -1, -1, keys))
     k, v, source = sequences.source_arguments(p)
     cap_scale, _, exponent_scale = variants.scale_arguments(p)

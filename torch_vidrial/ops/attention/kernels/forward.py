@@ -41,6 +41,8 @@ def forward(p: Params) -> Call[list[Tensor]]:
 
     own = {"sinks": p.sinks is not None, "page_rows": sequences.page_rows(p)}
     spec = variants.spec_of(configs.ForwardSpec, p, aligned_output=value_size % 8 == 0, **own)
+    if spec.masked:  # whose summary would otherwise compile alone
+        forward.start_compiling(spec, p.q.get_device(), p)
     k, v, source = sequences.source_arguments(p)
     arguments = (
         *(variants.signed_queries(p), k, v, *(*results, None, None, None)[:4]),

@@ -19,14 +19,16 @@ def after_forward(spec: configs.ForwardSpec, p: Params) -> Guesses:
     yield from _passes(spec, p.for_backward)
     if not spec.causal or spec.mask_type != torch.bool:
         return
-    prefill = replace(
-        spec, dropout=False, documents=False, ragged=spec.ragged and not p.for_backward
-    )
-    yield from _generation(prefill)
+    ragged = spec.ragged and not p.for_backward  # packing is for training
+    prefill = replace(spec, dropout=False, documents=False, ragged=ragged)
+    prefills = [prefill] if ragged else [prefill, replace(prefill, masked=not spec.masked)]
+    for each in prefills:
+        yield KERNELS["attention_decode"], replace(each, windowed=True, ragged=True)
+        yield from ((key_mask.pack, key_mask.Spec(vector)) for vector in (1, 16) if each.masked)
     if not spec.ragged:
         yield from _passes(replace(spec, masked=not spec.masked), p.for_backward)
-    if not prefill.ragged:
-        yield from _generation(replace(prefill, masked=not spec.masked))
+    for each in prefills:
+        yield from _passes(each, training=False)
 
 
 def after_backward(spec: configs.BackwardSpec, *inputs: Any) -> Guesses:
@@ -39,9 +41,9 @@ def after_backward(spec: configs.BackwardSpec, *inputs: Any) -> Guesses:
 
 
 def _passes(spec: Any, training: bool) -> Guesses:
+    yield KERNELS["attention"], spec
     if training:
         yield from after_backward(spec)
-    yield KERNELS["attention"], spec
     yield from _summaries(spec, by_keys=False)
 
 
@@ -51,9 +53,3 @@ def _summaries(spec: variants.Spec, by_keys: bool) -> Guesses:
     for vector in (1, 16 // spec.mask_type.itemsize) if spec.masked else ():
         dtype = torch.uint8 if is_bool else spec.mask_type
         yield mask_summary.summarize, mask_summary.Spec(dtype, vector, by_keys and is_bool)
-
-
-def _generation(prefill: configs.ForwardSpec) -> Guesses:
-    yield KERNELS["attention_decode"], replace(prefill, windowed=True, ragged=True)
-    yield from ((key_mask.pack, key_mask.Spec(vector)) for vector in (1, 16) if prefill.masked)
-    yield from _passes(prefill, training=False)

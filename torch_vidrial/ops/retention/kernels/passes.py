@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from torch_vidrial import jit
-from torch_vidrial.ops.retention.kernels import chunks, ends, gates, intra_chunk, repair
+from torch_vidrial.ops.retention.kernels import (
+    chunks,
+    configs,
+    ends,
+    gates,
+    intra_chunk,
+    likely,
+    repair,
+)
 from torch_vidrial.ops.retention.kernels.centers import find_centers
 from torch_vidrial.ops.retention.kernels.chunks import Side
 from torch_vidrial.ops.retention.kernels.inter_chunk import inter_chunk_part
@@ -22,12 +30,16 @@ class Passes:
         self.p, self.deg, self.initial = p, p.deg, p.initial_state
         self.q, self.k, self.v = map(_by_head, (p.q, p.k, p.v))
         self.log_g_by_head = None if p.log_g is None else p.log_g.float().mT
-        self.gates = gates.summed(self.k, self.log_g_by_head, p.deg)
         self.centers = self.starts = None
         length, size = self.q.shape[2:]
         self.queries = chunks.queries_of(
             length, size, p.deg, p.chunk_size, self.initial is not None
         )
+        sizes, chunked = configs.Sizes(p.q.dtype, size, p.v.shape[3]), bool(self.queries.span)
+        likely.start_compiling(
+            p.q.get_device(), sizes, p.deg, chunked, p.log_g is not None, p.for_backward
+        )
+        self.gates = gates.summed(self.k, self.log_g_by_head, p.deg)
 
     def forward(self) -> tuple[Tensor, ...]:
         """The op's results."""
