@@ -5,7 +5,6 @@ nothing here touches CUDA, as a graph capture requires.
 """
 
 import atexit
-import collections
 import contextlib
 import logging
 import os
@@ -42,16 +41,15 @@ class _Queue:
 
     def __init__(self) -> None:
         self._changed, self._threads = threading.Condition(), 0
-        self._waiting: collections.deque[Program] = collections.deque()
+        self._waiting: list[Program] = []
         self._running: set[Program] = set()
-        self._seen: set[Program] = set()
+        self._taken: set[Program] = set()  # by a worker or by a call, at any time
 
     def add(self, programs: Iterable[Program], count: int) -> None:
         """The latest guesses go first, for they know the most."""
         with self._changed:
-            new = [x for x in dict.fromkeys(programs) if x not in self._seen][: _ROUNDS * count]
-            self._seen.update(new)
-            self._waiting.extendleft(reversed(new))
+            new = [x for x in dict.fromkeys(programs) if x not in self._taken][: _ROUNDS * count]
+            self._waiting = list(dict.fromkeys([*new, *self._waiting]))
             for _ in range(min(count - self._threads, len(new))):
                 threading.Thread(target=self._work, name="vidrial-compile", daemon=True).start()
                 self._threads += 1
@@ -59,7 +57,7 @@ class _Queue:
     def withdraw(self, program: Program) -> None:
         """No worker will begin it."""
         with self._changed:
-            self._seen.add(program)
+            self._taken.add(program)
             if program in self._waiting:
                 self._waiting.remove(program)
 
@@ -77,7 +75,8 @@ class _Queue:
                 if not self._waiting:
                     self._threads -= 1
                     return
-                self._running.add(program := self._waiting.popleft())
+                self._running.add(program := self._waiting.pop(0))
+                self._taken.add(program)
             with contextlib.suppress(Exception):  # a call that needs it will meet the error itself
                 build_in_worker(program)
             with self._changed:

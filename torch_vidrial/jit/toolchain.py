@@ -46,7 +46,7 @@ def _digest(library: Path) -> str:
     size = library.stat().st_size
     with library.open("rb") as file:
         ends = [os.pread(file.fileno(), _HASHED_BYTES, at) for at in (0, size - _HASHED_BYTES)]
-    return hashlib.sha256(b"%d%s%s" % (size, *ends)).hexdigest()
+    return hashlib.sha256(b"%d" % size + b"".join(ends)).hexdigest()
 
 
 def _candidates(roots: Iterable[Path], major: str) -> Iterator[tuple[Path, Path]]:
