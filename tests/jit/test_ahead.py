@@ -180,6 +180,22 @@ def test_a_training_forward_foresees_fine_tuning_and_generation(no_records, firs
     assert not any("gradients" in each.name for each in guessed(forward, (p,)))
 
 
+def test_a_plan_starts_its_kernel_first_and_once(no_records, monkeypatch):
+    started, kernel = [], Kernel(forward.definition)
+    monkeypatch.setattr(ahead, "start", lambda *lists: started.append([*map(list, lists)]))
+    monkeypatch.setattr(jit, "target_of", lambda device: HOPPER)
+    monkeypatch.setattr(torch.version, "cuda", torch.version.cuda or "13.0")
+    (p,) = kernel.definition.example_inputs("meta", {"mask": "padding"})
+    for device in (-1, 0, 0):
+        kernel.start_compiling(kernel.definition.plan(p).spec, device, p)
+    ((programs, guesses),) = started
+    assert set(programs) == programs_of("attention", mask="padding")
+    assert {each.name for each in guesses} == {
+        "vidrial_attention",
+        "vidrial_attention_mask_summary",
+    }
+
+
 @pytest.mark.parametrize(
     ("length", "gated", "training"), [(512, True, True), (512, False, False), (64, False, True)]
 )

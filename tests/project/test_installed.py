@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 from support import ROOT, run_python
@@ -77,10 +78,22 @@ def test_an_install_finds_its_headers_and_its_tables(
         assert (site / "torch_vidrial/include/vidrial" / header).is_file()
 
 
-def test_no_dependency_can_change_what_came_with_torch():
-    """Its builds pin the wheels of NVIDIA, and pip meets a conflict by replacing torch."""
+@pytest.fixture
+def listed():
     tomllib = pytest.importorskip("tomllib")
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+
+
+def test_every_import_is_a_dependency_or_an_extra(listed):
+    text = "\n".join(path.read_text() for path in (ROOT / "torch_vidrial").rglob("*.py"))
+    statement = r"^ *(?:import (\w+)[\w.]*(?: as \w+)?$|from (\w+)[\w.]* import )"
+    imported = {"".join(names) for names in re.findall(statement, text, re.MULTILINE)}
+    known = {re.match(r"\w+", x)[0] for x in listed} | {"matplotlib", "transformers"}
+    assert imported - known - sys.stdlib_module_names == {"torch_vidrial"}
+
+
+def test_no_dependency_can_change_what_came_with_torch(listed):
+    """Its builds pin the wheels of NVIDIA, and pip meets a conflict by replacing torch."""
     of_cuda = {x for x in listed if x.startswith(("torch", "nvidia", "cuda", "triton"))}
     assert of_cuda == {
         "torch>=2.11",

@@ -1,13 +1,14 @@
 """Pictures of the layouts that a kernel describes."""
 
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pycute
 import torch
 from tabulate import tabulate
 
 from torch_vidrial.cli.plotting import new_axes
+from torch_vidrial.jit.call import leaves
 
 _PIECE_BYTES = 16  # what the swizzle moves as one, and the width of four banks
 
@@ -23,11 +24,35 @@ class Picture(NamedTuple):
     col_step: int = 1
 
 
-def cute_layout(facts: dict[str, Any]) -> pycute.Layout:
+class Layout(NamedTuple):
+    """CuTe's. CUTLASS's Python form of it comes with wheels that would change those of torch."""
+
+    shape: Any
+    stride: Any
+
+    def size(self) -> int:
+        return math.prod(leaves(self.shape))
+
+    def __call__(self, *coordinate: int) -> int:
+        """One index for the whole, or one for each mode. The first of nested modes runs fastest."""
+        if len(coordinate) > 1:
+            modes = zip(self.shape, self.stride, coordinate, strict=True)
+            return sum(Layout(shape, stride)(index) for shape, stride, index in modes)
+        (index,), offset = coordinate, 0
+        for size, stride in zip(leaves(self.shape), leaves(self.stride), strict=True):
+            index, digit = divmod(index, size)
+            offset += digit * stride
+        return offset
+
+    def __str__(self) -> str:
+        return f"{self.shape}:{self.stride}"
+
+
+def cute_layout(facts: dict[str, Any]) -> Layout:
     def nested(value: Any) -> Any:
         return tuple(map(nested, value)) if isinstance(value, list) else value
 
-    return pycute.Layout(nested(facts["shape"]), nested(facts["stride"]))
+    return Layout(nested(facts["shape"]), nested(facts["stride"]))
 
 
 def _fragment(facts: dict[str, Any]) -> Picture:
@@ -44,11 +69,11 @@ def _fragment(facts: dict[str, Any]) -> Picture:
 
 def _shared_tile(facts: dict[str, Any]) -> Picture:
     offsets, item_bytes = cute_layout(facts["offsets"]), getattr(torch, facts["dtype"]).itemsize
-    swizzle = pycute.Swizzle((facts["swizzle_bytes"] // _PIECE_BYTES).bit_length() - 1, 4, 3)
     step = _PIECE_BYTES // item_bytes
 
     def cell(row: int, col: int) -> Cell:
-        address = swizzle(offsets(row, col) * item_bytes)
+        address = offsets(row, col) * item_bytes
+        address ^= address // 128 % (facts["swizzle_bytes"] // _PIECE_BYTES) * _PIECE_BYTES
         return Cell(f"{address}b{address // 4 % 32}", address // _PIECE_BYTES)
 
     cols = range(0, facts["cols"], step)

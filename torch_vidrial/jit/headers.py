@@ -2,9 +2,9 @@
 
 import functools
 import hashlib
-import importlib.util
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -24,9 +24,8 @@ def own_dir() -> Path:
 
 
 def wheel_dirs(package: str, below: str) -> Iterator[Path]:
-    spec = importlib.util.find_spec(package)
-    for root in (spec and spec.submodule_search_locations) or []:
-        yield Path(root, below)
+    """Not by import: CUDA 12's wheels make `nvidia` a package, which hides those elsewhere."""
+    return (Path(root, package, below).absolute() for root in sys.path if root)
 
 
 def _find(marker: str, candidates: Sequence[Path], requirement: str) -> Path:

@@ -35,8 +35,8 @@ def after_backward(spec: configs.BackwardSpec, *inputs: Any) -> Guesses:
     """For when the forward was in the cache, as after inference."""
     shared = {field.name: getattr(spec, field.name) for field in fields(variants.Spec)}
     for of in ("q", *configs.key_passes(spec.head_size, spec.value_size)):
-        own = {field: letter in of for letter, field in configs.PASS_FIELDS.items()}
-        yield KERNELS["attention_backward"], configs.BackwardSpec(**shared | own)
+        own: dict[str, Any] = {field: letter in of for letter, field in configs.PASS_FIELDS.items()}
+        yield KERNELS["attention_backward"], configs.BackwardSpec(**shared, **own)
     yield from _summaries(spec, by_keys=True)
 
 
