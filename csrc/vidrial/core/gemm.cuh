@@ -85,6 +85,17 @@ VIDRIAL_FN void gemm_add(Fragment<float, P>& c, A&& a, B b, bool keep = true) {
   detail::start_product<true>(c, a, b, keep);
 }
 
+// Ahead of a loop whose first gemm_add keeps nothing, frees c's registers until here. CUDA 12's
+// ptxas serialises that loop's products unless they have a value.
+template <class P>
+VIDRIAL_FN void discard(Fragment<float, P>& c) {
+#if __CUDACC_VER_MAJOR__ == 12
+  fill(c, 0.f), pin(c);
+#else
+  for_each_element<P>([&](Element e) { arch::forget(c[e]); });
+#endif
+}
+
 // c(i) += a(i) b^T for each i under Count, at once and by mma.sync.
 template <int Count, class C, class A, class B>
 VIDRIAL_FN void gemm_add_each(C&& c, A&& a, B b) {

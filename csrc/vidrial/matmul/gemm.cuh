@@ -97,7 +97,7 @@ struct Gemm {
     Task latest{}, earlier{};  // of the split ones
     Scheduler::for_each(products, [&](Task task) {
       task.corner.row += warpgroup * mma_rows;
-      for_each_element<typename Sums::Partition>([&](Element e) { arch::forget(sums[e]); });
+      discard(sums);
       Operands::multiply(sums, stages, warpgroup, task.k);
       if (!splits || task.parts == 1) return write(task);
       workspace.store_partial(sums, task, warpgroup);

@@ -26,7 +26,7 @@ struct Read {
     const auto decays = gates.decays(gates.of_rows<P>(work.batch, key_head, work.rows.begin), side,
                                      work.batch, key_head, work.rows.begin);
     Accumulator<S::wide> sums;
-    for (float& x : sums.values) arch::forget(x);
+    discard(sums);
 #pragma unroll 1
     for (int high = 0; high < S::blocks; ++high) {
       const WholeBlock<typename S::T> block(tokens, high);

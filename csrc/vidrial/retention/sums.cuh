@@ -89,8 +89,7 @@ struct ChunkSums : Sizes<Config> {
   // The features for one product are made while the product before it runs.
   static VIDRIAL_FN auto sum(PipelineConsumer<Shared>& stages, int steps, Pair pair, int first_w) {
     Sums sums[accumulators];
-    for (Sums& each : sums)
-      for (float& x : each.values) arch::forget(x);
+    for (Sums& each : sums) discard(each);
     for (int step = 0; step < steps; ++step) {
       stages.wait();
       TransposedBlock<typename S::T> high(stages.tile()->tokens.view(), pair.high);
