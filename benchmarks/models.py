@@ -1,9 +1,11 @@
 """Races the back ends of transformers on whole models: time and peak memory, eager and compiled."""
 
 import argparse
+import contextlib
 import gc
 import json
 import multiprocessing
+import os
 import random
 import statistics
 import time
@@ -21,10 +23,21 @@ from torch_vidrial import jit
 from torch_vidrial.integrations.transformers import NAME as OURS
 
 PEERS = "sdpa", "flex_attention"
-_WARM_UPS = 2  # the second has new lengths, for which Dynamo compiles once more
+_MOST_WARMING_SECONDS = 100
 _WARMING_PROCESSES = 8  # as many as fit 80 GB
-_LARGEST_DIFFERENCE = 0.2  # 16-bit rounding through many random layers reaches half of this
+_LARGEST_DIFFERENCE = 0.2
 Row = dict[str, Any]
+
+
+def _warm_ups(work: Work) -> int:
+    """Where lengths change, Dynamo compiles once more for the second."""
+    return 2 if work.turns > 2 else 1
+
+
+def _free_memory() -> None:
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _built(work: Work, mode: str, layers: int | None = None) -> tuple[Any, Step]:
@@ -42,21 +55,21 @@ def _built(work: Work, mode: str, layers: int | None = None) -> tuple[Any, Step]
 
 
 def _fill_caches(title: str, mode: str, name: str) -> None:
-    """One layer compiles all that the others will."""
+    """One layer compiles all that the others will. What fails here fails again in the race."""
     work = WORKS[title]
-    model, step = _built(work, mode, None if work.compiles_itself else 1)
-    model.set_attn_implementation(name)
-    for turn in range(_WARM_UPS):
-        step(turn)
+    with contextlib.suppress(Exception):
+        model, step = _built(work, mode, None if work.compiles_itself else 1)
+        model.set_attn_implementation(name)
+        for turn in range(_warm_ups(work)):
+            step(turn)
+    model = step = None  # type: ignore[assignment]
+    _free_memory()
 
 
 def _fill_caches_in_parallel(jobs: list[tuple[str, str, str]]) -> None:
-    """What fails here fails again in the race, which reports it."""
-    slow = sorted(jobs, key=lambda job: (not WORKS[job[0]].compiles_itself, job[1]))
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "torch._inductor.compile_fx"])
-    with context.Pool(_WARMING_PROCESSES, maxtasksperchild=1) as pool:
-        pool.starmap_async(_fill_caches, slow, chunksize=1).wait()
+    slow_first = sorted(jobs, key=lambda job: (not WORKS[job[0]].compiles_itself, job[1]))
+    with multiprocessing.get_context("spawn").Pool(_WARMING_PROCESSES) as pool:
+        pool.starmap_async(_fill_caches, slow_first, chunksize=1).wait(_MOST_WARMING_SECONDS)
 
 
 def _race(work: Work, mode: str, names: list[str]) -> dict[str, Row]:
@@ -66,7 +79,7 @@ def _race(work: Work, mode: str, names: list[str]) -> dict[str, Row]:
     for name in names:
         try:
             model.set_attn_implementation(name)
-            results[name] = [step(turn) for turn in range(1 if work.turns <= 2 else _WARM_UPS)][-1]
+            results[name] = [step(turn) for turn in range(_warm_ups(work))][-1]
         except Exception as error:
             if name == OURS:
                 raise
@@ -75,10 +88,9 @@ def _race(work: Work, mode: str, names: list[str]) -> dict[str, Row]:
     for name, result in results.items():
         if expected is not None and result is not None:
             difference = ((result - expected).float().norm() / expected.float().norm()).item()
-            assert difference < _LARGEST_DIFFERENCE, f"{name} differs by {difference:.0%}"
             rows[name]["difference"] = difference
 
-    for turn in range(_WARM_UPS, _WARM_UPS + work.turns):
+    for turn in range(2, 2 + work.turns):
         for name in random.sample(list(results), len(results)):
             model.set_attn_implementation(name)
             torch.cuda.synchronize()
@@ -126,6 +138,7 @@ def main() -> None:
         for mode in work.modes
         if mode in options.modes and any(part in title for part in options.only)
     ]
+    os.environ["TORCH_VIDRIAL_COMPILE_WORKERS"] = "0"  # or guessed kernels would take the cores
     _fill_caches_in_parallel([(*race, name) for race in races for name in names])
 
     heads = ["work", "mode", "ms", *(f"x {peer}" for peer in options.peers)]
@@ -136,13 +149,19 @@ def main() -> None:
         lines.append([title, mode, *_line(rows, options.peers)])
         print(tabulate(lines[-1:], tablefmt="plain", floatfmt=".2f", missingval="-"), flush=True)
         (options.out / "models.json").write_text(json.dumps({**machine, **results}, indent=1))
-        torch.compiler.reset()
-        gc.collect()
-        torch.cuda.empty_cache()
+        _free_memory()
     table = tabulate(lines, heads, "github", floatfmt=".2f", missingval="-")
     text = f"{', '.join(machine.values())}\n\n{table}\n"
     (options.out / "models.md").write_text(text)
     print(f"\n{text}")
+    wrong = [
+        f"{race}: {name}"
+        for race, rows in results.items()
+        for name, row in rows.items()
+        if not row.get("difference", 0) < _LARGEST_DIFFERENCE
+    ]
+    if wrong:
+        raise SystemExit(f"these differ from sdpa: {wrong}")
 
 
 if __name__ == "__main__":

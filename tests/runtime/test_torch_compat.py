@@ -239,7 +239,8 @@ def names_in(tree):
 
 def test_no_other_module_uses_one():
     others = {"_asdict", "_getframe", "_replace"}  # Python's, and then those of transformers
-    others |= {"_attn_implementation", "_preprocess_mask_arguments"}
+    others |= {"_attn_implementation", "_preprocess_mask_arguments", "_apply_gate"}
+    others |= {"_apply_post_expert_norm", "_infer_max_block_table_length"}
     for path in (ROOT / "torch_vidrial").rglob("*.py"):
         tree = ast.parse(path.read_text())
         own = {"_launcher", "_torch_compat"} | {

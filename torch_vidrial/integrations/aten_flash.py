@@ -167,6 +167,7 @@ def backward(
     cum_seq_q: Tensor | None, cum_seq_k: Tensor | None, max_q: int, max_k: int, dropout_p: float,
     is_causal: bool, rng_state: Tensor, unused: Tensor, *, scale: float | None = None,
     window_size_left: int | None = None, window_size_right: int | None = None,
+    grad_logsumexp: Tensor | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     window = _window(window_size_left, window_size_right)
     p = _params(query, key, value, (cum_seq_q, cum_seq_k), is_causal, scale, window)
@@ -178,7 +179,8 @@ def backward(
     if (lse.shape, lse.dtype) != (p.q.shape[:3], torch.float32):
         raise ValueError("logsumexp must be float32, with one value for each query and head")
     saved, d_out = _saved(_heads_first(out), lse), _heads_first(grad_out)
-    found = op.backward(p, saved, (d_out, None), ("q", "k", "v"))
+    d_lse = None if grad_logsumexp is None else grad_logsumexp.detach().reshape(lse.shape)
+    found = op.backward(p, saved, (d_out, d_lse), ("q", "k", "v"))
     return tuple(map(_tokens_first, (found[name] for name in "qkv"), (query, key, value)))
 
 
