@@ -95,13 +95,13 @@ def _race(work: Work, mode: str, names: list[str]) -> dict[str, Row]:
             model.set_attn_implementation(name)
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
-            with mock.patch.object(jit, "build", wraps=jit.build) as build:
+            with mock.patch.object(jit, "Runner", wraps=jit.Runner) as load:
                 start = time.perf_counter()
                 step(turn)
                 torch.cuda.synchronize()
                 rows[name]["seconds"].append(time.perf_counter() - start)
             rows[name]["bytes"] = max(rows[name]["bytes"], torch.cuda.max_memory_allocated())
-            rows[name]["compiles"] += build.call_count
+            rows[name]["compiles"] += load.call_count
     return rows
 
 
