@@ -11,7 +11,6 @@ import statistics
 import time
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from harness.machine import prepare
@@ -19,7 +18,7 @@ from tabulate import tabulate
 from transformers.modeling_layers import GradientCheckpointingLayer
 from whole_models.works import WORKS, Step, Work
 
-from torch_vidrial import jit
+from torch_vidrial import settings
 from torch_vidrial.integrations.transformers import NAME as OURS
 
 PEERS = "sdpa", "flex_attention"
@@ -27,11 +26,6 @@ _MOST_WARMING_SECONDS = 100
 _WARMING_PROCESSES = 8  # as many as fit 80 GB
 _LARGEST_DIFFERENCE = 0.2
 Row = dict[str, Any]
-
-
-def _warm_ups(work: Work) -> int:
-    """Where lengths change, Dynamo compiles once more for the second."""
-    return 2 if work.turns > 2 else 1
 
 
 def _free_memory() -> None:
@@ -60,7 +54,7 @@ def _fill_caches(title: str, mode: str, name: str) -> None:
     with contextlib.suppress(Exception):
         model, step = _built(work, mode, None if work.compiles_itself else 1)
         model.set_attn_implementation(name)
-        for turn in range(_warm_ups(work)):
+        for turn in range(work.warm_ups):
             step(turn)
     model = step = None  # type: ignore[assignment]
     _free_memory()
@@ -72,6 +66,10 @@ def _fill_caches_in_parallel(jobs: list[tuple[str, str, str]]) -> None:
         pool.starmap_async(_fill_caches, slow_first, chunksize=1).wait(_MOST_WARMING_SECONDS)
 
 
+def _kernels() -> int:
+    return len(list(settings.cache_dir().glob("kernels/*.zip")))
+
+
 def _race(work: Work, mode: str, names: list[str]) -> dict[str, Row]:
     model, step = _built(work, mode)
     rows: dict[str, Row] = {name: {"seconds": [], "bytes": 0, "compiles": 0} for name in names}
@@ -79,7 +77,7 @@ def _race(work: Work, mode: str, names: list[str]) -> dict[str, Row]:
     for name in names:
         try:
             model.set_attn_implementation(name)
-            results[name] = [step(turn) for turn in range(_warm_ups(work))][-1]
+            results[name] = [step(turn) for turn in range(work.warm_ups)][-1]
         except Exception as error:
             if name == OURS:
                 raise
@@ -95,13 +93,12 @@ def _race(work: Work, mode: str, names: list[str]) -> dict[str, Row]:
             model.set_attn_implementation(name)
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
-            with mock.patch.object(jit, "Runner", wraps=jit.Runner) as load:
-                start = time.perf_counter()
-                step(turn)
-                torch.cuda.synchronize()
-                rows[name]["seconds"].append(time.perf_counter() - start)
+            kernels, start = _kernels(), time.perf_counter()
+            step(turn)
+            torch.cuda.synchronize()
+            rows[name]["seconds"].append(time.perf_counter() - start)
             rows[name]["bytes"] = max(rows[name]["bytes"], torch.cuda.max_memory_allocated())
-            rows[name]["compiles"] += load.call_count
+            rows[name]["compiles"] += _kernels() - kernels
     return rows
 
 
@@ -138,11 +135,11 @@ def main() -> None:
         for mode in work.modes
         if mode in options.modes and any(part in title for part in options.only)
     ]
-    os.environ["TORCH_VIDRIAL_COMPILE_WORKERS"] = "0"  # or guessed kernels would take the cores
     _fill_caches_in_parallel([(*race, name) for race in races for name in names])
 
+    os.environ["TORCH_VIDRIAL_COMPILE_WORKERS"] = "0"  # or guessed kernels could take the cores
     heads = ["work", "mode", "ms", *(f"x {peer}" for peer in options.peers)]
-    heads += [*(f"GB, {name}" for name in names), "kernels loaded while timed"]
+    heads += [*(f"GB, {name}" for name in names), "kernels compiled while timed"]
     lines, results = [], {}
     for title, mode in races:
         rows = results[f"{title}, {mode}"] = _race(WORKS[title], mode, names)

@@ -23,6 +23,7 @@ class Work(NamedTuple):
     step: Callable[[Any], Step]
     turns: int
     modes: tuple[str, ...] = ("eager", "compiled")
+    warm_ups: int = 2  # where sizes change, Dynamo compiles once more for the second
     compiles_itself: bool = False  # as a whole, where the others have each layer compiled
 
 
@@ -137,17 +138,20 @@ _llama = partial(Work, _llama_1b, transformers.AutoModelForCausalLM)
 _static = partial(_generation, 1, 2048, 128, cache_implementation="static", max_cache_len=LONG)
 WORKS = {
     "training, 32k of packed documents": _llama(partial(_language_training, _packed, True), 2),
-    "training, one document of 32k": _llama(partial(_language_training, _one_document, True), 2),
+    "training, one document of 32k": _llama(
+        partial(_language_training, _one_document, True), 2, warm_ups=1
+    ),
     "training, padded batches": _llama(partial(_language_training, _padded, False), 4),
     "prefill of 32k, window of 4k": Work(
         partial(transformers.MistralConfig, sliding_window=4096),
         transformers.AutoModelForCausalLM,
         _prefill,
         2,
+        warm_ups=1,
     ),
     "generate, batch 1": _llama(partial(_generation, 1, 512, 32), 5, ("eager",)),
     "generate, left-padded batch 16": _llama(partial(_generation, 16, 512, 32), 5, ("eager",)),
-    "generate, static cache of 32k filled to 2k": _llama(_static, 2, ("compiled",), True),
+    "generate, static cache of 32k filled to 2k": _llama(_static, 2, ("compiled",), 1, True),
     "ViT-B training, batch 8": Work(
         transformers.ViTConfig, transformers.AutoModelForImageClassification, _vit, 60, ("eager",)
     ),

@@ -11,6 +11,7 @@ from devices import MULTIPROCESSORS, emulating, gpu_of, on_kernels
 from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig, masking_utils
 from transformers.generation.continuous_batching import cache
 from transformers.generation.continuous_batching.continuous_api import ContinuousBatchingManager
+from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 import torch_vidrial as tv
@@ -152,6 +153,21 @@ def test_graphs_and_overlap_are_the_default():
     options = ContinuousBatchingConfig(**PAGES, max_batch_tokens=256)
     resolved = ours.init_continuous_batching(None, options).continuous_batching_config
     assert resolved.use_cuda_graph == (True, True) and resolved.use_async_batching
+
+
+@pytest.mark.gpu
+def test_a_step_waits_for_inputs_that_come_late(monkeypatch):
+    original = ContinuousBatchingIOs.get_model_kwargs
+
+    def late(self, *arguments, **named):
+        kept = self.position_ids.clone()
+        self.position_ids.zero_()
+        torch.cuda._sleep(20_000_000)
+        self.position_ids.copy_(kept)
+        return original(self, *arguments, **named)
+
+    monkeypatch.setattr(ContinuousBatchingIOs, "get_model_kwargs", late)
+    check("Llama", "cuda")
 
 
 @pytest.mark.parametrize("width", [0, 2])

@@ -75,8 +75,8 @@ def test_cannot_be_built(family):
 
 
 def test_a_wrong_mask_would_be_noticed(monkeypatch):
-    def without_masks(p, mask, bias):
-        return torch.nn.functional.scaled_dot_product_attention(*p[:3], enable_gqa=True)
+    def without_masks(q, k, v, *options):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
 
     monkeypatch.setattr("torch_vidrial.integrations.transformers.attention._attend", without_masks)
     verdicts = comparison.run("mistral", "cpu", torch.float32).verdicts

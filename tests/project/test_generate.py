@@ -48,8 +48,8 @@ def test_it_matches_eager_generation(device, tmp_path, capsys):
 
 
 def test_a_length_frozen_at_the_prompt_s_is_noticed(tmp_path, capsys, monkeypatch):
-    def frozen(p, mask, bias):
-        return tv.attention(p.q, p.k[:, :, :5], p.v[:, :, :5], causal=True, scale=p.scale)
+    def frozen(q, k, v, mask, bias, scale, *options):
+        return tv.attention(q, k[:, :, :5], v[:, :, :5], causal=True, scale=scale)
 
     monkeypatch.setattr("torch_vidrial.integrations.transformers.attention._attend", frozen)
     assert run(tiny(), tmp_path) == 1

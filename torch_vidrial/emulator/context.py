@@ -25,9 +25,11 @@ class Emulation:
 
 
 class _Thread(threading.local):
-    # Autograd runs the backward pass of CPU tensors on the thread that asks for it.
-    emulation: Emulation | None = None
-    number = 0  # of its GPU, for replays to tell emulated ones apart
+    """Autograd runs the backward pass of CPU tensors on the thread that asks for it."""
+
+    def __init__(self) -> None:  # the Dynamo of PyTorch 2.11 would read a default from the class
+        self.emulation: Emulation | None = None
+        self.number = 0  # of its GPU, for replays to tell emulated ones apart
 
 
 this_thread = _Thread()

@@ -81,9 +81,13 @@ def device_of(x: Tensor) -> int:
     return x.device.index if x.is_cuda else -1
 
 
+def may_lose(q: Tensor) -> bool:
+    return jit.on_gpu(q) and _has_losses(device_of(q))
+
+
 def reason_to_leave(q: Tensor, k: Tensor, v: Tensor, masked: bool, dropout_p: float) -> str | None:
     """`masked` is whether SDPA needs a mask for the call."""
-    if not jit.on_gpu(q) or not _has_losses(device_of(q)) or q.dim() < 2:
+    if not may_lose(q) or q.dim() < 2:
         return None
     # A checkpoint's first run may record no gradient, yet must drop what its second does.
     needs_gradients = any(getattr(x, "requires_grad", False) for x in (q, k, v))

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from torch import nn
+from torch import fx, nn
 
 from torch_vidrial import _torch_compat
 
@@ -38,10 +38,8 @@ def _caller() -> str:
     outside = ""
     while frame:
         place = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-        if (
-            isinstance(owner := frame.f_locals.get("self"), nn.Module)
-            and frame.f_code.co_name == "forward"
-        ):
+        owner = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
+        if isinstance(owner, nn.Module) and not isinstance(owner, fx.GraphModule):
             return f"{type(owner).__name__} ({place})"
         package = frame.f_globals.get("__name__", "torch").partition(".")[0]
         if not outside and package not in ("torch", "torch_vidrial"):

@@ -152,6 +152,15 @@ def _forward(
     return original(runner, model, _with_step(batch_data) if ours else batch_data, *rest, **named)
 
 
+def _after_its_inputs(original: Any, runner: Any, *rest: Any, **named: Any) -> Any:
+    """Unless it overlaps steps, transformers writes a step's inputs on another stream, and does not
+    wait for that. On a busy GPU, the step would read those of the last one."""
+    stream = runner.inputs_and_outputs.compute_stream
+    if runner.cache.config._attn_implementation == NAME and stream is not None:
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+    return original(runner, *rest, **named)
+
+
 def _wrap(path: str, wrapper: Callable[..., Any], *names: str) -> None:
     """Wraps the first of `names` that this release has. With none, only our batching fails."""
     try:
@@ -177,3 +186,4 @@ def install() -> None:
     _wrap("initialization", _keep_block_tables, *checks)
     _wrap("cache.PagedAttentionCache", _new_cache, "__init__")
     _wrap("model_runner.ModelRunner", _forward, "_forward_process_and_sample")
+    _wrap("model_runner.ModelRunner", _after_its_inputs, "compute_batch")

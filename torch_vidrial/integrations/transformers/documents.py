@@ -155,14 +155,17 @@ def kept_apart(
     query: Tensor,
     key: Tensor,
     mask: Tensor | LazyMask,
-    causal: bool,
+    is_causal: bool | None,
     options: dict[str, Any],
 ) -> Tensor | LazyMask:
     """The mask, with the documents that only the attention function is told of."""
     positions, offsets = options.get("position_ids"), options.get("cu_seq_lens_q")
-    shape = batch, rows, keys = query.shape[0], query.shape[2], key.shape[2]
     if offsets is not None and len(offsets) <= 2:
         offsets = None
+    if offsets is None and getattr(positions, "shape", ())[-1:] == (1,):  # a step of decode
+        return mask
+    shape = batch, rows, keys = query.shape[0], query.shape[2], key.shape[2]
+    causal = models.is_causal(module, is_causal)
     pattern = mask.pattern if isinstance(mask, LazyMask) else None
     if pattern is not None:
         causal, keys = causal or pattern.causal, pattern.filled or keys

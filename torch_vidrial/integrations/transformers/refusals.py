@@ -32,12 +32,12 @@ def refuse_if(condition: Tensor, what: str) -> None:
 
 
 def check_options(module: nn.Module, options: dict[str, Any]) -> None:
-    """`options` also holds whatever else the model was called with, which eager ignores too."""
+    """`options` has no None. It may hold anything else that the model was called with."""
     if options.get("output_attentions"):
         raise refusal("output_attentions=True, since it never forms the weights")
     read_by_eager = models.further_eager_arguments(type(module))
-    for name, value in options.items():
-        if value is not None and name in _UNSUPPORTED:
+    for name in options:
+        if name in _UNSUPPORTED:
             raise refusal(f"{_UNSUPPORTED[name]} through `{name}`")
-        if value is not None and name in read_by_eager:
+        if name in read_by_eager:
             raise refusal(f"`{name}`, which the eager attention of {type(module).__name__} reads")
