@@ -90,6 +90,22 @@ def test_a_window_and_a_scale(active):
     check_training(ours, plain, dense_inputs(active))
 
 
+def test_the_gradient_of_the_log_sum_exp():
+    """PyTorch's ops pass it from 2.16 on."""
+    inputs = [x.requires_grad_() for x in dense_inputs("cpu").values()]
+    with torch.no_grad():
+        out, lse, state, unused, _ = aten_flash.forward(
+            *inputs, None, None, 70, 150, 0.0, True, False
+        )
+    upstream = torch.randn_like(out), 10 * torch.randn_like(lse)
+    rest = None, None, 70, 150, 0.0, True, state, unused
+    found = aten_flash.backward(upstream[0], *inputs, out, lse, *rest, grad_logsumexp=upstream[1])
+    exact = formula.dense(*(x.double() for x in inputs), causal=True)
+    expected = torch.autograd.grad(exact, inputs, [x.double() for x in upstream])
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
 def varlen_inputs(device):
     tensors = {"q": random(device, 113, 2, 64), **{n: random(device, 160, 2, 64) for n in "kv"}}
     return tensors, offsets_of([70, 3, 40], device), offsets_of([140, 0, 20], device)

@@ -36,17 +36,19 @@ def test_each_call_is_counted_with_its_reason(device, lenient, capsys):
                 module(*inputs).sum().backward()
             with pytest.warns(tv.FallbackWarning):
                 module(*(x.float() for x in inputs))
+            tv.attention(*(x.float() for x in inputs))
             with sdpa_kernel(SDPBackend.MATH):
                 module(*inputs)
             with FlopCounterMode(display=False):
                 module(*inputs)
     summary, lines = lines_of(capsys)
-    assert summary == "torch_vidrial: 4 of 8 calls ran on its kernels"
+    assert summary == "torch_vidrial: 4 of 9 calls ran on its kernels"
     expected = [
         "1 scaled_dot_product_attention Attention .test_report.py:\\d+. PyTorch .* is not on",
         "2 vidrial::attention Attention .* vidrial",
         "2 vidrial::_attention_backward the backward vidrial",
-        "1 vidrial::attention Attention .* PyTorch .* not torch.float32",
+        "1 scaled_dot_product_attention Attention .* PyTorch .* not torch.float32",
+        "1 vidrial::attention test_report.py:.* PyTorch .* not torch.float32",
         "1 scaled_dot_product_attention .* PyTorch .* back ends off",
         "1 scaled_dot_product_attention .* PyTorch _FlopCounterMode may look for the call",
     ]

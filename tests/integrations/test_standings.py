@@ -67,6 +67,20 @@ def test_the_back_end_then_gives_sdpa_s_bits(name, padding):
     assert all(map(torch.equal, results, logits_and_gradients(stock, inputs)))
 
 
+def test_what_would_fall_back_goes_straight_to_pytorch_with_the_warning():
+    ours, _, stock = build("mistral", "cpu")
+    stock.set_attn_implementation("sdpa")
+    inputs = text("cpu", "left")
+    with tv.emulate("sm_90"), tv.patch_sdpa():
+        with pytest.warns(tv.FallbackWarning, match="head sizes"), expect_our_op(False):
+            attend(*qkv("cpu", rows=20, value_size=264))
+        with pytest.warns(tv.FallbackWarning, match="float32"), expect_our_op(False):
+            logits = ours.float()(**inputs).logits
+        with torch.autocast("cpu"), expect_our_op():
+            ours(**inputs)
+    assert torch.equal(logits, stock(**inputs).logits)
+
+
 @torch.no_grad()
 def test_a_softcap_is_never_left_to_sdpa():
     with tv.emulate("sm_100"), expect_our_op():
@@ -123,5 +137,5 @@ def test_compare_on_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(standings, "HEAD_SIZES", (64,))
     assert cli.main(["compare"]) == 0
     rows = re.findall(r" 64 +([\d.]+) +([\d.]+) +(?:vidrial|PyTorch)", capsys.readouterr().out)
-    assert len(rows) == 6 and all(0.1 < float(x) < 100 for row in rows for x in row)
+    assert len(rows) == 6 and all(float(x) > 0.1 for row in rows for x in row)
     assert standings.path_of(jit.target_of(0)).exists()

@@ -172,8 +172,12 @@ def test_forward_mode_under_torch_compile_is_right_or_raises(way):
     found = tangents(lambda x: tv.matmul(x, weight), True)
     torch.testing.assert_close(found, tangents(lambda x: x @ weight, False))
     for op in lambda x: torch.ops.vidrial.matmul(x[0, 0], weight), lambda x: tv.attention(x, x, x):
-        with pytest.raises(RuntimeError, match=r"no forward-mode derivative under torch\.compile"):
-            tangents(op, True)
+        try:
+            found = tangents(op, True)
+        except RuntimeError as error:
+            assert "no forward-mode derivative under torch.compile" in str(error)
+        else:  # as in PyTorch 2.16
+            torch.testing.assert_close(found, tangents(op, False))
 
 
 def test_forward_mode_through_the_backward_of_retention():

@@ -209,7 +209,8 @@ def test_we_take_every_argument_of_the_flash_ops():
         return list(inspect.signature(function).parameters)
 
     assert forward == ours(aten_flash.forward)[: len(forward)] and into in (None, ["out", *forward])
-    assert backward == ours(aten_flash.backward) and sdpa == ours(aten_flash.sdpa_forward)
+    assert backward == ours(aten_flash.backward)[: len(backward)]
+    assert sdpa == ours(aten_flash.sdpa_forward)
     assert sdpa_backward == [*backward[:12], "philox_seed", "philox_offset", "scale"]
 
 

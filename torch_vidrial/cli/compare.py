@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ from torch_vidrial.tuning import selection
 from torch_vidrial.tuning.timing import Race
 
 Case = dict[str, Any]
-_ROUNDS = 9
+_ROUNDS, _NEW_LENGTHS = 9, 16
 _CONTENDERS = {"ours": scaled_dot_product_attention, "PyTorch": _torch_compat.sdpa}
 
 
@@ -53,9 +54,25 @@ def _step(sdpa: Callable[..., Tensor], p: Params, training: bool) -> None:
         torch.autograd.grad(out, (q, k, v), p.q)
 
 
+def _with_a_growing_cache(sdpa: Callable[..., Tensor], p: Params) -> float:
+    """No graph can replay that, so the host's time counts. cuDNN plans anew for each length."""
+    ends = range(p.k.shape[2] - _NEW_LENGTHS, p.k.shape[2] + 1)
+    seconds = []
+    for step in [p._replace(k=p.k[:, :, :end], v=p.v[:, :, :end]) for end in ends]:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        _step(sdpa, step, training=False)
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(seconds)
+
+
 def _microseconds(work: str, case: Case) -> tuple[float, float]:
     """Ours, and PyTorch's."""
     p = (cases.decode_example if work.endswith("decode") else cases.example)("cuda", **case)
+    if work == "decode":
+        ours, theirs = (_with_a_growing_cache(sdpa, p) for sdpa in _CONTENDERS.values())
+        return ours, theirs
     race: Race[str] = Race()
     for name, sdpa in _CONTENDERS.items():
         race.enter(name, partial(_step, sdpa, p, work.endswith("training")))

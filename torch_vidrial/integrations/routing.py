@@ -44,6 +44,8 @@ def reason_to_leave(
     else:
         ours = dropout_history.is_ours(calls, query.device)
     if ours:
+        if not all(isinstance(x, Tensor) and x.dim() > 1 for x in (query, key, value)):
+            return None  # our function names the fault
         return standings.reason_to_leave(query, key, value, attn_mask is not None, dropout_p)
     if calls != state.NONE:
         return "it has dropout, in what may be another library's checkpoint"

@@ -14,6 +14,10 @@ from torch import Tensor
 
 from torch_vidrial import _torch_compat, files, jit, settings
 from torch_vidrial.ops.attention.kernels.decode import MOST_QUERIES
+from torch_vidrial.ops.attention.kernels.forward import forward
+from torch_vidrial.ops.attention.kernels.variants import unsupported_heads
+from torch_vidrial.ops.attention.op import op
+from torch_vidrial.runtime import fallback
 
 HEAD_SIZES = (64, 128)  # a call counts as the first that is no smaller, or as the last
 WORKS = "forward", "masked forward", "training", "masked training", "decode", "masked decode"
@@ -66,9 +70,20 @@ def _losses(gpu: jit.Target) -> dict[str, str]:
     return losses
 
 
+@functools.cache
+def _is_present(device: int) -> bool:
+    """An export may have fake tensors on a GPU that this machine lacks."""
+    return device < 0 or device < torch.cuda.device_count()
+
+
+@_torch_compat.constant_under_compile
+def _device_gap(device: int) -> str | None:
+    return forward.device_gap(device) if _is_present(device) else None
+
+
 @_torch_compat.constant_under_compile
 def _has_losses(device: int) -> bool:
-    return bool(_losses(jit.target_of(device))) and not settings.strict()
+    return _is_present(device) and bool(_losses(jit.target_of(device)))
 
 
 @_torch_compat.constant_under_compile
@@ -76,24 +91,40 @@ def _loss(device: int, work: str, size: int) -> str | None:
     return _losses(jit.target_of(device)).get(kind(work, size))
 
 
-def device_of(x: Tensor) -> int:
+@_torch_compat.constant_under_compile
+def _is_strict() -> bool:
+    return settings.strict()
+
+
+def _device_of(x: Tensor) -> int:
     """As `get_device()`, in a form that Dynamo takes for a constant."""
     return x.device.index if x.is_cuda else -1
 
 
-def may_lose(q: Tensor) -> bool:
-    return jit.on_gpu(q) and _has_losses(device_of(q))
+def unsupported(q: Tensor, v: Tensor) -> str | None:
+    """Why the op would fall back for these tensors of a GPU."""
+    dtype, device_type = q.dtype, "cuda" if q.is_cuda else "cpu"
+    if dtype == torch.float32 and torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+    return unsupported_heads(dtype, q.size(-1), v.size(-1)) or _device_gap(_device_of(q))
+
+
+def may_lose(q: Tensor, v: Tensor) -> bool:
+    """The quick answer for the usual call."""
+    return jit.on_gpu(q) and (_has_losses(_device_of(q)) or unsupported(q, v) is not None)
 
 
 def reason_to_leave(q: Tensor, k: Tensor, v: Tensor, masked: bool, dropout_p: float) -> str | None:
     """`masked` is whether SDPA needs a mask for the call."""
-    if not may_lose(q) or q.dim() < 2:
+    if not may_lose(q, v) or _is_strict():
         return None
+    if reason := unsupported(q, v):  # the op's own fallback would take longer than SDPA
+        fallback.warn(op.name, reason)
+        return reason
     # A checkpoint's first run may record no gradient, yet must drop what its second does.
-    needs_gradients = any(getattr(x, "requires_grad", False) for x in (q, k, v))
-    if dropout_p or (needs_gradients and torch.is_grad_enabled()):
+    if dropout_p or (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))):
         work = "training"
     else:
         work = "decode" if not q.is_nested and q.shape[-2] <= MOST_QUERIES else "forward"
     size = HEAD_SIZES[0] if q.size(-1) <= HEAD_SIZES[0] else HEAD_SIZES[1]
-    return _loss(device_of(q), f"masked {work}" if masked else work, size)
+    return _loss(_device_of(q), f"masked {work}" if masked else work, size)

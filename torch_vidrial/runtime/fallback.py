@@ -27,9 +27,14 @@ def announce(op: str, reason: str) -> None:
     if settings.strict():
         raise FallbackError(f"no kernel runs {op} here: {reason}. TORCH_VIDRIAL_STRICT is set.")
     reporting.note(op, reason)
+    warn(op, reason)
+
+
+@_torch_compat.constant_under_compile
+def warn(op: str, reason: str) -> None:
     if (op, reason) not in _announced:
         _announced.add((op, reason))
-        warnings.warn(f"{op} falls back to PyTorch: {reason}", FallbackWarning, stacklevel=2)
+        warnings.warn(f"{op} falls back to PyTorch: {reason}", FallbackWarning, stacklevel=3)
 
 
 def filled(op: str, planned: Any, values: Any) -> Any:

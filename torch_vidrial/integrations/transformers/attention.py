@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from torch_vidrial import _torch_compat, jit
 from torch_vidrial.integrations import standings
 from torch_vidrial.integrations.transformers import continuous_batching, documents, models
 from torch_vidrial.integrations.transformers.lazy_mask import LazyMask, built
@@ -15,8 +14,6 @@ from torch_vidrial.integrations.transformers.patterns import Pattern
 from torch_vidrial.integrations.transformers.refusals import check_options, refusal
 from torch_vidrial.ops.attention.api import mask_for_op
 from torch_vidrial.ops.attention.dropout import seeds_for
-from torch_vidrial.ops.attention.kernels.forward import forward
-from torch_vidrial.ops.attention.kernels.variants import unsupported_tensors
 from torch_vidrial.ops.attention.op import op
 from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.runtime import reporting
@@ -58,21 +55,18 @@ def attention_function(
     if "position_ids" in given or "cu_seq_lens_q" in given:
         mask = documents.kept_apart(module, query, key, mask, is_causal, given)
 
-    # What "sdpa" cannot do stays with us.
-    if (
-        standings.may_lose(query)
-        and softcap is None
-        and s_aux is None
-        and models.takes_sdpa(module)
-    ):
+    if standings.may_lose(query, value):
         masked = isinstance(mask, Tensor) or _needs_a_mask(mask)
-        if reason := standings.reason_to_leave(query, key, value, masked, dropout):
+        sdpa_can = softcap is None and s_aux is None and models.takes_sdpa(module)
+        if sdpa_can and (reason := standings.reason_to_leave(query, key, value, masked, dropout)):
             reporting.explain_sdpa(reason)
             causal = isinstance(mask, LazyMask) and mask.pattern.causal
             dense = built(mask) if masked else None
             return sdpa_attention_forward(
                 module, query, key, value, dense, dropout, scaling, causal, position_bias
             )
+        if masked and standings.unsupported(query, value):
+            mask = built(mask)  # the fallback's fused kernels take no pattern
     out = _attend(query, key, value, mask, position_bias, scaling, softcap, s_aux, float(dropout))
     return out.transpose(1, 2).contiguous(), None
 
@@ -92,18 +86,6 @@ def _needs_a_mask(mask: LazyMask) -> bool:
     return not (pattern.is_causal_at_most and aligned)
 
 
-@_torch_compat.constant_under_compile
-def _lacks_kernels(device: int) -> bool:
-    return forward.device_gap(device) is not None
-
-
-def _falls_back(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    if not jit.on_gpu(q):
-        return False
-    p = op.autocast(Params(q, k, v))
-    return unsupported_tensors(p) is not None or _lacks_kernels(standings.device_of(q))
-
-
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
     if mask is None:
         return bias
@@ -114,9 +96,6 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | LazyMask, bias: Tensor | None,
     scale: float | None, softcap: float | None, sinks: Tensor | None, dropout_p: float,
 ) -> Tensor:  # fmt: skip
-    # The fallback's fused kernels take a mask, but no pattern.
-    if isinstance(mask, LazyMask) and _needs_a_mask(mask) and _falls_back(q, k, v):
-        mask = mask.dense()
     pattern = mask.pattern if isinstance(mask, LazyMask) else Pattern(live=mask)
     causal, left, right, filled, lengths, added, found, _ = pattern
     if filled is not None:

@@ -77,8 +77,11 @@ def spec_of(kind: type[AnySpec], p: Params, **own: Any) -> AnySpec:
 
 
 def unsupported_tensors(p: Params) -> str | None:
-    head_size, value_size = p.q.shape[3], p.v.shape[3]
-    if reason := built_in.unsupported_dtype(p.q.dtype):
+    return unsupported_heads(p.q.dtype, p.q.shape[3], p.v.shape[3])
+
+
+def unsupported_heads(dtype: torch.dtype, head_size: int, value_size: int) -> str | None:
+    if reason := built_in.unsupported_dtype(dtype):
         return reason
     if not (0 < head_size <= 256 and 0 < value_size <= 256):
         return f"its kernels take head sizes from 1 to 256, not {head_size} and {value_size}"
