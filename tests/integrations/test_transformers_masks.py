@@ -190,6 +190,15 @@ def test_layers_that_are_compiled_alone_take_new_lengths():
     assert len(graphs) == 1
 
 
+@torch.no_grad()
+def test_the_mask_outlasts_a_graph_break():
+    ours, inputs = build("mistral", "cpu")[0], batch_of("both")
+    ours.model.layers[1].register_forward_pre_hook(torch.compiler.disable(lambda *_: None))
+    torch.compiler.reset()
+    compiled = torch.compile(ours, backend="eager")
+    torch.testing.assert_close(compiled(**inputs).logits, ours(**inputs).logits)
+
+
 def padded_mask():
     config = transformers.LlamaModel.config_class(attn_implementation="vidrial")
     live = torch.tensor([[0, 1, 1]])

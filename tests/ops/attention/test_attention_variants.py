@@ -103,6 +103,14 @@ def test_alibi_in_packed_sequences(device, shape):
     assert_trains_alike(ours, formula, **dict(zip("qkv", qkv(device, 1, keys=240), strict=True)))
 
 
+@pytest.mark.parametrize("shape", [(3, 4), (3, 2, 4)])
+def test_vmap_over_slopes(shape):
+    inputs, slopes = qkv("cpu", rows=9, dtype=torch.float64), torch.rand(shape)
+    found = torch.vmap(lambda x: tv.attention(*inputs, alibi_slopes=x))(slopes)
+    expected = torch.stack([plain_attention(*inputs, alibi_slopes=x) for x in slopes])
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize(
     "slopes",
     [torch.ones(3), torch.ones(3, 4), torch.ones(4).half(), torch.ones(4, requires_grad=True), 0.5],
