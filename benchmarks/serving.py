@@ -16,20 +16,11 @@ from tabulate import tabulate
 from torch import Tensor
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+from whole_models.works import llama_1b
 
 from torch_vidrial.integrations.transformers.refusals import NAME
 from torch_vidrial.tuning.timing import Race
 
-LLAMA_1B: dict[str, Any] = {
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 131072,
-    "tie_word_embeddings": True,
-}
 # The experts' class and config, and how many experts a token takes.
 LAYERS: dict[str, tuple[Any, Any, int]] = {
     "qwen3-30b": (Qwen3MoeExperts, transformers.Qwen3MoeConfig(), 8),
@@ -96,9 +87,8 @@ def experts(layer: Any, chosen: int, tokens: int, train: bool, rounds: int) -> d
 
 
 def batching_table(options: argparse.Namespace, results: dict[str, Any]) -> str:
-    config = transformers.LlamaConfig(**LLAMA_1B)
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(llama_1b(), dtype=torch.bfloat16)
     rates = {name: batching(model, name, options.requests) for name in (NAME, "sdpa")}
     results["tokens a second"] = rates
     line = [f"{options.requests} requests", *rates.values(), rates[NAME] / rates["sdpa"]]

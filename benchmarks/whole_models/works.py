@@ -27,7 +27,7 @@ class Work(NamedTuple):
     compiles_itself: bool = False  # as a whole, where the others have each layer compiled
 
 
-def _llama_1b() -> Any:
+def llama_1b() -> Any:
     return transformers.LlamaConfig(
         vocab_size=128256, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16,
         num_attention_heads=32, num_key_value_heads=8, head_dim=64, tie_word_embeddings=True,
@@ -134,7 +134,7 @@ def _bert(model: Any) -> Step:
     return _training(model, lambda turn: model(ids, live, labels=ids).loss, compared=False)
 
 
-_llama = partial(Work, _llama_1b, transformers.AutoModelForCausalLM)
+_llama = partial(Work, llama_1b, transformers.AutoModelForCausalLM)
 _static = partial(_generation, 1, 2048, 128, cache_implementation="static", max_cache_len=LONG)
 WORKS = {
     "training, 32k of packed documents": _llama(partial(_language_training, _packed, True), 2),

@@ -56,9 +56,8 @@ def _attention(*args: Any, **kwargs: Any) -> Any:
 
 
 def _layer(*args: Any, **kwargs: Any) -> Any:
-    if len(args) != 20 or not _is_ours(
-        args[0], args[2], args[18]
-    ):  # as nn.TransformerEncoderLayer does
+    # nn.TransformerEncoderLayer passes 20.
+    if len(args) != 20 or not _is_ours(args[0], args[2], args[18]):
         return _native_layer(*args, **kwargs)
     x, width, *attention, gelu, norm_first, eps = args[:10]
     first_norm, second_norm, up, down = args[10:12], args[12:14], args[14:16], args[16:18]

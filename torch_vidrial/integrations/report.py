@@ -4,13 +4,13 @@ import collections
 import contextlib
 from collections.abc import Iterator
 
-from tabulate import tabulate
-
 from torch_vidrial.integrations import patch
 from torch_vidrial.runtime import reporting
 
 
 def _table(counts: collections.Counter[reporting.Calls]) -> str:
+    from tabulate import tabulate  # not at the top, or every import of the package would load it
+
     ours = sum(count for calls, count in counts.items() if calls.reason is None)
     summary = f"torch_vidrial: {ours} of {counts.total()} calls ran on its kernels"
     lines = [
