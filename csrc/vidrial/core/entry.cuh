@@ -85,9 +85,15 @@ struct ArgumentPack {
 
   template <class F>
   static VIDRIAL_FN auto apply(const unsigned char* bytes, F&& f) {
-    return [&]<int... Index>(cuda::std::integer_sequence<int, Index...>) {
-      return f(Argument<Parameter>::read(bytes + Int<offset(Index)>::value)...);
-    }(cuda::std::make_integer_sequence<int, count>{});
+    return apply(bytes, f, cuda::std::make_integer_sequence<int, count>{});
+  }
+
+ private:
+  // Not a generic lambda, in which NVRTC 12.8 gives every parameter the first one's offset.
+  template <class F, int... Index>
+  static VIDRIAL_FN auto apply(const unsigned char* bytes, F& f,
+                               cuda::std::integer_sequence<int, Index...>) {
+    return f(Argument<Parameter>::read(bytes + Int<offset(Index)>::value)...);
   }
 };
 
