@@ -38,6 +38,7 @@ class Kernel:
         name: str,
         cubin: bytes,
         threads: int,
+        blocks_per_cluster: int,
         starts_early: bool,
         shared_bytes: int,
         argument_bytes: int,
@@ -47,6 +48,7 @@ class Kernel:
     def launch(
         self, device: int, stream: int, grid: tuple[int, ...], arguments: tuple[Any, ...]
     ) -> list[int]: ...
+    def resident_clusters(self, device: int) -> int: ...
 
 class Argument:
     def __init__(

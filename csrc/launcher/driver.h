@@ -23,6 +23,7 @@ namespace vidrial::launcher {
   X(cuLaunchKernelEx)               \
   X(cuLibraryGetKernel)             \
   X(cuLibraryLoadData)              \
+  X(cuOccupancyMaxActiveClusters)   \
   X(cuTensorMapEncodeTiled)         \
   X(cuThreadExchangeStreamCaptureMode)
 

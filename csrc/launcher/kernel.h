@@ -27,12 +27,14 @@ struct Packed {
 class Kernel {
  public:
   // For device -1, `emulate` gets the grid, the arguments' bytes and each tensor's layout.
-  Kernel(std::string name, std::string cubin, int threads, bool starts_early, int shared_bytes,
-         int argument_bytes, std::vector<Parameter> parameters, py::object emulate)
+  Kernel(std::string name, std::string cubin, int threads, int blocks_per_cluster,
+         bool starts_early, int shared_bytes, int argument_bytes, std::vector<Parameter> parameters,
+         py::object emulate)
       : parameters(std::move(parameters)),
         name(std::move(name)),
         cubin(std::move(cubin)),
         threads(threads),
+        blocks_per_cluster(blocks_per_cluster),
         shared_bytes(shared_bytes),
         starts_early(starts_early),
         emulate(emulate),
@@ -65,6 +67,11 @@ class Kernel {
 
   // `packed` holds all but the tensor maps.
   void start(int device, uintptr_t stream, Grid grid, Packed& packed) {
+    if (grid[0] % blocks_per_cluster) {
+      throw LaunchError("could not launch " + name + ": its " + std::to_string(grid[0]) +
+                        " blocks along x are not whole clusters of " +
+                        std::to_string(blocks_per_cluster));
+    }
     if (device < 0) return start_emulated(grid, packed);
     const Driver& driver = Driver::get();
     const DeviceGuard guard(device);
@@ -77,19 +84,46 @@ class Kernel {
     }
     const CUfunction function = function_on(guard.device);
     void* pointers[] = {packed.bytes};
-    CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
-    early.value.programmaticStreamSerializationAllowed = 1;
-    CUlaunchConfig config{
-        grid[0], grid[1], grid[2], unsigned(threads), 1, 1, unsigned(shared_bytes)};
+    CUlaunchAttribute attributes[2];
+    CUlaunchConfig config = config_of(grid, attributes);
     config.hStream = reinterpret_cast<CUstream>(stream);
-    if (starts_early) config.attrs = &early, config.numAttrs = 1;
+    if (starts_early) {
+      attributes[config.numAttrs++] = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                       .value = {.programmaticStreamSerializationAllowed = 1}};
+    }
     py::gil_scoped_release release;  // a launch blocks when the stream's queue is full
     driver.check(driver.cuLaunchKernelEx(&config, function, pointers, nullptr), "launch", name);
+  }
+
+  // How many can run at once. A cluster lies within one GPC, which may leave some of its SMs idle.
+  int resident_clusters(int device) {
+    const Driver& driver = Driver::get();
+    const DeviceGuard guard(device);
+    const RelaxedCapture relaxed;
+    CUlaunchAttribute attribute;
+    const CUlaunchConfig config = config_of({unsigned(blocks_per_cluster), 1, 1}, &attribute);
+    int count;
+    driver.check(driver.cuOccupancyMaxActiveClusters(&count, function_on(guard.device), &config),
+                 "count the resident clusters of", name);
+    return count;
   }
 
   const std::vector<Parameter> parameters;
 
  private:
+  // The size of a cluster takes the first of the attributes.
+  CUlaunchConfig config_of(Grid grid, CUlaunchAttribute* attributes) const {
+    CUlaunchConfig config{
+        grid[0], grid[1], grid[2], unsigned(threads), 1, 1, unsigned(shared_bytes)};
+    config.attrs = attributes;
+    if (blocks_per_cluster > 1) {
+      attributes[config.numAttrs++] = {
+          .id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+          .value = {.clusterDim = {unsigned(blocks_per_cluster), 1, 1}}};
+    }
+    return config;
+  }
+
   static abi::TmaTensor& tma_of(const Parameter& parameter, Packed& packed) {
     return *reinterpret_cast<abi::TmaTensor*>(packed.bytes + parameter.offset);
   }
@@ -131,7 +165,7 @@ class Kernel {
   }
 
   const std::string name, cubin;
-  const int threads, shared_bytes;
+  const int threads, blocks_per_cluster, shared_bytes;
   const bool starts_early;
   const py::object emulate;
   std::vector<abi::TmaTensor> last_maps;

@@ -21,9 +21,10 @@ PYBIND11_MODULE(_launcher, module) {
           py::init<std::string, Kind, int, py::object, py::object, int, int, int, int, int, int>());
 
   py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel")
-      .def(py::init<std::string, std::string, int, bool, int, int, std::vector<Parameter>,
+      .def(py::init<std::string, std::string, int, int, bool, int, int, std::vector<Parameter>,
                     py::object>())
-      .def("launch", &Kernel::launch);
+      .def("launch", &Kernel::launch)
+      .def("resident_clusters", &Kernel::resident_clusters);
 
   py::class_<Argument>(module, "Argument").def(py::init<int, int, int, Places, Places>());
 

@@ -1,10 +1,12 @@
 // The whole layout core, for kernel authors.
 #pragma once
 
+#include <vidrial/core/cluster.cuh>
 #include <vidrial/core/copy.cuh>
 #include <vidrial/core/counter.cuh>
 #include <vidrial/core/facts.cuh>
 #include <vidrial/core/gemm.cuh>
+#include <vidrial/core/multicast_tma.cuh>
 #include <vidrial/core/multistage.cuh>
 #include <vidrial/core/output.cuh>
 #include <vidrial/core/parts.cuh>

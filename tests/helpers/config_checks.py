@@ -58,7 +58,7 @@ def assert_table_covers_its_cases(kernel):
 
 def covering(kernel, spec, gpu):
     """Few valid configs, among which each field takes every value that it can."""
-    every = [t for t in space.every_tuning(kernel.tuning) if kernel.valid(spec, t, gpu)]
+    every = [t for t in space.every_tuning(kernel.tuning) if kernel.can_run(spec, t, gpu)]
     settings = {tuning: set(space.fields_of(tuning).items()) for tuning in every}
     missing, chosen = set().union(*settings.values()), []
     while missing:

@@ -187,7 +187,9 @@ def test_the_launcher_computes_as_python_does():
     """For random expressions at random sizes, which an emulated launch gets as its one argument."""
     found = []
     number = _launcher.Parameter("", _launcher.Kind.INTEGER, 0, None, None, 8, 0, 1, 0, 0, 0)
-    kernel = _launcher.Kernel("", "", 1, False, 0, 8, [number], lambda grid, x, _: found.append(x))
+    kernel = _launcher.Kernel(
+        "", "", 1, 1, False, 0, 8, [number], lambda grid, x, _: found.append(x)
+    )
     operations = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
     operations += [lambda a, b: math.ceil(a / b), lambda a, b: a if a < b else b * (a != 7)]
     rng, agreed = random.Random(0), 0

@@ -77,7 +77,7 @@ def why_unused(record: Record) -> str | None:
         gpu = jit.target_named(record.arch)
         spec, tuning = dataclasses.replace(example, **values), kernel.tuning(**record.tuning)
         # The two differ for a GPU that ran as another.
-        if gpu.arch == record.arch and not kernel.valid(spec, tuning, gpu):
+        if gpu.arch == record.arch and not kernel.can_run(spec, tuning, gpu):
             return f"its config is not valid for its spec on {record.arch}"
     except (ValueError, ArithmeticError, LookupError) as error:
         return f"its config cannot run: {error}"

@@ -93,6 +93,11 @@ class EmulatedKernel:
                 f"could not launch {name}: "
                 f"no GPU takes {tuple(grid)} blocks of {facts['threads']} threads"
             )
+        if facts["blocks_per_cluster"] > emulation.gpu.multiprocessors:
+            raise _launcher.LaunchError(
+                f"could not launch {name}: "
+                f"emulate at least {facts['blocks_per_cluster']} multiprocessors for its clusters"
+            )
         tensors = [
             _bytes_of(position, facts["parameters"][position], layout)
             for position, layout in layouts.items()

@@ -13,10 +13,11 @@ class Generation:
     has_wgmma: bool = False
     has_tma: bool = False
     has_setmaxnreg: bool = False
+    has_clusters: bool = False
 
 
 GENERATIONS = [
-    Generation("sm90", 90, has_wgmma=True, has_tma=True, has_setmaxnreg=True),
+    Generation("sm90", 90, has_wgmma=True, has_tma=True, has_setmaxnreg=True, has_clusters=True),
     Generation("sm80"),
 ]
 

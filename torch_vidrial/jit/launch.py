@@ -1,5 +1,6 @@
 """Launching a binary on PyTorch's current stream."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -84,6 +85,7 @@ class Launcher:
             binary.name,
             binary.cubin,
             facts["threads"],
+            facts["blocks_per_cluster"],
             facts["starts_early"],
             facts["shared_bytes"],
             facts["argument_bytes"],
@@ -108,12 +110,32 @@ class Runner:
 
     def __init__(self, binary: Binary, tuning: Any, gpu: Target) -> None:
         self.launcher, self._tuning, self._gpu = Launcher(binary), tuning, gpu
+        self._binary = binary
+        self._usable_gpus: dict[int, Target] = {}  # by device, for two of one model may differ
 
-    def grid_of(self, call: Call[Any]) -> tuple[int, ...]:
-        grid = call.grid(self._tuning, self._gpu)
+    def grid_of(self, call: Call[Any], device: int) -> tuple[int, ...]:
+        if (gpu := self._usable_gpus.get(device)) is None:
+            gpu = self._usable_gpus[device] = self._usable_gpu(device)
+        grid = call.grid(self._tuning, gpu)
         return (*grid, *(1,) * (3 - len(grid))) if isinstance(grid, tuple | list) else (grid, 1, 1)
 
     def __call__(self, call: Call[Any], device: int) -> Any:
-        if all(grid := self.grid_of(call)):
+        if all(grid := self.grid_of(call, device)):
             self.launcher(device, grid, call.arguments)
         return call.result
+
+    def _usable_gpu(self, device: int) -> Target:
+        """With only the multiprocessors that whole clusters can fill, for a persistent grid."""
+        facts, gpu = self._binary.facts, self._gpu
+        if (size := facts["blocks_per_cluster"]) == 1:
+            return gpu
+        clusters = gpu.multiprocessors // size  # for each block of a multiprocessor
+        if device >= 0:
+            resident = self.launcher.kernel.resident_clusters(device)
+            clusters = min(clusters, resident // facts["blocks_per_sm"])
+        if clusters == 0:
+            raise _launcher.LaunchError(
+                f"could not launch {self._binary.name}: "
+                f"{gpu.model} has no room for a cluster of {size} of its blocks"
+            )
+        return dataclasses.replace(gpu, multiprocessors=clusters * size)

@@ -41,7 +41,7 @@ struct Config {{
 }}
 
 using VidrialKernel = {struct}<vidrial_jit::Config>;
-using VidrialEntry = vidrial::detail::Entry<VidrialKernel>;
+using VidrialEntry = vidrial::detail::Entry<VidrialKernel, vidrial_jit::Config>;
 static_assert(VidrialEntry::shared_bytes <= {shared_bytes},
               "this config needs more than the GPU's {shared_bytes} bytes of shared memory");
 

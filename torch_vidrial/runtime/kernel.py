@@ -82,8 +82,9 @@ class Kernel:
         call.spec = dataclasses.replace(call.spec, **{n: guarded(x) for n, x in _fields(call.spec)})
         if not self.definition.repeats(call.spec):
             raise NotRepeatable(self.definition.name)
-        runner = self._choose(call, first.get_device(), inputs)
-        first.trace.launch(runner.launcher, runner.grid_of(call), call.arguments)
+        device = first.get_device()
+        runner = self._choose(call, device, inputs)
+        first.trace.launch(runner.launcher, runner.grid_of(call, device), call.arguments)
 
     def _choose(self, call: Call[Any], device: int, inputs: tuple[Any, ...]) -> jit.Runner:
         kernel, gpu = self.definition, jit.target_of(device)

@@ -112,10 +112,15 @@ class Definition(KernelOptions):
             return str(self.revision)
         return headers.local_digest(self.header)[:16]
 
+    def can_run(self, spec: Any, tuning: Any, gpu: jit.Target) -> bool:
+        """Whether the GPU has such clusters, if the config asks for any, and it is `valid`."""
+        largest = gpu.multiprocessors if gpu.generation.has_clusters else 1
+        return getattr(tuning, "blocks_per_cluster", 1) <= largest and self.valid(spec, tuning, gpu)
+
     def tunings(self, spec: Any, gpu: jit.Target) -> list[Any]:
         """The configs that a sweep tries."""
         every = space.every_tuning(self.tuning)
-        return [t for t in every if self.valid(spec, t, gpu) and self.promising(spec, t, gpu)]
+        return [t for t in every if self.can_run(spec, t, gpu) and self.promising(spec, t, gpu)]
 
     def untuned(self, spec: Any, gpu: jit.Target) -> Any:
         if self.heuristic:

@@ -61,7 +61,7 @@ def _usable(
             warnings.warn(message, records.RecordWarning, stacklevel=1)
             continue
         tuning = space.tuning_from(kernel.tuning, record.tuning)
-        if kernel.valid(spec, tuning, gpu):
+        if kernel.can_run(spec, tuning, gpu):
             yield tuning, record
 
 

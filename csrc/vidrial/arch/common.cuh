@@ -9,6 +9,7 @@
 #include <vidrial/arch/sm80/mma.cuh>
 #include <vidrial/arch/sm80/vector_store.cuh>
 // These may be called only where `Arch` has them.
+#include <vidrial/arch/sm90/cluster.cuh>
 #include <vidrial/arch/sm90/tma.cuh>
 #include <vidrial/arch/sm90/warp.cuh>
 #include <vidrial/arch/sm90/wgmma.cuh>

@@ -5,6 +5,7 @@
 #include <cuda/std/utility>
 #include <vidrial/core/facts.cuh>
 #include <vidrial/core/global.cuh>
+#include <vidrial/core/multicast_tma.cuh>
 #include <vidrial/core/parts.cuh>
 #include <vidrial/core/ragged_tma.cuh>
 
@@ -43,6 +44,12 @@ template <class T, int Rank, int Rows, int Cols, int BoxRows>
 constexpr void write_parameter(Text& text, const RaggedTma<T, Rank, Rows, Cols, BoxRows>*) {
   write_tensor<T>(text, Arch::has_tma ? "ragged tma" : "tiled", Rank);
   write_box<SharedTile<remove_const_t<T>, Rows, Cols>>(text, BoxRows);
+}
+
+template <class T, int Rank, int Rows, int Cols, int Blocks>
+constexpr void write_parameter(Text& text, const MulticastTma<T, Rank, Rows, Cols, Blocks>*) {
+  write_tensor<T>(text, "tma", Rank);
+  write_box<SharedTile<remove_const_t<T>, Rows, Cols>>(text, Rows / Blocks);
 }
 
 template <class T>
@@ -125,7 +132,7 @@ template <class Kernel, class... Parameter>
   requires(!uses_shared<Kernel>)
 auto pack_of(void (*)(Parameter...)) -> ArgumentPack<cuda::std::remove_cvref_t<Parameter>...>;
 
-template <class Kernel>
+template <class Kernel, class Config>
 struct Entry {
   using Pack = decltype(pack_of<Kernel>(&Kernel::run));
   using Arguments = typename Pack::Bytes;
@@ -140,6 +147,15 @@ struct Entry {
     else return 1;
   }();
 
+  static constexpr int blocks_per_cluster = [] {
+    if constexpr (requires { Config::blocks_per_cluster; }) return Config::blocks_per_cluster;
+    else return 1;
+  }();
+  static_assert(1 <= blocks_per_cluster && blocks_per_cluster <= 8,
+                "blocks_per_cluster must be from 1 to 8");
+  static_assert(blocks_per_cluster == 1 || Arch::has_clusters,
+                "blocks_per_cluster must be 1, for this GPU's generation has no clusters");
+
   static constexpr bool starts_early =
       Arch::has_dependent_launch && requires { requires Kernel::starts_early; };
 
@@ -147,7 +163,9 @@ struct Entry {
     Text text;
     text << R"({"vidrial_facts":1,"threads":)" << Kernel::threads << R"(,"starts_early":)"
          << (starts_early ? "true" : "false") << R"(,"shared_bytes":)" << shared_bytes
-         << R"(,"argument_bytes":)" << int(sizeof(Arguments)) << R"(,"parameters":[)";
+         << R"(,"blocks_per_sm":)" << blocks_per_sm << R"(,"blocks_per_cluster":)"
+         << blocks_per_cluster << R"(,"argument_bytes":)" << int(sizeof(Arguments))
+         << R"(,"parameters":[)";
     Pack::write(text, 0);
     text.close("]") << R"(,"derived":{)";
     Facts derived(text);

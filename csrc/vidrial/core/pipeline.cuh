@@ -8,7 +8,10 @@ namespace vidrial {
 struct NoMetadata {};
 
 // A StageMetadata is a small struct that travels with each tile, such as what the tile is for.
-template <class Tile, int Stages, class StageMetadata = NoMetadata>
+//
+// The Blocks of a cluster may share a pipeline, to fill it by multicast. A stage is then free once
+// the consumers of all have popped it, so all must push and pop equally often.
+template <class Tile, int Stages, class StageMetadata = NoMetadata, int Blocks = 1>
 struct Pipeline {
   Tile tiles[Stages];
   arch::Barrier full[Stages], empty[Stages];
@@ -16,11 +19,11 @@ struct Pipeline {
   static constexpr int used_bytes =
       round_up(sizeof(tiles), 8) + 2 * sizeof(full) + sizeof(metadata);
 
-  // For one thread, before a __syncthreads. `warps` read each tile.
+  // For one thread, before a barrier of all the Blocks. `warps` of each read a tile.
   VIDRIAL_FN void init(int warps) {
     unroll<Stages>([&](int stage) {
       full[stage].init(1);
-      empty[stage].init(warps);
+      empty[stage].init(warps * Blocks);
     });
     arch::fence_shared_for_async();
   }
@@ -52,10 +55,10 @@ template <class R>
 PipelineProducer(R&) -> PipelineProducer<R>;
 
 // Every lane of the warp makes the same calls.
-template <class Tile, int Stages, class StageMetadata>
-class PipelineProducer<Pipeline<Tile, Stages, StageMetadata>> {
+template <class Tile, int Stages, class StageMetadata, int Blocks>
+class PipelineProducer<Pipeline<Tile, Stages, StageMetadata, Blocks>> {
  public:
-  VIDRIAL_FN explicit PipelineProducer(Pipeline<Tile, Stages, StageMetadata>& pipeline)
+  VIDRIAL_FN explicit PipelineProducer(Pipeline<Tile, Stages, StageMetadata, Blocks>& pipeline)
       : pipeline(pipeline) {}
 
   // Waits for a free stage, and starts loading the tile at `corner` into it.
@@ -99,13 +102,21 @@ class PipelineProducer<Pipeline<Tile, Stages, StageMetadata>> {
     return cursor.stage();
   }
 
+  // After the last push. It keeps the block from exiting before its peers have popped every tile.
+  VIDRIAL_FN void tail() {
+    if constexpr (Blocks > 1) {
+#pragma unroll 1
+      for (int i = 0; i < Stages; ++i) free_stage(), cursor.advance(1);
+    }
+  }
+
  private:
   VIDRIAL_FN void announce(int stage, int bytes, const StageMetadata& metadata) {
     if constexpr (!is_same_v<StageMetadata, NoMetadata>) pipeline.metadata[stage] = metadata;
     pipeline.full[stage].arrive_expecting(bytes);
   }
 
-  Pipeline<Tile, Stages, StageMetadata>& pipeline;
+  Pipeline<Tile, Stages, StageMetadata, Blocks>& pipeline;
   detail::Cursor<Stages> cursor;
 };
 
@@ -113,12 +124,12 @@ class PipelineProducer<Pipeline<Tile, Stages, StageMetadata>> {
 template <class R, int Step = 1>
 class PipelineConsumer;
 
-template <class Tile, int Stages, class StageMetadata, int Step>
-class PipelineConsumer<Pipeline<Tile, Stages, StageMetadata>, Step> {
+template <class Tile, int Stages, class StageMetadata, int Blocks, int Step>
+class PipelineConsumer<Pipeline<Tile, Stages, StageMetadata, Blocks>, Step> {
   static_assert(Stages % Step == 0, "each stage must always go to the same reader");
 
  public:
-  VIDRIAL_FN explicit PipelineConsumer(Pipeline<Tile, Stages, StageMetadata>& pipeline,
+  VIDRIAL_FN explicit PipelineConsumer(Pipeline<Tile, Stages, StageMetadata, Blocks>& pipeline,
                                        unsigned first = 0)
       : pipeline(pipeline), cursor{first} {}
 
@@ -149,10 +160,14 @@ class PipelineConsumer<Pipeline<Tile, Stages, StageMetadata>, Step> {
 
   VIDRIAL_FN void release(int stage) {
     __syncwarp();
-    if (lane_index() == 0) pipeline.empty[stage].arrive();
+    if constexpr (Blocks == 1) {
+      if (lane_index() == 0) pipeline.empty[stage].arrive();
+    } else if (lane_index() < Blocks) {
+      arch::arrive_at_rank(pipeline.empty[stage], lane_index());
+    }
   }
 
-  Pipeline<Tile, Stages, StageMetadata>& pipeline;
+  Pipeline<Tile, Stages, StageMetadata, Blocks>& pipeline;
   detail::Cursor<Stages> cursor;
 };
 

@@ -16,5 +16,6 @@ extern "C" [[gnu::visibility("default")]] const vidrial::emulator::Kernel vidria
     .shared_bytes = VidrialEntry::shared_bytes,
     .threads = VidrialKernel::threads,
     .blocks_per_sm = VidrialEntry::blocks_per_sm,
+    .blocks_per_cluster = VidrialEntry::blocks_per_cluster,
     .compute_capability = vidrial::Arch::compute_capability,
     .starts_early = VidrialEntry::starts_early};

@@ -16,7 +16,7 @@ namespace vidrial::emulator {
 struct Kernel {
   void (*run)(const void* arguments);
   char* (*dynamic_shared)();
-  int shared_bytes, threads, blocks_per_sm, compute_capability;
+  int shared_bytes, threads, blocks_per_sm, blocks_per_cluster, compute_capability;
   bool starts_early;
 };
 
@@ -64,6 +64,13 @@ void tma_load(uint32_t to, const abi::TensorMap& map, const int* at, uint32_t ba
 void tma_store(const abi::TensorMap& map, const int* at, uint32_t from);
 void tma_commit_stores();
 void tma_wait_for_store_reads();
+
+void cluster_arrive();
+void cluster_wait();
+void* map_shared_rank(const void* pointer, int rank);
+void mbarrier_arrive_at_rank(uint32_t at, int rank);
+void tma_multicast(uint32_t to, const abi::TensorMap& map, const int* at, uint32_t barrier,
+                   uint32_t ranks);
 
 uint32_t round_to(Element element, float low, float high);
 void load_matrices(uint32_t* words, uint32_t row, int count, bool transposed);

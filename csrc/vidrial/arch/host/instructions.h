@@ -168,6 +168,23 @@ inline void fence_shared_for_async() { emulator::fence_proxy(); }
 using emulator::tma_commit_stores;
 using emulator::tma_wait_for_store_reads;
 
+// cluster.cuh
+
+using emulator::cluster_arrive;
+using emulator::cluster_wait;
+using emulator::map_shared_rank;
+
+inline void cluster_arrive_after_init() { cluster_arrive(); }
+
+inline void arrive_at_rank(Barrier& barrier, int rank) {
+  emulator::mbarrier_arrive_at_rank(barrier.address(), rank);
+}
+
+inline void tma_multicast(uint32_t to, const void* map, const TmaCoordinates& at, Barrier& done,
+                          Reuse, unsigned short ranks) {
+  emulator::tma_multicast(to, emulator::map_at(map), at, done.address(), ranks);
+}
+
 // matrix_copy.cuh
 
 inline void load_matrices(uint32_t* words, uint32_t row_address) {

@@ -18,6 +18,7 @@ struct Sm80 {
   static constexpr bool has_stmatrix = false;
   static constexpr bool has_setmaxnreg = false;        // warpgroups can trade registers
   static constexpr bool has_dependent_launch = false;  // for a kernel that `starts_early`
+  static constexpr bool has_clusters = false;          // with multicast, and distributed memory
 };
 
 }  // namespace vidrial::arch

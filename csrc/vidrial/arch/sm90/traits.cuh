@@ -12,6 +12,7 @@ struct Sm90 : Sm80 {
   static constexpr bool has_stmatrix = true;
   static constexpr bool has_setmaxnreg = true;
   static constexpr bool has_dependent_launch = true;
+  static constexpr bool has_clusters = true;
 };
 
 }  // namespace vidrial::arch

@@ -74,14 +74,17 @@ inline std::vector<Copy> pieces_of(const abi::TensorMap& map, const int* at, uin
   return pieces;
 }
 
-void tma_load(uint32_t to, const abi::TensorMap& map, const int* at, uint32_t done) {
-  std::vector<Copy> pieces = pieces_of(map, at, to, Access::read);
+inline void start_load(std::vector<Copy> pieces, uint32_t done) {
   for (const Copy& piece : pieces) begin_async_write(piece.to, piece_bytes);
   Mbarrier& barrier = mbarrier_at(done);
   add_copy(barrier, [&barrier, pieces = std::move(pieces)] {
     std::ranges::for_each(pieces, land);
     change(barrier, 0, -int(pieces.size()) * piece_bytes);
   });
+}
+
+void tma_load(uint32_t to, const abi::TensorMap& map, const int* at, uint32_t done) {
+  start_load(pieces_of(map, at, to, Access::read), done);
 }
 
 // Only its read can be waited for, so the write comes when the grid ends.

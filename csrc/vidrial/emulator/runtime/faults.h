@@ -33,15 +33,16 @@ inline std::string kernel_frames() {
   return line + "\n";
 }
 
-inline std::string block_name() {
-  return text("block (", block->index.x, ", ", block->index.y, ", ", block->index.z, ")");
+inline std::string block_name(const Block& of = visitor ? *visitor : *block) {
+  return text("block (", of.index.x, ", ", of.index.y, ", ", of.index.z, ")");
 }
 
 inline std::string shared_name(uint32_t offset) {
   const char* at = grid->shared.data() + offset;
+  const std::string place = visitor ? " in " + block_name(*block) : "";
   if (holds(grid->dynamic_shared, at))
-    return text("byte ", at - grid->dynamic_shared.data(), " of Shared");
-  return text("shared address ", offset);
+    return text("byte ", at - grid->dynamic_shared.data(), " of Shared", place);
+  return text("shared address ", offset, place);
 }
 
 [[noreturn, gnu::cold]] inline void end_with(const std::string& report) {

@@ -26,7 +26,7 @@ inline int find_segments(dl_phdr_info* library, size_t, void*) {
   return true;
 }
 
-[[gnu::noinline]] inline void run_or_report(std::vector<std::unique_ptr<Block>>& resident) {
+[[gnu::noinline]] inline void run_or_report(Resident& resident) {
   if (!_setjmp(grid->exit)) return run_grid(resident);
   grid->reporting = true;
   if (grid->stuck) grid->report += describe_waits();
@@ -36,14 +36,14 @@ inline int find_segments(dl_phdr_info* library, size_t, void*) {
 extern "C" [[gnu::visibility("default")]] const char* vidrial_emulate(const Launch* launch) {
   static std::string report;
   Grid own{*launch};
-  grid = &own, block = nullptr, thread = nullptr;
+  grid = &own, block = visitor = nullptr, thread = nullptr;
   own.random.seed(own.seed);
   own.dynamic_shared = {own.kernel->dynamic_shared(), size_t(own.kernel->shared_bytes)};
   dl_iterate_phdr(find_segments, nullptr);
   gridDim = own.blocks, blockDim = {unsigned(own.kernel->threads), 1, 1};
   kernel_frames();  // the first backtrace loads a library, which a signal's handler must not do
   try {
-    std::vector<std::unique_ptr<Block>> resident;
+    Resident resident;
     const SignalGuard guard;
     run_or_report(resident);
     thread = nullptr;

@@ -1,4 +1,4 @@
-// The state of a launch: its grid, blocks, warps and threads.
+// The state of a launch: its grid, clusters, blocks, warps and threads.
 #pragma once
 
 #include <vidrial/emulator/instructions.h>
@@ -80,6 +80,7 @@ struct Thread {
   std::vector<uint32_t> store_reads;  // the pieces that its TMA stores are reading
   size_t committed_reads = 0;
   int product_groups = 0;
+  int cluster_arrivals = 0, cluster_waits = 0;
 };
 
 // What a warp's WGMMAs have summed so far. Its registers get it when `group` is waited for.
@@ -121,6 +122,11 @@ struct Piece {
   uint32_t written_at;
 };
 
+// Aligned as shared memory is.
+struct alignas(1024) Kilobyte {
+  char bytes[1024];
+};
+
 struct Block {
   ~Block() {
     for (Thread& thread : threads) {
@@ -128,11 +134,13 @@ struct Block {
     }
   }
 
+  std::span<char> saved_shared();  // while another block runs
+
   uint3 index;
   std::vector<Thread> threads;  // none until it starts
   std::vector<Warp> warps;
-  uint32_t alive;                  // a set of warps
-  std::vector<char> saved_shared;  // while another block runs
+  uint32_t alive;  // a set of warps
+  std::vector<Kilobyte> saved;
   std::vector<Piece> pieces;
   uint32_t clock = 0;  // counts fences and arrivals
   NamedBarrier named[16];
@@ -140,6 +148,13 @@ struct Block {
   int free_registers = 0;
   Waiters register_waiters;
   bool follows_earlier_kernels;
+};
+
+// With no clusters, each has one block.
+struct Cluster {
+  std::vector<Block> blocks;
+  int threads, arrived = 0, phase = 0;  // of its barrier
+  Waiters waiters;
 };
 
 struct Grid : Launch {
@@ -159,9 +174,16 @@ struct Grid : Launch {
 
 // One launch runs at a time.
 inline Grid* grid;
+inline Cluster* cluster;
 inline Block* block;
+inline Block* visitor;  // the running one, while `block` is a peer that it touches
 inline Thread* thread;  // null while the scheduler runs
 inline const char* stack;
+
+inline std::span<char> Block::saved_shared() {
+  saved.resize(grid->shared.size() / sizeof(Kilobyte) + 1);
+  return {reinterpret_cast<char*>(saved.data()), grid->shared.size()};
+}
 
 template <class F>
 void for_each_bit(uint32_t set, F&& f) {

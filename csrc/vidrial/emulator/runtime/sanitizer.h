@@ -4,6 +4,7 @@
 #include <cstdarg>
 #include <cstring>
 
+#include "clusters.h"
 #include "tensor_cores.h"
 
 namespace vidrial::emulator {
@@ -29,7 +30,7 @@ inline void yield_if_polling(const void* at) {
   if (holds(grid->code, at, bytes) || (access == Access::read && is_constant(at, bytes))) return;
   yield_if_polling(at);
   if (holds(grid->shared, at)) check_shared(shared_offset(at), bytes, access);
-  else check_global(at, bytes, access);
+  else if (!check_peers_shared(at, bytes, access)) check_global(at, bytes, access);
   check_alignment(uintptr_t(at), alignment);
 }
 

@@ -1,9 +1,9 @@
-// Runs the blocks of a grid, and the warps of a block, in a random order.
+// Runs the clusters of a grid, their blocks and those blocks' warps, each in a random order.
 #pragma once
 
 #include <memory>
 
-#include "barriers.h"
+#include "clusters.h"
 
 namespace vidrial::emulator {
 
@@ -14,6 +14,7 @@ inline size_t random_below(size_t limit) { return grid->random() % limit; }
   Warp& warp = *thread->warp;
   if (thread->store_reads.size()) fail("exits before arch::tma_wait_for_store_reads");
   if (warp.pieces_of_group.size()) fail("exits before the gemm_wait of a product");
+  leave_cluster();
   warp.alive &= ~thread->bit, warp.ready |= warp.converged;
   if (!warp.alive) block->alive &= ~(1u << warp.index), open_if_complete(block->named[0]);
   warp.ready &= ~thread->bit;
@@ -46,10 +47,10 @@ inline void start_block() {
 
 inline void enter(Block& next) {
   if (block == &next) return;
-  if (block) block->saved_shared.assign(grid->shared.begin(), grid->shared.end());
+  if (block) std::ranges::copy(grid->shared, block->saved_shared().begin());
   block = &next, blockIdx = next.index;
   if (block->threads.empty()) start_block();
-  else std::ranges::copy(block->saved_shared, grid->shared.begin());
+  else std::ranges::copy(block->saved_shared(), grid->shared.begin());
 }
 
 inline Warp* any_warp_with(uint32_t Warp::* set) {
@@ -61,9 +62,9 @@ inline Warp* any_warp_with(uint32_t Warp::* set) {
   return count ? found[random_below(count)] : nullptr;
 }
 
-// Until it ends, or one of its threads may be waiting for another block.
+// Until no warp can go on, or one of its threads may be waiting for another block.
 inline void run_block() {
-  for (grid->leave_block = false; block->alive && !grid->leave_block;) {
+  while (block->alive && !grid->leave_block) {
     Warp* warp = any_warp_with(&Warp::ready);
     // Else a warp that polls, and is always ready, would hold up all asynchronous work.
     if (!warp || random_below(1 << 12) == 0) {
@@ -71,7 +72,7 @@ inline void run_block() {
         warp = stalled, warp->ready |= std::exchange(warp->stalled, 0);
       }
     }
-    if (!warp) grid->stuck = true, end_with(text("deadlock in ", block_name(), "\n"));
+    if (!warp) return;
     grid->first_lane = random_below(lanes), grid->lanes_descend = random_below(2);
     resume(next_lane(*warp), grid->scheduler);
   }
@@ -85,37 +86,78 @@ inline void check_nothing_is_loading() {
                 "\n"));
 }
 
-// Blocks get a multiprocessor in the order of their indices. A kernel can count on no more of them
+inline bool has_exited(const Block& x) { return x.threads.size() && !x.alive; }
+
+inline bool can_run(const Block& x) {
+  return x.threads.empty() ||
+         std::ranges::any_of(x.warps, [](const Warp& warp) { return warp.ready || warp.stalled; });
+}
+
+// Until it ends, or may be waiting for another cluster. A block runs on until it must wait, which
+// sets the blocks as far apart as their barriers allow.
+inline void run_cluster() {
+  for (grid->leave_block = false; cluster->threads && !grid->leave_block;) {
+    std::vector<Block*> found;
+    for (Block& each : cluster->blocks) {
+      if (can_run(each)) found.push_back(&each);
+    }
+    if (found.empty()) {
+      const char* scope = cluster->blocks.size() > 1 ? "the cluster of " : "";
+      grid->stuck = true;
+      end_with(text("deadlock in ", scope, block_name(cluster->blocks[0]), "\n"));
+    }
+    enter(*found[found.size() > 1 ? random_below(found.size()) : 0]);
+    run_block();
+    if (!block->alive) check_nothing_is_loading(), block = nullptr;
+  }
+}
+
+using Resident = std::vector<std::unique_ptr<Cluster>>;
+
+// Clusters get multiprocessors in the order of their indices. A kernel can count on no more blocks
 // being resident than its launch bounds ask for.
-inline void run_grid(std::vector<std::unique_ptr<Block>>& resident) {
+inline void run_grid(Resident& resident) {
   const auto [x, y, z] = gridDim;
   const uint64_t count = uint64_t(x) * y * z;
-  const size_t room = size_t(grid->multiprocessors) * grid->kernel->blocks_per_sm;
+  const int size = grid->kernel->blocks_per_cluster;
+  const size_t room = size_t(grid->multiprocessors) / size * grid->kernel->blocks_per_sm;
   for (uint64_t next = 0; next < count || resident.size();) {
-    for (; next < count && resident.size() < room; ++next) {
-      resident.push_back(std::make_unique<Block>());
-      resident.back()->index = {unsigned(next % x), unsigned(next / x % y), unsigned(next / x / y)};
+    while (next < count && resident.size() < room) {
+      resident.emplace_back(new Cluster{std::vector<Block>(size), size * grid->kernel->threads});
+      for (Block& added : resident.back()->blocks)
+        added.index = {unsigned(next % x), unsigned(next / x % y), unsigned(next / x / y)}, ++next;
     }
     const auto chosen = resident.begin() + random_below(resident.size());
-    enter(**chosen);
-    run_block();
-    if (block->alive) continue;
-    check_nothing_is_loading();
-    block = nullptr, resident.erase(chosen);
+    cluster = chosen->get();
+    run_cluster();
+    if (!cluster->threads) resident.erase(chosen);
   }
   for (const auto& write : grid->tma_writes) write();
 }
 
-// Who waits where, in the block that is stuck.
-inline std::string describe_waits() {
+// Who waits where in the current block.
+inline std::string describe_block() {
   for (Thread& waiter : block->threads) {
     if (waiter.suspended) resume(waiter, grid->scheduler);
   }
   std::string report;
-  for (const auto& [wait, warps] : grid->waits) {
+  for (const auto& [wait, warps] : std::exchange(grid->waits, {})) {
     std::string names;
     for (const int warp : warps) names += text(names.empty() ? "" : ", ", warp);
     report += text("threads of warp", warps.size() > 1 ? "s " : " ", names, " wait ", wait);
+  }
+  return report;
+}
+
+// Of the cluster that is stuck.
+inline std::string describe_waits() {
+  std::string report;
+  visitor = nullptr;
+  for (Block& each : cluster->blocks) {
+    block = &each;
+    if (cluster->blocks.size() > 1)
+      report += block_name() + (has_exited(each) ? " has exited\n" : ":\n");
+    report += describe_block();
   }
   return report;
 }
