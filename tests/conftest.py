@@ -11,7 +11,8 @@ from devices import DEVICES, MULTIPROCESSORS
 
 import torch_vidrial as tv
 from torch_vidrial import jit
-from torch_vidrial.runtime import fallback
+from torch_vidrial.ops.attention.kernels import fused
+from torch_vidrial.runtime import fallback, replay
 
 pytest.register_assert_rewrite("config_checks", "products", "retention_formula")
 
@@ -141,6 +142,23 @@ def no_records(tmp_path, monkeypatch):
     (tmp_path / "cache/kernels").symlink_to(kernels)
     monkeypatch.setenv("TORCH_VIDRIAL_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def fused_backward(monkeypatch):
+    """Attention's backward is fused at any size. Only Hopper has a config for every call."""
+
+    def is_preferred(p, heads, gpu, original=fused.is_preferred):
+        if not original(p, heads, gpu):
+            assert not gpu.hopper
+            pytest.skip("no config fuses this call")
+        return True
+
+    monkeypatch.setenv("TORCH_VIDRIAL_BACKWARD", "fused")
+    monkeypatch.setattr(fused, "is_preferred", is_preferred)
+    replay.forget_all()
+    yield
+    replay.forget_all()
 
 
 @pytest.fixture

@@ -29,8 +29,11 @@ class Fault(NamedTuple):
 FAULTS = [
     Fault("a missing gemm_wait", "attention/decode/decode.cuh",
           "gemm_wait(scores);", "", "attention_decode"),
-    Fault("a gemm_wait that leaves its own product in flight", "attention/sm90/backward.cuh",
+    Fault("a gemm_wait that leaves its own product in flight",
+          "attention/sm90/two_pass_backward.cuh",
           "finish_sums<1>();", "finish_sums<3>();", "attention_gradients"),
+    Fault("a block that adds out of turn", "core/semaphore.cuh",
+          "arch::load_acquire(word) != tag + holder", "false", "attention_fused"),
     Fault("a stage released early", "matmul/operands.cuh",
           "gemm_wait<1>(sums);", "gemm_wait<2>(sums);", "matmul"),
     Fault("a tile used before it has landed", "attention/sm90/forward.cuh",

@@ -50,6 +50,14 @@ def run_as() -> str | None:
     return os.environ.get("TORCH_VIDRIAL_RUN_AS", "").strip() or None
 
 
+def backward() -> str | None:
+    """The form of attention's backward, in place of the one that suits each call."""
+    value = os.environ.get("TORCH_VIDRIAL_BACKWARD", "").strip().lower()
+    if value not in ("", "fused", "two_pass"):
+        raise ValueError(f"TORCH_VIDRIAL_BACKWARD must be fused or two_pass, not {value!r}")
+    return value or None
+
+
 def line_info() -> bool:
     """Whether kernels carry source lines, for Nsight Compute and compute-sanitizer."""
     return _switch("TORCH_VIDRIAL_LINEINFO")

@@ -150,10 +150,10 @@ inline void encode_map(const Parameter& parameter, abi::TmaTensor& tma) {
                                          1};
   const cuuint32_t steps[abi::max_rank] = {1, 1, 1, 1, 1};
 
-  // Copies only move bits, so any type of the right width will do.
+  // Copies only move bits, so any type of the right width will do. Sums are of float32.
   const CUtensorMapDataType type = parameter.item_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                    : parameter.item_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                   : parameter.item_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                                   : parameter.item_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
                                                                : CU_TENSOR_MAP_DATA_TYPE_UINT64;
   const CUtensorMapSwizzle swizzle = parameter.swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : parameter.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B

@@ -12,6 +12,7 @@
 #include <vidrial/core/parts.cuh>
 #include <vidrial/core/pipeline.cuh>
 #include <vidrial/core/reduce.cuh>
+#include <vidrial/core/semaphore.cuh>
 #include <vidrial/core/warp_roles.cuh>
 #include <vidrial/scheduler/live.cuh>
 #include <vidrial/scheduler/static.cuh>

@@ -45,8 +45,8 @@ def assert_choice_compiles_cleanly(kernel, **case):
     assert_compiles_cleanly(kernel, call.spec, selection.choose(kernel, call, HOPPER).tuning)
 
 
-def assert_table_covers_its_cases(kernel):
-    for case in kernel.cases:
+def assert_table_covers_its_cases(kernel, cases=None):
+    for case in cases or kernel.cases:
         call = planned(kernel, **case)
         choice = selection.candidates(kernel, call, HOPPER)[0]
         assert choice.origin == "the shipped table", case

@@ -47,6 +47,12 @@ def ragged():
     ]
 
 
+def fused_backward():
+    os.environ["TORCH_VIDRIAL_BACKWARD"] = "fused"
+    inputs = qkv("cuda", 2, 3, 450, 72, keys=331)
+    return trained(tv.attention, *inputs, causal=True) + ragged()
+
+
 def caches():
     q, k, v = qkv("cuda", 3, 4, 90, 128, keys=1001, key_heads=2)
     lengths, mask = integers([0, 5000, 700], "cuda"), torch.rand(1001, device="cuda") > 0.5
@@ -95,7 +101,16 @@ def retention():
 
 PROGRAMS = {
     f.__name__: f
-    for f in (every_feature, head_sizes, ragged, caches, products, variations, retention)
+    for f in (
+        every_feature,
+        head_sizes,
+        ragged,
+        fused_backward,
+        caches,
+        products,
+        variations,
+        retention,
+    )
 }
 
 

@@ -94,8 +94,10 @@ def test_the_sample_has_every_kernel():
 def test_every_default_config_fits(name, arch, request):
     if not request.config.getoption("--every-config"):
         pytest.skip("needs --every-config")
-    for case in [*BUILT_IN[name].definition.cases, *(c for n, c in SAMPLE if n == name)]:
-        assert_fits(name, case, arch)
+    kernel, gpu = BUILT_IN[name].definition, jit.target_named(arch)
+    for case in [*kernel.cases, *(c for n, c in SAMPLE if n == name)]:
+        if case.get("of") != "qkv" or kernel.has_config(planned(kernel, **case).spec, gpu):
+            assert_fits(name, case, arch)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_100"])

@@ -119,7 +119,16 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_replay_at_a_new_length_equals_the_plan_in_python(device, name, counts):
-    make, call = CALLS[name]
+    check_a_new_length(device, counts, *CALLS[name])
+
+
+@pytest.mark.usefixtures("fused_backward")
+def test_a_fused_backward_is_replayed(device, counts):
+    causal = functools.partial(trained, functools.partial(tv.attention, causal=True))
+    check_a_new_length(device, counts, CALLS["training"][0], causal)
+
+
+def check_a_new_length(device, counts, make, call):
     earlier = call(*make(device, 150))
     kept, inputs = [x.clone() for x in earlier], make(device, 171)
     counts.reset_mock()
@@ -160,7 +169,22 @@ def launches(monkeypatch):
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.sampled(1)
 def test_random_lengths_get_the_configs_and_arguments_of_the_plan(name, launches, counts):
-    make, call = CALLS[name]
+    check_random_lengths(launches, counts, *CALLS[name])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.sampled(1)
+def test_random_lengths_get_the_backward_s_form_of_the_plan(launches, counts, causal):
+    def make(device, n):
+        return [torch.empty(8, heads, 3 * n, 64, dtype=torch.bfloat16) for heads in (8, 4, 4)]
+
+    call = functools.partial(trained, functools.partial(tv.attention, causal=causal))
+    configs = check_random_lengths(launches, counts, make, call)
+    assert {"of_queries=True, of_keys=True" in x for x in configs} == {False, True}
+
+
+def check_random_lengths(launches, counts, make, call):
+    configs = set()
     for length in random.Random(0).sample(range(33, 1200), 150):
         inputs = make("cpu", length)
         call(*inputs)
@@ -168,8 +192,10 @@ def test_random_lengths_get_the_configs_and_arguments_of_the_plan(name, launches
         with in_python():
             call(*inputs)
         assert repeated == launches != [], length
+        configs |= {config for config, *_ in launches}
         launches.clear()
     assert counts.traces.call_count < 75
+    return configs
 
 
 def test_memory_stays_bounded_over_many_shapes(launches):

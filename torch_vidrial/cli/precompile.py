@@ -22,6 +22,8 @@ def run(options: argparse.Namespace) -> int:
     cases = naming.parse_cases(options.case) if options.case else kernel.cases
     programs = []
     for spec in dict.fromkeys(naming.planned_call(kernel, case).spec for case in cases):
+        if not (options.case or kernel.has_config(spec, gpu)):
+            continue  # as a fused backward, where shared memory is short
         tunings = selection.reachable(kernel, spec, gpu)
         tunings += kernel.tunings(spec, gpu) if options.every_config else []
         programs += [kernel.template.program(gpu, spec, t) for t in dict.fromkeys(tunings)]

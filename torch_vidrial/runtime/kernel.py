@@ -110,7 +110,8 @@ class Kernel:
         """Every config of the likely kernels, and those that other sizes would give this Spec."""
         likely = dict.fromkeys([*self.definition.likely_next(spec, *inputs), (self, spec)])
         for kernel, its_spec in likely:
-            yield from kernel._programs(its_spec, gpu)
+            if kernel.definition.has_config(its_spec, gpu):
+                yield from kernel._programs(its_spec, gpu)
 
     def _programs(self, spec: Any, gpu: jit.Target) -> Iterator[jit.Program]:
         for tuning in selection.reachable(self.definition, spec, gpu):

@@ -129,6 +129,13 @@ class Definition(KernelOptions):
             return tuning
         raise ValueError(f"no config of {self.name} is valid for {spec} on {gpu.model}")
 
+    def has_config(self, spec: Any, gpu: jit.Target) -> bool:
+        try:
+            self.untuned(spec, gpu)
+        except ValueError:
+            return False
+        return True
+
     def covers(self, gpu: jit.Target) -> bool:
         return gpu.capability in self.capabilities if self.capabilities else gpu.capability >= 80
 

@@ -1,6 +1,6 @@
-// Attention backward. One pass finds the gradient of the queries, and another those of the keys and
-// values. Each recomputes the weights, and each row of a gradient is summed in the registers of one
-// warpgroup, so the result is deterministic.
+// Attention backward: one fused pass that finds all three gradients, or one pass for the queries'
+// and another for those of the keys and values. Each recomputes the weights, and sums in a fixed
+// order, so the result is deterministic.
 #pragma once
 
 #include <vidrial/attention/sm80/backward.cuh>
@@ -24,27 +24,30 @@ struct Backward : BackwardLayouts<Config> {
       const typename Valued::Streamed& valued, const typename L::Statistics::Tensor& statistics,
       const typename Scored::Writer::Tensor& d_scored,
       const typename Valued::Writer::Tensor& d_valued, const Global<float, 4, 2>& d_bias, int heads,
-      float gradient_scale, const typename L::Policies& policies) {
+      float gradient_scale, const typename L::Queries::Tensors& d_queries,
+      const typename L::Policies& policies) {
     if (threadIdx.x == 0) {
       resident_scored.prefetch_map(), resident_valued.prefetch_map();
       scored.prefetch_map(), valued.prefetch_map();
-      shared.resident().init(warpgroup_threads / warp_threads);
+      shared.resident().init(L::fused ? L::Roles::consumer_warps
+                                      : warpgroup_threads / warp_threads);
       shared.scored().init(L::Roles::consumer_warps);
       shared.valued().init(L::Roles::consumer_warps);
       shared.mask().init(L::Roles::consumer_warps);
       shared.statistics().init(L::Roles::consumer_warps);
-      shared.jobs().init(1 + L::statistics_apart);
+      shared.jobs().init(1 + L::statistics_apart + L::fused * Config::warpgroups);
+      shared.exchange().init(L::Roles::consumer_warps);
     }
     __syncthreads();
     arch::wait_for_earlier_kernels();
 
     const typename L::Inputs inputs{resident_scored, resident_valued, scored, valued, statistics};
-    const typename L::Results results{d_scored, d_valued, d_bias, gradient_scale};
+    const typename L::Results results{d_scored, d_valued, d_bias, gradient_scale, d_queries};
     const auto rows = [&](int group) {
       return BackwardRows<Config>(shared, group, inputs, results, policies);
     };
     if constexpr (Config::mma_m) {
-      multistage_backward<Config>(shared, rows, inputs, heads, inputs.span_of(heads), policies);
+      multistage_backward<Config>(shared, rows, inputs, d_queries, heads, policies);
     } else {
       WarpSpecializedBackward<Config>::run(shared, rows, inputs, results, heads, policies);
     }

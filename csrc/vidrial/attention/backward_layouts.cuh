@@ -1,6 +1,8 @@
 // Everything that the backward kernel derives from its config.
 #pragma once
 
+#include <vidrial/attention/sm80/query_exchange.cuh>
+#include <vidrial/attention/sm90/query_exchange.cuh>
 #include <vidrial/attention/statistics.cuh>
 #include <vidrial/attention/variants/variants.cuh>
 
@@ -13,31 +15,37 @@ namespace vidrial::attention {
 //   pass     resident    streamed    scored gradient    valued gradient
 //   queries  q, d_out    k, v        dq += dS k         -
 //   keys     k, v        q, d_out    dk += dS^T q       dv += P^T d_out
+//
+// A keys' pass is "fused" if it finds the queries' gradient too: see query_gradient.cuh.
 template <class Config>
 struct BackwardLayouts {
   using T = typename Config::dtype;
+  static constexpr bool rows_are_keys = Config::of_keys || Config::of_values;
+  static constexpr bool fused = rows_are_keys && Config::of_queries;
   // The producer is cramped in 24 registers, but unmasked keys' passes have no more to spare.
-  using Roles = RolesOf<Config, Config::masked || Config::ragged || Config::of_queries ? 32 : 24>;
-  static constexpr bool rows_are_keys = !Config::of_queries;
+  using Roles = RolesOf<Config, Config::masked || Config::ragged || !rows_are_keys ? 32 : 24>;
   static constexpr bool sums_scored = Config::of_queries || Config::of_keys;
   static constexpr bool sums_valued = Config::of_values;
-  static_assert(rows_are_keys || !(Config::of_keys || Config::of_values));
   static constexpr int row_tile = Config::warpgroups * mma_rows, col_tile = Config::tile;
 
   using Scores = Accumulator<col_tile>;
   using Operand = MmaFragment<T, col_tile>;
   using P = typename Scores::Partition;
 
-  using Policies = Variants<Config, row_tile, col_tile, rows_are_keys, Roles::loading_warps>;
+  using Policies = Variants<Config, row_tile, col_tile, rows_are_keys, Roles::loading_warps, fused>;
   using Mask = typename Policies::Mask;
+  using Queries = conditional_t<fused, QueryGradient<Config, Policies>, NoQueryGradient>;
+  using Exchange = conditional_t<
+      !fused, NoQueryExchange,
+      conditional_t<Config::mma_m != 0, MultistageQueryExchange<Queries>, QueryExchange<Queries>>>;
 
   // One of the two tensors of a pair. Shared tiles are padded as in the forward.
-  template <int Size, int Stages, bool Summed, class StageMetadata>
+  template <int Size, int Stages, bool Summed, class StageMetadata, int ResidentUnit = 32>
   struct Side {
     static_assert(Stages > 1 || !Summed, "a sum keeps one tile while the next is in use");
     static constexpr int size = Size;
-    using Resident = MaybeRaggedTma<Config::ragged, const T, 4, mma_rows, round_up(Size, 32),
-                                    Roles::loading_warps>;
+    using Resident = MaybeRaggedTma<Config::ragged, const T, 4, mma_rows,
+                                    round_up(Size, ResidentUnit), Roles::loading_warps>;
     using Streamed = MaybeRaggedTma<Config::ragged, const T, 4, col_tile, round_up(Size, 32),
                                     Roles::loading_warps>;
     using Stream =
@@ -51,14 +59,14 @@ struct BackwardLayouts {
       return view.template first_cols<Size>();
     }
   };
-  using Scored = Side<Config::head_size, Config::stages, sums_scored, Step>;
+  using Scored = Side<Config::head_size, Config::stages, sums_scored, Step, fused ? 64 : 32>;
   using Valued = Side<Config::value_size, Config::value_stages, sums_valued, NoMetadata>;
 
   using Statistics =
       conditional_t<rows_are_keys, ColumnStatistics<col_tile, Config::ragged, Roles::loading_warps>,
                     RowStatistics<col_tile, typename Valued::Resident, Config::aligned_output>>;
   // Copying words would hold the producer up, so another warp does it.
-  static constexpr bool statistics_apart = rows_are_keys && Config::ragged;
+  static constexpr bool statistics_apart = rows_are_keys && Config::ragged && !fused;
 
   // The values' gradient alone has no use for the resident values.
   struct ResidentTiles
@@ -90,20 +98,22 @@ struct BackwardLayouts {
     const typename Valued::Writer::Tensor& valued;
     const Global<float, 4, 2>& bias;
     float scale;  // of the scored gradient
+    const typename Queries::Tensors& queries;
   };
 
-  struct Shared
-      : Parts<ResidentPipeline, typename Scored::Stream, typename Policies::Scheduler::Shared,
-              typename Valued::Stream, typename Mask::Shared, typename Scored::Writer::Shared,
-              typename Valued::Writer::Shared, typename Statistics::Shared> {
-    VIDRIAL_FN auto& resident() { return this->template part<0>(); }
-    VIDRIAL_FN auto& scored() { return this->template part<1>(); }
-    VIDRIAL_FN auto& jobs() { return this->template part<2>(); }
-    VIDRIAL_FN auto& valued() { return this->template part<3>(); }
-    VIDRIAL_FN auto& mask() { return this->template part<4>(); }
-    VIDRIAL_FN auto& scored_output() { return this->template part<5>(); }
-    VIDRIAL_FN auto& valued_output() { return this->template part<6>(); }
+  struct Shared : Parts<typename Scored::Writer::Shared, typename Valued::Writer::Shared,
+                        typename Mask::Shared, typename Exchange::Shared, ResidentPipeline,
+                        typename Scored::Stream, typename Valued::Stream,
+                        typename Statistics::Shared, typename Policies::Scheduler::Shared> {
+    VIDRIAL_FN auto& scored_output() { return this->template part<0>(); }
+    VIDRIAL_FN auto& valued_output() { return this->template part<1>(); }
+    VIDRIAL_FN auto& mask() { return this->template part<2>(); }
+    VIDRIAL_FN auto& exchange() { return this->template part<3>(); }
+    VIDRIAL_FN auto& resident() { return this->template part<4>(); }
+    VIDRIAL_FN auto& scored() { return this->template part<5>(); }
+    VIDRIAL_FN auto& valued() { return this->template part<6>(); }
     VIDRIAL_FN auto& statistics() { return this->template part<7>(); }
+    VIDRIAL_FN auto& jobs() { return this->template part<8>(); }
   };
 
   static constexpr void describe(Facts& facts) {

@@ -41,12 +41,13 @@ struct BackwardRows {
       if constexpr (!L::rows_are_keys)
         statistics.begin(work, rows_in(whole), resident.tile()->valued());
       scoring.begin(whole);
+      live_rows = rows_in(whole).size() - work.row;
     }
     if constexpr (Config::resident_in_registers) {
       load(resident_scored, Scored::unpadded(resident.tile()->scored()));
       if constexpr (L::sums_scored)
         load(resident_valued, Valued::unpadded(resident.tile()->valued()));
-      resident.pop();
+      if constexpr (!L::fused) resident.pop();
     }
   }
 
@@ -63,9 +64,13 @@ struct BackwardRows {
   // All that takes a branch. Returns what `differentiate` needs.
   VIDRIAL_FN auto adjust_scores(const Work& work, Step step, bool shifted) {
     const auto capped = scoring.apply(scores, work, step);
-    if (shifted) [[unlikely]] {
+    // Keys past the end are zeros, but their weights may overflow, and would reach the queries.
+    if (shifted || (L::fused && live_rows < mma_rows)) [[unlikely]] {
       const auto shift = statistics[shifts];
-      for_each_element<P>([&](Element e) { scores[e] -= shift[e]; });
+      for_each_element<P>([&](Element e) {
+        const bool dead = L::fused && place_of<P>(e).row >= live_rows;
+        scores[e] = dead ? -infinity : scores[e] - shift[e];
+      });
     }
     return capped;
   }
@@ -120,6 +125,7 @@ struct BackwardRows {
   const typename L::Results results;
   typename L::Policies::Scoring scoring;
   const float scale;
+  int live_rows;
   typename L::Statistics statistics;
   PipelineConsumer<typename L::ResidentPipeline, Config::warpgroups> resident;
 

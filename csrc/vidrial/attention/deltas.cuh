@@ -1,4 +1,4 @@
-// The queries' statistics, for a backward with no queries' pass to find them.
+// The queries' statistics, for a backward with no queries' pass to find them, as a fused one.
 #pragma once
 
 #include <vidrial/attention/statistics.cuh>

@@ -40,8 +40,11 @@ class Steps {
 
   // Each of the jobs' `heads` spans so many query heads.
   VIDRIAL_FN Steps(const Policies& policies, int heads, int span)
+      : Steps(policies, {{}, policies.sequences, unsigned(heads)}, span) {}
+
+  VIDRIAL_FN Steps(const Policies& policies, typename Policies::Scheduler jobs, int span)
       : policies(policies),
-        scheduler(no_pipeline, policies.sequences, heads),
+        scheduler(jobs),
         span(span),
         iterator((job = scheduler.next(), start())) {
     take_step();
@@ -51,11 +54,20 @@ class Steps {
     return {job.batch, job.head, job.row + group * mma_rows};
   }
 
-  // Calls entered() if the next step has another job or head. After the last step, `job` is false.
+  // Calls entered() if the next step has another job or head. After the last step, `job` is
+  // false.
   template <class F>
   VIDRIAL_FN bool advance(F&& entered) {
-    if (!exhausted) [[likely]]
+    if constexpr (Policies::heads_innermost) {
+      if (!step.last()) [[likely]] {
+        if (++member == span) member = 0, take_step();
+        else step = in_head(Step(step.col(), false, exhausted));
+        if (span > 1) entered();
+        return true;
+      }
+    } else if (!exhausted) [[likely]] {
       return take_step(), true;
+    }
     member = step.last() ? 0 : member + 1;
     if (member == 0 && !(job = scheduler.next())) return false;
     iterator = start();
@@ -70,11 +82,14 @@ class Steps {
   VIDRIAL_FN void take_step() {
     const Step next = iterator.next();
     exhausted = next.last();
-    step = next.of_head(job.head * span + member, member == span - 1);
+    step = in_head(next);
+  }
+
+  VIDRIAL_FN Step in_head(Step tile) const {
+    return tile.of_head(job.head * span + member, member == span - 1);
   }
 
   const Policies& policies;
-  NoPipeline no_pipeline;
   typename Policies::Scheduler scheduler;
   const int span;
   int member = 0;

@@ -151,7 +151,7 @@ class ColumnStatistics {
   using Tensor = conditional_t<Ragged, Global<const float, 4>,
                                Tma<const float, 4, planes, Cols, LoadingWarps>>;
   using Tile = SharedTile<float, planes, Cols>;
-  static constexpr int stages = 3;
+  static constexpr int stages = LoadingWarps == 1 ? 3 : 2;
   using Shared = PipelineFor<LoadingWarps, Tile, stages>;
 
   struct Loader {
@@ -172,7 +172,8 @@ class ColumnStatistics {
 
   VIDRIAL_FN ColumnStatistics(Shared& shared, const Tensor&) : tiles(shared) {}
 
-  VIDRIAL_FN void wait() const { tiles.wait(); }
+  VIDRIAL_FN bool try_wait() const { return tiles.try_wait(); }
+  VIDRIAL_FN void wait(bool done = false) const { done ? void() : tiles.wait(); }
   VIDRIAL_FN void advance() { tiles.advance(); }
   VIDRIAL_FN void release_previous() { tiles.release_previous(); }
 
@@ -182,12 +183,14 @@ class ColumnStatistics {
     return values;
   }
 
-  // Each lane looks at four columns.
-  VIDRIAL_FN bool any_shift() const {
+  VIDRIAL_FN bool any_shift() const { return any_lane(own_shifts()); }
+
+  // The bits of four of them in each lane.
+  VIDRIAL_FN int own_shifts() const {
     static_assert(Cols <= 4 * warp_threads);
     const Place four{shifts, min(4 * lane_index(), Cols - 4)};
     const int4 bits = *detail::shared_pointer<int4>(tiles.tile(), four);
-    return any_lane(bits.x | bits.y | bits.z | bits.w);
+    return bits.x | bits.y | bits.z | bits.w;
   }
 
  private:

@@ -52,6 +52,12 @@ class DenseTileIterator {
 
   VIDRIAL_FN Step next() { return --tile, Step(tile * Cols, false, tile == first); }
 
+  // Whether the tile at `col` is among those of an iterator over these columns.
+  static VIDRIAL_FN bool spans(Range cols, int col) {
+    return cols.begin < col + Cols && (col < cols.end || col <= cols.begin);
+  }
+  static VIDRIAL_FN int kind(const BlockKinds&, const Work&, int /*col*/) { return keeps; }
+
  private:
   int first, tile;
 };
@@ -74,15 +80,20 @@ class SparseTileIterator {
     return {tile * Cols, mixed, !kept};
   }
 
+  static VIDRIAL_FN bool spans(Range cols, int col) {
+    return cols.begin < col + Cols && col < cols.end;
+  }
+  static VIDRIAL_FN int kind(const BlockKinds& kinds, const Work& work, int col) {
+    return kind_of_tile<Rows, Cols>(kinds.matrix(work.batch, work.head), {work.row, col});
+  }
+
  private:
   VIDRIAL_FN void look_ahead() {
     while (!kept && top - warp_threads > first) {
       top -= warp_threads;
       const int tile = top - 1 - lane_index();
-      const int kind = tile < first ? 0
-                                    : kind_of_tile<Rows, Cols>(kinds->matrix(work.batch, work.head),
-                                                               {work.row, tile * Cols});
-      kept = lanes_where(kind & keeps), altered = lanes_where(kind & alters);
+      const int found = tile < first ? 0 : kind(*kinds, work, tile * Cols);
+      kept = lanes_where(found & keeps), altered = lanes_where(found & alters);
     }
   }
 

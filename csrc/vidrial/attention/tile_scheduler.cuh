@@ -43,6 +43,54 @@ class StaticTileScheduler {
   conditional_t<Balanced, BalancedScheduler, InOrderScheduler> scheduler;
 };
 
+// For jobs that wait for those with earlier rows. Even a block's first job comes from the counter,
+// so an earlier job has always started, however few blocks are resident.
+template <int Rows>
+struct OrderedJobs {
+  unsigned heads, problems, tiles, interleaved;
+
+  VIDRIAL_FN OrderedJobs(const DenseSequences& sequences, unsigned heads, unsigned interleaved)
+      : heads(heads),
+        problems(sequences.batches * heads),
+        tiles(ceil_div(sequences.row_count, Rows)),
+        interleaved(interleaved) {}
+
+  VIDRIAL_FN unsigned count() const { return problems * tiles; }
+  VIDRIAL_FN Work operator()(unsigned number) const {
+    const Job job = interleaved_order(number, problems, tiles, interleaved);
+    const auto [head, batch] = unravel(job.problem, heads);
+    return job ? Work{batch, head, job.tile * Rows} : Work{};
+  }
+};
+
+// Those, for a block with no spare warp. All its threads call `next`, with a barrier between calls.
+template <int Rows>
+class OrderedTileScheduler {
+ public:
+  struct Shared : NoPipeline {
+    Work job;
+  };
+
+  VIDRIAL_FN OrderedTileScheduler(Shared& shared, const DenseSequences& sequences, unsigned heads,
+                                  unsigned interleaved)
+      : shared(shared), sequences(sequences), jobs(sequences, heads, interleaved) {
+    if (threadIdx.x == 0) counter().open();
+  }
+
+  VIDRIAL_FN Work next() {
+    if (threadIdx.x == 0) shared.job = jobs(counter().fetch_increment());
+    __syncthreads();
+    return shared.job.read();
+  }
+
+ private:
+  VIDRIAL_FN Counter counter() const { return {sequences.counters, 0, jobs.count() + gridDim.x}; }
+
+  Shared& shared;
+  const DenseSequences& sequences;
+  const OrderedJobs<Rows> jobs;
+};
+
 // Or else a block takes its next job from an atomic counter when it is nearly done. A spare warp
 // does that and the arithmetic, for which the producer has neither the time nor the registers.
 template <class Sequences, int Rows, bool Balanced, bool RowsAreKeys>
@@ -75,8 +123,35 @@ class DynamicTileScheduler {
     for (Work work{.row = 0}; work;) jobs.push_metadata(work = static_order.next());
   }
 
+  // The longest tiles come first, among just enough heads to fill the grid twice.
   static VIDRIAL_FN void schedule_jobs(Shared& shared, const RaggedSequences& sequences,
                                        unsigned heads) {
+    by_sequence<false>(shared, sequences, heads, [&](unsigned number, unsigned tiles) {
+      const unsigned together = Balanced ? ceil_div(2 * gridDim.x, tiles) : 1;
+      const auto [head, tile] = rasterize(heads * tiles - 1 - number, together, heads, tiles);
+      return Job{head, int(RowsAreKeys ? tiles - 1 - tile : tile)};
+    });
+  }
+
+  // As OrderedJobs.
+  static VIDRIAL_FN void schedule_in_order(Shared& shared, const DenseSequences& sequences,
+                                           unsigned heads, unsigned interleaved) {
+    const OrderedJobs<Rows> jobs(sequences, heads, interleaved);
+    from_counter<true>(shared, sequences, jobs.count(), jobs);
+  }
+
+  static VIDRIAL_FN void schedule_in_order(Shared& shared, const RaggedSequences& sequences,
+                                           unsigned heads, unsigned interleaved) {
+    by_sequence<true>(shared, sequences, heads, [&](unsigned number, unsigned tiles) {
+      return interleaved_order(number, heads, tiles, interleaved);
+    });
+  }
+
+ private:
+  // order(number, tiles) gives the head and the tile of one of a sequence's jobs.
+  template <bool InOrder, class F>
+  static VIDRIAL_FN void by_sequence(Shared& shared, const RaggedSequences& sequences,
+                                     unsigned heads, F&& order) {
     ProblemCache problem_cache([&](int batch) {
       return Extent{sequences.rows(Work{batch}), sequences.cols(Work{batch})};
     });
@@ -87,26 +162,30 @@ class DynamicTileScheduler {
     });
     const int batches = any_lane(falls) ? 0 : sequences.batches;
     TileLocator locator;
-    from_counter(shared, sequences, jobs.total, [&](unsigned number) {
-      const Job job = locator.find(number, batches, count);
-      return job ? assignment(job, problem_cache.found(job.problem), heads) : Assignment{};
+    from_counter<InOrder>(shared, sequences, batches ? jobs.total : 0, [&](unsigned number) {
+      const auto [batch, within] = locator.find(number, batches, count);
+      if (batch < 0) return Assignment{};
+      const Extent extent = problem_cache.found(batch);
+      const auto [head, tile] = order(within, extent.tiles());
+      return Assignment{{batch, head, tile * Rows}, extent.rows, extent.cols};
     });
   }
 
- private:
-  // A block increments the counter once after each of its jobs.
-  template <class F>
+  // A block increments the counter once after each of its jobs, and InOrder also before the first.
+  template <bool InOrder = false, class F>
   static VIDRIAL_FN void from_counter(Shared& shared, const Sequences& sequences,
                                       unsigned job_count, F&& job_at) {
-    const Counter counter(sequences.counters, 0, job_count);
+    const Counter counter(sequences.counters, 0, job_count + InOrder * gridDim.x);
+    const auto draw = [&] { return uniform(lane_index() == 0 ? counter.fetch_increment() : 0); };
     PipelineProducer jobs(shared);
-    for (unsigned number = blockIdx.x;;) {
+    if (InOrder && lane_index() == 0) counter.open();
+    for (unsigned number = InOrder ? draw() : blockIdx.x;;) {
       const Assignment job = job_at(number);
       jobs.push_metadata(job);
       if (!job) break;
-      if (number == blockIdx.x && lane_index() == 0) counter.open();
+      if (!InOrder && number == blockIdx.x && lane_index() == 0) counter.open();
       jobs.free_stage();
-      number = gridDim.x + uniform(lane_index() == 0 ? counter.fetch_increment() : 0);
+      number = !InOrder * gridDim.x + draw();
     }
   }
 
@@ -116,15 +195,6 @@ class DynamicTileScheduler {
     VIDRIAL_FN unsigned tiles() const { return ceil_div(rows.size(), Rows); }
     VIDRIAL_FN bool falls() const { return min(rows.size(), cols.size()) < 0; }
   };
-
-  // The longest tiles come first, among just enough heads to fill the grid twice.
-  static VIDRIAL_FN Assignment assignment(Job job, Extent extent, unsigned heads) {
-    const unsigned tiles = extent.tiles(), together = Balanced ? ceil_div(2 * gridDim.x, tiles) : 1;
-    const auto [head, tile] = rasterize(heads * tiles - 1 - job.tile, together, heads, tiles);
-    return {{job.problem, head, int(RowsAreKeys ? tiles - 1 - tile : tile) * Rows},
-            extent.rows,
-            extent.cols};
-  }
 
   PipelineConsumer<Shared> jobs;
 };

@@ -49,6 +49,7 @@ struct Range {
 
 // The range of all a tensor's rows, as a type of its own, so that cutting to it costs nothing.
 struct AllRows {
+  static constexpr int begin = 0;
   int count;
 
   constexpr VIDRIAL_FN int size() const { return count; }

@@ -66,6 +66,9 @@ class PipelineConsumer<MultistagePipeline<Tile, Stages>, Step> {
 
   VIDRIAL_FN void wait() const {}
   VIDRIAL_FN auto tile() const { return pipeline.tiles[stage].view(); }
+  VIDRIAL_FN auto tile_of(int reader) const {
+    return pipeline.tiles[stage / Step * Step + reader].view();
+  }
   VIDRIAL_FN void advance() {
     if constexpr (Step < Stages) stage = (stage + Step) % Stages;
   }

@@ -134,6 +134,14 @@ class PipelineConsumer<Pipeline<Tile, Stages, StageMetadata, Blocks>, Step> {
       : pipeline(pipeline), cursor{first} {}
 
   VIDRIAL_FN void wait() const { pipeline.full[cursor.stage()].wait(cursor.parity()); }
+
+  // A wait takes some 50 cycles even if the tile is there. Other work can go between these two.
+  VIDRIAL_FN bool try_wait() const { return pipeline.full[cursor.stage()].test(cursor.parity()); }
+  VIDRIAL_FN void wait(bool done) const {
+    if (!done) [[unlikely]]
+      wait();
+  }
+
   VIDRIAL_FN auto tile() const { return pipeline.tiles[cursor.stage()].view(); }
   VIDRIAL_FN const StageMetadata& metadata() const { return pipeline.metadata[cursor.stage()]; }
 
@@ -155,13 +163,21 @@ class PipelineConsumer<Pipeline<Tile, Stages, StageMetadata, Blocks>, Step> {
   VIDRIAL_FN auto previous_tile() const { return pipeline.tiles[previous_stage()].view(); }
   VIDRIAL_FN void release_previous() { release(previous_stage()); }
 
+  // For readers that also use one another's tiles, and so all count among each tile's warps.
+  VIDRIAL_FN auto tile_of(int reader) const { return pipeline.tiles[stage_of(reader)].view(); }
+  VIDRIAL_FN void pop_all() {
+    unroll<Step>([&](int reader) { release(stage_of(reader)); });
+    advance();
+  }
+
  private:
+  VIDRIAL_FN int stage_of(int reader) const { return cursor.stage() / Step * Step + reader; }
   VIDRIAL_FN int previous_stage() const { return (cursor.count + Stages - Step) % Stages; }
 
   VIDRIAL_FN void release(int stage) {
     __syncwarp();
     if constexpr (Blocks == 1) {
-      if (lane_index() == 0) pipeline.empty[stage].arrive();
+      if (arch::elect_one()) pipeline.empty[stage].arrive();
     } else if (lane_index() < Blocks) {
       arch::arrive_at_rank(pipeline.empty[stage], lane_index());
     }

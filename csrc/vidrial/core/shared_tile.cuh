@@ -62,10 +62,11 @@ struct SharedView {
     return SharedView<T, Rows, Count, Offsets, SwizzleBytes>{origin};
   }
 
-  // Group number `index` of Count columns, which must not straddle the end of a panel.
+  // Group number `index` of Count columns, which are whole panels or lie within one.
   template <int Count>
   VIDRIAL_FN auto col_group(int index) const {
-    static_assert(Cols % Count == 0 && (row_major ? panel % Count == 0 : Count % 8 == 0));
+    static_assert(Cols % Count == 0 &&
+                  (row_major ? panel % Count == 0 || Count % panel == 0 : Count % 8 == 0));
     arch::check_index("column group", index, Cols / Count);
     return SharedView<T, Rows, Count, Offsets, SwizzleBytes>{origin + bytes_to(0, index * Count)};
   }

@@ -82,6 +82,16 @@ struct Tma {
     arch::tma_commit_stores();
   }
 
+  // As a store, but it adds to what is there.
+  template <class View>
+  VIDRIAL_FN void add(const int (&corner)[Rank], View from) const {
+    static_assert(is_same_v<T, float> && Arch::has_tma, "only Hopper adds by TMA, and to float32");
+    for_each_panel(from, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
+      arch::tma_reduce_add(raw.map, at, address);
+    });
+    arch::tma_commit_stores();
+  }
+
  private:
   template <class View, class F>
   static VIDRIAL_FN void for_each_panel(View view, const int (&corner)[Rank], F&& f) {

@@ -61,9 +61,10 @@ void copy_async(uint32_t to, const void* from, int size, int bytes);
 void hold_for_copies(uint32_t barrier);
 void wait_for_copies();
 void tma_load(uint32_t to, const abi::TensorMap& map, const int* at, uint32_t barrier);
-void tma_store(const abi::TensorMap& map, const int* at, uint32_t from);
+void tma_store(const abi::TensorMap& map, const int* at, uint32_t from, bool adds);
 void tma_commit_stores();
 void tma_wait_for_store_reads();
+void tma_wait_for_stores();
 
 void cluster_arrive();
 void cluster_wait();

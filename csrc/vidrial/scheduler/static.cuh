@@ -51,6 +51,18 @@ constexpr VIDRIAL_FN Job lpt_order(unsigned index, unsigned problems, unsigned t
   return rank < tiles ? Job{int(problem), int(tiles - 1 - rank)} : Job{};
 }
 
+// For tiles that each wait for the one before. Some problems take turns, which gives a tile a head
+// start on the next. Those that are left over join the last group.
+constexpr VIDRIAL_FN Job interleaved_order(unsigned index, unsigned problems, unsigned tiles,
+                                           unsigned together) {
+  if (index >= problems * tiles) return {};
+  unsigned first = index / tiles / together * together;
+  if (first && first + together > problems) first -= together;
+  const unsigned count = first + 2 * together > problems ? problems - first : together;
+  const unsigned within = index - first * tiles;
+  return {int(first + within % count), int(within / count)};
+}
+
 // For tiles whose cost grows evenly with their number, as under a causal mask. Most problems go in
 // order, a long tile paired with a short one. The last few go singly, longest first, to fill
 // the gaps. Rounds run over the blocks left to right, then right to left, so that this slope

@@ -50,6 +50,14 @@ def test_random_documents(device, causal, padded, window):
 
 @pytest.mark.kernels
 @pytest.mark.emulates(0)
+@pytest.mark.parametrize("padded", [False, True])
+def test_random_documents_in_the_fused_backward(device, fused_backward, padded):
+    for seed in range(20 if device == "cuda" else 4):
+        check_random_call(device, seed, True, padded, window=padded)
+
+
+@pytest.mark.kernels
+@pytest.mark.emulates(0)
 def test_other_documents_are_never_loaded(device):
     q, k, v = qkv(device, rows=128, keys=2048)
     bounds = bounds_of(torch.arange(2048, device=device)[None] // 1900)

@@ -18,6 +18,7 @@ from support import (
 
 import torch_vidrial as tv
 from torch_vidrial.ops.attention import reference, remainders
+from torch_vidrial.runtime import replay
 
 gpu = pytest.mark.gpu
 both_bands = pytest.mark.parametrize("causal", [False, True])
@@ -256,7 +257,7 @@ def test_short_jobs_do_not_race_with_the_producer(size):
 
 
 @gpu
-def test_training_takes_three_launches_and_linear_memory():
+def test_training_takes_three_launches_and_linear_memory(monkeypatch):
     def step(length):
         x = torch.randn(1, length, 3, 2, 128, device="cuda", dtype=torch.bfloat16)
         inputs = [part.requires_grad_() for part in x.permute(2, 0, 3, 1, 4)]
@@ -267,7 +268,11 @@ def test_training_takes_three_launches_and_linear_memory():
 
         return train, peak_bytes(train) / inputs[0].nbytes
 
+    assert step(131072)[1] < 6.6  # a fused pass adds the float32 sums of the queries' gradient
+    monkeypatch.setenv("TORCH_VIDRIAL_BACKWARD", "two_pass")
+    replay.forget_all()
     (train, short), (_, long) = step(4096), step(131072)
+    replay.forget_all()
     assert 4.5 < short < 4.6 and 4.5 < long < 4.6  # the output, its remainder and three gradients
     passes = ["vidrial_attention_gradients"] * 2
     assert kernels_launched(train) == ["vidrial_attention", *passes]

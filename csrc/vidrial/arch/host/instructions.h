@@ -103,6 +103,9 @@ inline uint64_t atomic_load(const uint64_t* from) {
   return *from;
 }
 
+inline uint64_t load_acquire(const uint64_t* from) { return atomic_load(from); }
+inline void store_release(uint64_t* to, uint64_t x) { *to = x; }
+
 inline void compare_and_set(uint64_t* at, uint64_t expected, uint64_t value) {
   atomicCAS(at, expected, value);
 }
@@ -130,6 +133,7 @@ class Barrier {
     emulator::mbarrier_arrive(address(), Arch::has_tma ? bytes : 0);
   }
   void wait(int parity) { emulator::mbarrier_wait(address(), parity); }
+  bool test(int /*parity*/) { return false; }
   uint32_t address() const { return shared_address(&state); }
 
  private:
@@ -157,16 +161,22 @@ inline void tma_load(uint32_t to, const void* map, const TmaCoordinates& at, Bar
 }
 
 inline void tma_store(const void* map, const TmaCoordinates& at, uint32_t from) {
-  emulator::tma_store(emulator::map_at(map), at, from);
+  emulator::tma_store(emulator::map_at(map), at, from, false);
+}
+
+inline void tma_reduce_add(const void* map, const TmaCoordinates& at, uint32_t from) {
+  emulator::tma_store(emulator::map_at(map), at, from, true);
 }
 
 inline void tma_prefetch(const void*, const TmaCoordinates&) {}
 inline void tma_prefetch_map(const void*) {}
 inline void prefetch(const void*) {}
+inline void fence_global_for_async() {}
 inline void fence_shared_for_async() { emulator::fence_proxy(); }
 
 using emulator::tma_commit_stores;
 using emulator::tma_wait_for_store_reads;
+using emulator::tma_wait_for_stores;
 
 // cluster.cuh
 

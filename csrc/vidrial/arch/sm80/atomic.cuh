@@ -12,6 +12,17 @@ VIDRIAL_FN uint64_t atomic_load(const uint64_t* from) {
   return x;
 }
 
+// What was written before a release is visible after an acquire that finds its value.
+VIDRIAL_FN uint64_t load_acquire(const uint64_t* from) {
+  uint64_t x;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(x) : "l"(from) : "memory");
+  return x;
+}
+
+VIDRIAL_FN void store_release(uint64_t* to, uint64_t x) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(x) : "memory");
+}
+
 // Writes `value` if `expected` is there.
 VIDRIAL_FN void compare_and_set(uint64_t* at, uint64_t expected, uint64_t value) {
   asm volatile("{ .reg .b64 old; atom.relaxed.gpu.global.cas.b64 old, [%0], %1, %2; }" ::"l"(at),

@@ -30,11 +30,7 @@ class Barrier {
 #endif
   }
 
-  VIDRIAL_FN uint32_t address() const { return shared_address(&state); }
-
- private:
-  VIDRIAL_FN void wait_without_limit(int parity);
-
+  // Whether `wait` would return at once. It may say no although it would.
   VIDRIAL_FN bool test(int parity) {
     uint32_t done;
     asm volatile(
@@ -45,6 +41,11 @@ class Barrier {
         : "memory");
     return done;
   }
+
+  VIDRIAL_FN uint32_t address() const { return shared_address(&state); }
+
+ private:
+  VIDRIAL_FN void wait_without_limit(int parity);
 
   uint64_t state;
 };

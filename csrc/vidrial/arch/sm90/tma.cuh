@@ -44,12 +44,27 @@ VIDRIAL_FN void tma_store(const void* map, const TmaCoordinates& at, uint32_t fr
       : "memory");
 }
 
+// A store that adds to what is there.
+VIDRIAL_FN void tma_reduce_add(const void* map, const TmaCoordinates& at, uint32_t from) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group"
+      " [%0, {%2, %3, %4, %5, %6}], [%1];" ::"l"(map),
+      "r"(from), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+      : "memory");
+}
+
 VIDRIAL_FN void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Returns once this thread's committed stores have read their shared memory.
 VIDRIAL_FN void tma_wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
+
+// Returns once they have also written their tensors.
+VIDRIAL_FN void tma_wait_for_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Orders TMA's accesses to global memory with ordinary ones, such as those to a semaphore.
+VIDRIAL_FN void fence_global_for_async() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 VIDRIAL_FN void tma_prefetch_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");

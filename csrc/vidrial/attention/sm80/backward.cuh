@@ -7,7 +7,8 @@ namespace vidrial::attention {
 
 template <class Config, class MakeRows, class L = BackwardLayouts<Config>>
 VIDRIAL_FN void multistage_backward(typename L::Shared& shared, MakeRows&& make_rows,
-                                    typename L::Inputs in, unsigned heads, int span,
+                                    typename L::Inputs in,
+                                    const typename L::Queries::Tensors& d_queries, unsigned heads,
                                     const typename L::Policies& policies) {
   using Scored = typename L::Scored;
   using Valued = typename L::Valued;
@@ -16,7 +17,16 @@ VIDRIAL_FN void multistage_backward(typename L::Shared& shared, MakeRows&& make_
   PipelineConsumer<typename Scored::Stream> scored(shared.scored());
   PipelineConsumer<typename Valued::Stream> valued(shared.valued());
 
-  Steps ahead(policies, heads, span);
+  typename L::Exchange exchange(shared.exchange(), d_queries);
+
+  Steps ahead = [&] {
+    if constexpr (!L::fused) return Steps(policies, heads, in.span_of(heads));
+    else
+      return Steps(policies,
+                   {shared.jobs(), policies.sequences, heads, unsigned(d_queries.interleaved)},
+                   in.span_of(heads));
+  }();
+  if (L::fused && !ahead.job) return;  // the other blocks have taken them all
   PipelineProducer next_resident(shared.resident());
   PipelineProducer next_scored(shared.scored());
   PipelineProducer next_valued(shared.valued());
@@ -61,6 +71,7 @@ VIDRIAL_FN void multistage_backward(typename L::Shared& shared, MakeRows&& make_
       const Step step = ahead.step;
       if (ahead.advance(enter_head)) load_step();
 
+      if constexpr (L::fused) exchange.begin(rows[0], work[0], step);
       bool shifted = false;
       unroll<mma_m>([&](int i) {
         shifted |= rows[i].statistics.any_shift();
@@ -81,7 +92,7 @@ VIDRIAL_FN void multistage_backward(typename L::Shared& shared, MakeRows&& make_
                              [&](int i) -> decltype(auto) { return rows[i].valued_operand(); },
                              Valued::unpadded(valued.tile()));
       }
-      if (step.last() && ahead.job) [[unlikely]]
+      if (!L::fused && step.last() && ahead.job) [[unlikely]]
         __syncthreads(), load_resident();
 
       unroll<mma_m>([&](int i) {
@@ -101,9 +112,11 @@ VIDRIAL_FN void multistage_backward(typename L::Shared& shared, MakeRows&& make_
                              Scored::unpadded(scored.tile()).transposed());
       }
       scored.pop(), valued.pop();
+      if constexpr (L::fused) exchange.add(rows[0], work[0], step);
+      else if (!step.last()) sync_copies();
       if (step.last()) break;
-      sync_copies();
     }
+    if (L::fused && ahead.job) load_resident();
     unroll<mma_m>([&](int i) { rows[i].write(work[i]); });
   }
 }

@@ -1,129 +1,10 @@
-// The backward's warp-specialised main loop, which has the shape of the forward's.
+// The warp-specialised backward: its producer and its spare warps, which both main loops share.
 #pragma once
 
-#include <vidrial/attention/backward_rows.cuh>
+#include <vidrial/attention/sm90/fused_backward.cuh>
+#include <vidrial/attention/sm90/two_pass_backward.cuh>
 
 namespace vidrial::attention {
-
-template <class Config>
-class BackwardConsumer : BackwardRows<Config> {
-  using L = BackwardLayouts<Config>;
-  using Rows = BackwardRows<Config>;
-  using Rows::clear_sums, Rows::next_work, Rows::write;
-  using Rows::gradients, Rows::score_gradients, Rows::scored_sum, Rows::scores, Rows::statistics,
-      Rows::valued_sum, Rows::weights;
-  using typename Rows::Scored, typename Rows::T, typename Rows::Valued;
-
- public:
-  VIDRIAL_FN explicit BackwardConsumer(const Rows& rows)
-      : Rows(rows),
-        scored(rows.shared.scored()),
-        valued(rows.shared.valued()),
-        ping_pong(rows.warpgroup) {}
-
-  VIDRIAL_FN void run() {
-    while (const Work work = next_work()) {
-      run_from(work);
-      if (Config::overlap_tiles) break;
-    }
-    Scored::Writer::wait(), Valued::Writer::wait();
-  }
-
- private:
-  // As in the forward, a step works out the weights of one tile and sums over the tile before. The
-  // steps run on into the next piece of work, or else that loads while this one is written.
-  VIDRIAL_FN void run_from(Work work) {
-    start_scores();
-    start_weight_gradients();
-    differentiate(work);
-    clear_sums();
-
-    while (true) {
-      const bool finished = step.last();
-      if (finished && !Config::overlap_tiles) break;
-      const Work next = finished ? next_work() : work;
-      if (!next) break;
-
-      advance(next);
-      if (finished) {
-        write(work);
-        clear_sums();
-      }
-      work = next;
-    }
-
-    start_sums();
-    finish_sums<0>();
-    write(work);
-  }
-
-  // In this order the tensor cores always have a product waiting, and the operands of the sums are
-  // dead before the weights' gradients take their registers.
-  VIDRIAL_FN void advance(const Work& work) {
-    ping_pong.wait();
-    start_sums();
-    start_scores();
-    finish_sums<1>();
-    start_weight_gradients();
-    ping_pong.arrive();
-    differentiate(work);
-  }
-
-  VIDRIAL_FN void start_scores() {
-    // Once this product runs, it leaves little of the shared memory's bandwidth for these loads.
-    scored.wait(), statistics.wait();
-    step = scored.metadata().read();
-    shifted = statistics.any_shift();
-    gemm(scores, this->scored_operand(), Scored::unpadded(scored.tile()));
-  }
-
-  VIDRIAL_FN void start_weight_gradients() {
-    valued.wait();
-    if constexpr (L::sums_scored)
-      gemm(gradients, this->valued_operand(), Valued::unpadded(valued.tile()));
-  }
-
-  VIDRIAL_FN void differentiate(const Work& work) {
-    this->scoring.mask.prefetch(work, step);
-    gemm_wait<L::sums_scored>(scores);
-    if constexpr (!L::sums_scored) scored.pop_unfenced();
-    const auto capped = this->adjust_scores(work, step, shifted);
-    this->weigh();
-
-    if constexpr (L::sums_scored) gemm_wait(gradients);
-    if constexpr (!L::sums_valued) valued.pop_unfenced();
-    Rows::differentiate(work, step, capped);
-
-    // A sum also keeps its streamed tile, until the next step.
-    if constexpr (L::sums_scored) score_gradients = convert<T>(gradients), scored.advance();
-    if constexpr (L::sums_valued) weights = convert<T>(scores), valued.advance();
-    statistics.advance();
-    // A branch any earlier would keep the compiler from running the rest under the exponentials.
-    if (!Config::resident_in_registers && step.last()) this->resident.pop_unfenced();
-  }
-
-  VIDRIAL_FN void start_sums() {
-    if constexpr (L::sums_valued) {
-      gemm_add(valued_sum, weights, Valued::unpadded(valued.previous_tile()).transposed());
-    }
-    if constexpr (L::sums_scored) {
-      gemm_add(scored_sum, score_gradients, Scored::unpadded(scored.previous_tile()).transposed());
-    }
-  }
-
-  template <int Later>
-  VIDRIAL_FN void finish_sums() {
-    if constexpr (L::sums_valued) gemm_wait<Later>(valued_sum), valued.release_previous();
-    if constexpr (L::sums_scored) gemm_wait<Later>(scored_sum), scored.release_previous();
-    statistics.release_previous();  // all that was loaded from it has gone into the sums
-  }
-
-  PipelineConsumer<typename Scored::Stream> scored;
-  PipelineConsumer<typename Valued::Stream> valued;
-  const PingPong<Arch::has_wgmma ? Config::warpgroups : 1> ping_pong;
-  Step step;
-  bool shifted;
-};
 
 template <class Config>
 struct WarpSpecializedBackward {
@@ -136,31 +17,38 @@ struct WarpSpecializedBackward {
                              const typename L::Inputs& inputs, const typename L::Results& results,
                              int heads, const typename L::Policies& policies) {
     L::Roles::split([&] { produce(shared, inputs, heads, policies); },
-                    [&](int warpgroup) { BackwardConsumer<Config>(rows(warpgroup)).run(); },
+                    [&](int warpgroup) { Consumer(rows(warpgroup)).run(); },
                     [&](int spare) { assist(spare, shared, inputs, results, heads, policies); });
   }
 
  private:
   using Assignment = typename L::Policies::Assignment;
+  using Consumer = conditional_t<L::fused, FusedConsumer<Config>, TwoPassConsumer<Config>>;
 
-  // Calls f(job, step, whether it is the job's first) for all the steps of this block.
-  template <class F>
+  // Calls f(job, step, whether it is the job's first) for all the steps of this block. A warp that
+  // Lags behind the producer must not hold up the next job.
+  template <bool Lags = false, class F>
   static VIDRIAL_FN void for_each_step(typename L::Shared& shared, const typename L::Inputs& in,
                                        unsigned heads, const typename L::Policies& policies,
                                        F&& f) {
-    const int span = in.span_of(heads);
+    const int span = in.span_of(heads), inner_span = L::Policies::heads_innermost ? span : 1;
     typename L::Policies::Scheduler scheduler(shared.jobs(), policies.sequences, heads);
     while (const Assignment job = scheduler.next()) {
+      if (Lags) scheduler.request_next();
       bool first = true;
-      for (int member = 0; member < span; ++member) {
+      for (int outer = 0; outer < span; outer += inner_span) {
         Assignment block = job;
-        block.head = job.head * span + member;
+        block.head = job.head * span + outer;
         auto iterator = policies.tile_iterator(block);
-        for (bool last = false; !last; first = false) {
-          const Step step = iterator.next();
-          if (member == span - 1 && step.last()) scheduler.request_next();
-          f(job, step.of_head(block.head, member == span - 1), first);
-          last = step.last();
+        for (bool last = false; !last;) {
+          const Step tile = iterator.next();
+#pragma unroll 1
+          for (int inner = 0; inner < inner_span; ++inner, first = false) {
+            const Step step = tile.of_head(block.head + inner, outer + inner == span - 1);
+            if (!Lags && step.last()) scheduler.request_next();
+            f(job, step, first);
+          }
+          last = tile.last();
         }
       }
     }
@@ -219,6 +107,7 @@ struct WarpSpecializedBackward {
         push_resident(own);
     });
     unroll<Config::warpgroups>([&](int) { resident.push_metadata({}); });
+    if constexpr (L::fused && Config::ragged) arch::wait_for_copies();
   }
 
   // The rows that are in no sequence.
@@ -233,6 +122,14 @@ struct WarpSpecializedBackward {
         fill(rows_of(in.statistics.all.matrix(batch, head).transposed(), rows).transposed(), x);
       }
     });
+    if constexpr (L::fused) {
+      const auto& d_q = results.queries.gradient;
+      const auto set = [&](int batch, int head, Range rows, float x) {
+        fill(rows_of(d_q.matrix(batch, head), rows), x);
+      };
+      if (policies.sequences.offsets_fall())
+        policies.sequences.transposed().for_each_dead(worker, d_q.size(1), set);
+    }
   }
 
   // The spare warps clear dead rows, find the jobs, and copy the statistics.
@@ -243,8 +140,18 @@ struct WarpSpecializedBackward {
     if (spare < clearers) {
       if constexpr (Config::ragged)
         clear_dead_rows(Worker::in_grid(spare, clearers), in, results, heads, policies);
+      if constexpr (L::fused) {
+        typename L::Exchange::Writer writer(shared.exchange(), results.queries, spare);
+        for_each_step<true>(
+            shared, in, heads, policies,
+            [&](const Assignment& job, Step step, bool) { writer.take(policies, job, step); });
+      }
     } else if (spare == clearers) {
-      L::Policies::Scheduler::schedule_jobs(shared.jobs(), policies.sequences, heads);
+      using Scheduler = typename L::Policies::Scheduler;
+      if constexpr (L::fused)
+        Scheduler::schedule_in_order(shared.jobs(), policies.sequences, heads,
+                                     results.queries.interleaved);
+      else Scheduler::schedule_jobs(shared.jobs(), policies.sequences, heads);
     } else if constexpr (L::statistics_apart) {
       typename L::Statistics::Loader statistics(shared.statistics(), in.statistics);
       for_each_step(shared, in, heads, policies, [&](const Assignment& job, Step step, bool) {

@@ -20,6 +20,7 @@ struct DenseSequences {
 
   VIDRIAL_FN AllRows rows(const Work&) const { return {row_count}; }
   VIDRIAL_FN AllRows cols(const Work&) const { return {col_count}; }
+  VIDRIAL_FN int cols_before(const Work& work) const { return work.batch * col_count; }
   VIDRIAL_FN int band_shift(const Work&) const { return 0; }  // the host has applied it
 };
 
@@ -56,9 +57,18 @@ struct RaggedSequences {
   VIDRIAL_FN Range cols(const Assignment& work) const { return work.cols; }
   VIDRIAL_FN Assignment assign(const Work& work) const { return {work, rows(work), cols(work)}; }
 
+  // Those of the earlier sequences, live or not.
+  VIDRIAL_FN int cols_before(const Assignment& work) const {
+    return packed ? work.cols.begin : work.batch * col_capacity;
+  }
+
   template <class W>
   VIDRIAL_FN int band_shift(const W& work) const {
     return top_left ? 0 : cols(work).size() - rows(work).size();
+  }
+
+  VIDRIAL_FN RaggedSequences transposed() const {
+    return {batches, col_capacity, row_capacity, packed, top_left, col_sizes, row_sizes, counters};
   }
 
   // Offsets that fall name no sequences, and all results are NaN. A whole warp must ask.

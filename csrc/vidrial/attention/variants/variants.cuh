@@ -13,17 +13,22 @@
 
 namespace vidrial::attention {
 
-// A block has Rows rows, and visits Cols columns a step.
-template <class Config, int Rows, int Cols, bool RowsAreKeys, int LoadingWarps>
+// A block has Rows rows, and visits Cols columns a step. Ordered jobs may wait for earlier ones.
+template <class Config, int Rows, int Cols, bool RowsAreKeys, int LoadingWarps,
+          bool Ordered = false>
 struct Variants {
   using MaskType = typename Config::mask_type;
   using Sequences = conditional_t<Config::ragged, RaggedSequences, DenseSequences>;
   using Assignment = typename Sequences::Assignment;
   // Whether tiles differ in cost. Most masks are causal or hide padding, so theirs do.
   static constexpr bool uneven = Config::causal || Config::masked || Config::documents;
-  using Scheduler = conditional_t<Config::ragged || (uneven && !Config::mma_m),
+  using Scheduler = conditional_t<Config::ragged || ((uneven || Ordered) && !Config::mma_m),
                                   DynamicTileScheduler<Sequences, Rows, uneven, RowsAreKeys>,
-                                  StaticTileScheduler<Rows, uneven, RowsAreKeys>>;
+                                  conditional_t<Ordered, OrderedTileScheduler<Rows>,
+                                                StaticTileScheduler<Rows, uneven, RowsAreKeys>>>;
+  // Whether a job visits each tile for all its query heads before the next tile. Head by head, a
+  // short ordered job would catch up with the longer one before it. A mask may differ by head.
+  static constexpr bool heads_innermost = Ordered && !Config::masked;
   using Limits = conditional_t<RowsAreKeys, Band<Config::causal, Config::windowed>,
                                Band<Config::windowed, Config::causal>>;
   using Cap = conditional_t<Config::softcap, Softcap, NoCap>;
@@ -67,12 +72,31 @@ struct Variants {
 
   VIDRIAL_FN int shift_of(const Limits& band) const { return shift + band.upper - upper; }
 
-  VIDRIAL_FN auto tile_iterator(const Assignment& block) const {
+  // Neither end falls as the block's row grows.
+  VIDRIAL_FN Range cols_seen(const Assignment& block) const {
     const int last_row = min(block.row + Rows, sequences.rows(block).size()) - 1;
-    const Range cols =
-        documents.narrow({band(block).begin(block.row), band(block).end(last_row)}, block.batch,
-                         {block.row, last_row + 1}, shift_of(band(block)));
+    return documents.narrow({band(block).begin(block.row), band(block).end(last_row)}, block.batch,
+                            {block.row, last_row + 1}, shift_of(band(block)));
+  }
+
+  VIDRIAL_FN auto tile_iterator(const Assignment& block) const {
+    const Range cols = cols_seen(block);
     return typename Mask::TileIterator(kinds, block, cols.begin, cols.end);
+  }
+
+  // The row of the nearest block that has work in the tile at `col`, or -1. The search starts
+  // `skip` blocks on, and goes in `direction`. Under a mask, each lane looks at one block.
+  VIDRIAL_FN int nearest_visitor(Assignment block, int col, int skip, int direction) const {
+    using Iterator = typename Mask::TileIterator;
+    const int stride = Config::masked ? direction * Rows : 0;
+    for (block.row += skip * Rows + lane_index() * stride;; block.row += warp_threads * stride) {
+      const bool spans = unsigned(block.row) < sequences.rows(block).size() &&
+                         Iterator::spans(cols_seen(block), col);
+      if constexpr (!Config::masked) return spans ? block.row : -1;
+      if (const uint32_t found = lanes_where(spans && Iterator::kind(kinds, block, col) & keeps))
+        return __shfl_sync(~0u, block.row, __ffs(found) - 1);
+      if (any_lane(!spans)) return -1;
+    }
   }
 
   // What a consumer warpgroup holds.

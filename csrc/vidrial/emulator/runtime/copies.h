@@ -87,23 +87,34 @@ void tma_load(uint32_t to, const abi::TensorMap& map, const int* at, uint32_t do
   start_load(pieces_of(map, at, to, Access::read), done);
 }
 
-// Only its read can be waited for, so the write comes when the grid ends.
-void tma_store(const abi::TensorMap& map, const int* at, uint32_t from) {
+inline void add_floats(void* to, const char* from, int bytes) {
+  float addends[piece_bytes / sizeof(float)];
+  std::memcpy(addends, from, bytes);
+  for (size_t i = 0; i < bytes / sizeof(float); ++i) static_cast<float*>(to)[i] += addends[i];
+}
+
+// The write comes when it is waited for, or else when the grid ends.
+void tma_store(const abi::TensorMap& map, const int* at, uint32_t from, bool adds) {
   if (*std::min_element(at, at + abi::max_rank) < 0)
     fail("traps: a TMA store has a negative index");
   std::vector<Copy> pieces = pieces_of(map, at, from, Access::write);
   std::string values;
   for (const Copy& piece : pieces) values.append(begin_async_read(piece.to), piece_bytes);
-  grid->tma_writes.push_back([pieces, values] {
+  thread->store_writes.push_back([pieces, values, adds] {
     for (size_t i = 0; i < pieces.size(); ++i) {
       if (!pieces[i].bytes) continue;
-      std::memcpy(const_cast<void*>(pieces[i].from), &values[i * piece_bytes], pieces[i].bytes);
+      void* const to = const_cast<void*>(pieces[i].from);
+      if (adds) add_floats(to, &values[i * piece_bytes], pieces[i].bytes);
+      else std::memcpy(to, &values[i * piece_bytes], pieces[i].bytes);
     }
   });
   for (const Copy& piece : pieces) thread->store_reads.push_back(piece.to);
 }
 
-void tma_commit_stores() { thread->committed_reads = thread->store_reads.size(); }
+void tma_commit_stores() {
+  thread->committed_reads = thread->store_reads.size();
+  thread->committed_writes = thread->store_writes.size();
+}
 
 void tma_wait_for_store_reads() {
   if (!thread->committed_reads) return;
@@ -112,6 +123,14 @@ void tma_wait_for_store_reads() {
   const auto end = reads.begin() + std::exchange(thread->committed_reads, 0);
   std::for_each(reads.begin(), end, end_async_read);
   reads.erase(reads.begin(), end);
+}
+
+void tma_wait_for_stores() {
+  tma_wait_for_store_reads();
+  auto& writes = thread->store_writes;
+  const auto end = writes.begin() + std::exchange(thread->committed_writes, 0);
+  std::for_each(writes.begin(), end, [](const auto& write) { write(); });
+  writes.erase(writes.begin(), end);
 }
 
 }  // namespace vidrial::emulator

@@ -79,6 +79,8 @@ struct Thread {
   size_t copies_done = 0;
   std::vector<uint32_t> store_reads;  // the pieces that its TMA stores are reading
   size_t committed_reads = 0;
+  std::vector<std::function<void()>> store_writes;  // what those stores have yet to write
+  size_t committed_writes = 0;
   int product_groups = 0;
   int cluster_arrivals = 0, cluster_waits = 0;
 };

@@ -15,6 +15,7 @@ inline size_t random_below(size_t limit) { return grid->random() % limit; }
   if (thread->store_reads.size()) fail("exits before arch::tma_wait_for_store_reads");
   if (warp.pieces_of_group.size()) fail("exits before the gemm_wait of a product");
   leave_cluster();
+  std::ranges::move(thread->store_writes, std::back_inserter(grid->tma_writes));
   warp.alive &= ~thread->bit, warp.ready |= warp.converged;
   if (!warp.alive) block->alive &= ~(1u << warp.index), open_if_complete(block->named[0]);
   warp.ready &= ~thread->bit;

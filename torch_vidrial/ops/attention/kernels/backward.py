@@ -14,6 +14,7 @@ from torch_vidrial.ops.attention.kernels import (
     cases,
     configs,
     deltas,
+    fused,
     likely,
     rules,
     sequences,
@@ -25,18 +26,22 @@ from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.built_in import kernel
 
 
+def _by_queries(of: str) -> bool:
+    return of in ("q", "qb")
+
+
 def _formula(p: Params, output: Output, statistics: Tensor, of: str, heads: int) -> list[Tensor]:
-    if "q" in of:
+    if _by_queries(of):
         statistics = deltas.formula(output, statistics)
     found = reference.gradients(p, output.d_out, statistics[:, :, deltas.DELTAS], heads)
-    return [found["mask" if name == "b" else name] for name in of] + [statistics] * ("q" in of)
+    return [found["mask" if name == "b" else name] for name in of] + [statistics] * _by_queries(of)
 
 
 def _example(device: str, of: str = "q", **case: Any) -> tuple[Any, ...]:
     p = cases.example(device, **case)._replace(for_backward=True)
     out, _, saved, remainder = variants.new_results(p) if device == "meta" else forward(p)
     output = Output(out, remainder, torch.finfo(out.dtype).eps, torch.randn_like(out), None)
-    if "q" in of:
+    if _by_queries(of):
         return p, output, saved, of, p.q.shape[1]
     statistics = (
         deltas.new_statistics(saved) if device == "meta" else deltas.with_deltas(output, saved)
@@ -70,16 +75,20 @@ _example.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
 def gradient_pass(
     p: Params, output: Output, statistics: Tensor, of: str, heads: int
 ) -> Call[list[Tensor]]:
-    """The gradients that `of` names: "q", "qb" (with the bias's), "kv", "k" or "v".
+    """The gradients that `of` names: "q", "qb" (with the bias's), "kv", "k", "v" or "qkv".
 
-    They have `heads` heads. With more than k has, those of keys and values are partial sums.
+    Those of keys and values have `heads` heads, and with more than k has they are partial sums.
     A queries' pass takes the forward's statistics, and also returns those that the others take.
     """
     if p.page_table is not None:
         raise ValueError("a paged cache has no backward")
-    (batch, query_heads, queries, keys, *both_sizes), by_keys, d_bias = p.sizes, "q" not in of, None
+    batch, query_heads, queries, keys, *both_sizes = p.sizes
+    by_keys, d_bias = not _by_queries(of), None
     inputs = {name: getattr(p, name) for name in of if name != "b"}
-    found = {name: variants.new_like(x, heads, x.shape[3]) for name, x in inputs.items()}
+    found = {
+        name: variants.new_like(x, query_heads if name == "q" else heads, x.shape[3])
+        for name, x in inputs.items()
+    }
     if p.mask is not None and "b" in of:
         pairs = statistics.new_zeros((*p.mask.shape[:3], keys + keys % 2))
         found["b"], d_bias = pairs[..., :keys], pairs.expand(batch, query_heads, queries, -1)
@@ -88,9 +97,10 @@ def gradient_pass(
         return Call(results, unsupported=reason)
 
     widths = {"k": both_sizes[:1], "v": both_sizes[1:]}.get(of, both_sizes)
-    fields = {field: letter in of for letter, field in configs.PASS_FIELDS.items()}
     aligned = all(width % 8 == 0 for width in widths)
-    spec = variants.spec_of(configs.BackwardSpec, p, aligned_output=aligned, **fields)
+    spec = variants.spec_of(
+        configs.BackwardSpec, p, aligned_output=aligned, **configs.pass_fields(of)
+    )
     q, (out, remainder, _, d_out, d_lse), rows = (
         variants.signed_queries(p),
         output,
@@ -102,8 +112,9 @@ def gradient_pass(
         *(found.get("k" if by_keys else "q"), found.get("v"), d_bias, heads),
         # The keys' gradient is a sum of queries, which have taken on the scale's sign.
         abs(p.softmax_scale) if by_keys else p.softmax_scale,
+        *(fused.arguments(p, found["q"], heads) if spec.fused else ()),
         *variants.arguments(p, by_keys),
-        *sequences.arguments(p, batch * heads, rows, by_keys),
+        *sequences.arguments(p, batch * heads, rows, by_keys, in_order=spec.fused),
     )
     typical = variants.typical(p)
     own, other = (typical.keys, typical.rows) if by_keys else (typical.rows, typical.keys)

@@ -144,4 +144,4 @@ BACKWARD_CASES = [
     for causal in (False, True)
     for of in ("q", *configs.key_passes(size, size))
     for batch, length in ((1, 256), (1, 1024), (32, 512), (4, 4096))
-]
+] + [_case(size, causal, 2, 8192, of="qkv") for size in (64, 96, 128) for causal in (False, True)]

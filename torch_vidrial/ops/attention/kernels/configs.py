@@ -13,8 +13,6 @@ from torch_vidrial.tuning.space import choices
 
 TABLE_HEAD_SIZES = (64, 96, 128, 192, 256)
 TILES = (128, 96, 80, 64, 48, 32, 16)
-# The field of BackwardSpec for each letter in the name of a pass.
-PASS_FIELDS = {"q": "of_queries", "k": "of_keys", "v": "of_values", "b": "of_bias"}
 # Fields of Tunings, as older records name them.
 RENAMED = {
     "take_turns": "ping_pong",
@@ -83,14 +81,27 @@ class BackwardSpec(Spec):
     def sums_scored(self) -> bool:
         return self.of_queries or self.of_keys
 
+    @property
+    def by_keys(self) -> bool:
+        return self.of_keys or self.of_values
+
+    @property
+    def fused(self) -> bool:
+        return self.of_queries and self.by_keys
+
     def shared_bytes(self, tuning: BackwardTuning) -> int:
         head, value = self.shared_sizes()
         resident = tuning.resident_stages * (head + self.sums_scored * value)
         staged = tuning.staged_output * (self.sums_scored * head + self.of_values * value)
         elements = ROWS_PER_WARPGROUP * tuning.warpgroups * (resident + staged)
         elements += tuning.tile * (tuning.stages * head + tuning.value_stages * value)
-        # Three stages of 12 bytes a column, each padded to 128, and their barriers.
-        statistics = 0 if self.of_queries else 1024 * -(-(36 * tuning.tile + 384) // 1024)
+        # Stages of 12 bytes a column, each padded to 128, and their barriers.
+        stages = 2 if tuning.mma_m else 3
+        statistics = self.by_keys * 1024 * -(-stages * (12 * tuning.tile + 128) // 1024)
+        if self.fused:  # wider keys, two tiles of dS, and for TMA one of float32 sums
+            keys, width = ROWS_PER_WARPGROUP * tuning.warpgroups, fused_width(head)
+            elements += keys * tuning.resident_stages * (width - head)
+            elements += 2 * tuning.tile * (keys + (not tuning.mma_m) * width)
         return 2 * elements + statistics + super().shared_bytes(tuning)
 
     def tile_registers(self, tuning: BackwardTuning) -> int:
@@ -101,9 +112,26 @@ class BackwardSpec(Spec):
         halves += tuning.resident_in_registers * (self.head_size + scored * self.value_size)
         return floats // 2 + halves // 4 + super().tile_registers(tuning)
 
-    def has_enough_stages(self, tuning: BackwardTuning) -> bool:
-        """A sum keeps one tile while the next is in use."""
-        return tuning.stages > self.sums_scored and tuning.value_stages > self.of_values
+    def suits(self, tuning: BackwardTuning) -> bool:
+        """A sum keeps one tile while the next is in use, and a piece of dQ has 64 queries."""
+        if tuning.stages <= self.sums_scored or tuning.value_stages <= self.of_values:
+            return False
+        if not self.fused:
+            return True
+        keys = ROWS_PER_WARPGROUP * tuning.warpgroups
+        fits = max(self.head_size, self.value_size) <= 128
+        return fits and tuning.tile in (64, keys) and keys <= 128 and not tuning.overlap_tiles
+
+
+def pass_fields(of: str) -> dict[str, Any]:
+    """Those of BackwardSpec, from the letters in the name of a pass."""
+    fields = {"q": "of_queries", "k": "of_keys", "v": "of_values", "b": "of_bias"}
+    return {field: letter in of for letter, field in fields.items()}
+
+
+def fused_width(head_size: int) -> int:
+    """Of the float32 sums of the queries' gradient."""
+    return -(-head_size // 64) * 64
 
 
 def table_spec(spec: AnySpec) -> AnySpec:

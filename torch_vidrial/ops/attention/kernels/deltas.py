@@ -23,6 +23,10 @@ class Spec:
     aligned: bool
 
 
+def spec_of(dtype: torch.dtype, value_size: int) -> Spec:
+    return Spec(dtype, -(-value_size // 64) * 64, value_size % 8 == 0)
+
+
 class Output(NamedTuple):
     """The forward's, and its gradients."""
 
@@ -70,7 +74,6 @@ def with_deltas(output: Output, saved: Tensor) -> Call[Tensor]:
     """The forward's statistics with a third plane."""
     (out, remainder, _, d_out, d_lse), statistics = output, new_statistics(saved)
     batch, heads, rows, size = out.shape
-    spec = Spec(out.dtype, -(-size // 64) * 64, size % 8 == 0)
     blocks = batch * heads * -(-rows // ROWS_PER_WARPGROUP)
     arguments = out, remainder, d_out, d_lse, saved, statistics
-    return Call(statistics, spec, arguments, lambda tuning, gpu: blocks)
+    return Call(statistics, spec_of(out.dtype, size), arguments, lambda tuning, gpu: blocks)

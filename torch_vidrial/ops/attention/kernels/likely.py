@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_vidrial.ops.attention.kernels import configs, key_mask, mask_summary, variants
+from torch_vidrial.ops.attention.kernels import configs, deltas, key_mask, mask_summary, variants
 from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.built_in import KERNELS
 from torch_vidrial.runtime.kernel import Kernel
@@ -15,8 +15,20 @@ Guesses = Iterator[tuple[Kernel, Any]]
 
 
 def after_forward(spec: configs.ForwardSpec, p: Params) -> Guesses:
-    """A causal model also generates, and its batches come both with padding and without."""
     yield from _passes(spec, p.for_backward)
+    yield from _other_calls(spec, p)
+    if p.for_backward:  # last, for only long calls need it
+        yield from _fused(spec)
+
+
+def after_backward(spec: configs.BackwardSpec, *inputs: Any) -> Guesses:
+    """For when the forward was in the cache, as after inference."""
+    yield from _two_passes(spec)
+    yield from _fused(spec)
+
+
+def _other_calls(spec: configs.ForwardSpec, p: Params) -> Guesses:
+    """A causal model also generates, and its batches come both with padding and without."""
     if not spec.causal or spec.mask_type != torch.bool:
         return
     ragged = spec.ragged and not p.for_backward  # packing is for training
@@ -31,19 +43,26 @@ def after_forward(spec: configs.ForwardSpec, p: Params) -> Guesses:
         yield from _passes(each, training=False)
 
 
-def after_backward(spec: configs.BackwardSpec, *inputs: Any) -> Guesses:
-    """For when the forward was in the cache, as after inference."""
+def _gradient_pass(spec: variants.Spec, of: str) -> tuple[Kernel, Any]:
     shared = {field.name: getattr(spec, field.name) for field in fields(variants.Spec)}
+    return KERNELS["attention_backward"], configs.BackwardSpec(**shared, **configs.pass_fields(of))
+
+
+def _two_passes(spec: variants.Spec) -> Guesses:
     for of in ("q", *configs.key_passes(spec.head_size, spec.value_size)):
-        own: dict[str, Any] = {field: letter in of for letter, field in configs.PASS_FIELDS.items()}
-        yield KERNELS["attention_backward"], configs.BackwardSpec(**shared, **own)
+        yield _gradient_pass(spec, of)
     yield from _summaries(spec, by_keys=True)
+
+
+def _fused(spec: variants.Spec) -> Guesses:
+    yield _gradient_pass(spec, "qkv")
+    yield deltas.with_deltas, deltas.spec_of(spec.dtype, spec.value_size)
 
 
 def _passes(spec: Any, training: bool) -> Guesses:
     yield KERNELS["attention"], spec
     if training:
-        yield from after_backward(spec)
+        yield from _two_passes(spec)
     yield from _summaries(spec, by_keys=False)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_vidrial import jit
-from torch_vidrial.ops.attention.kernels import configs, variants
+from torch_vidrial.ops.attention.kernels import configs, fused, variants
 from torch_vidrial.ops.attention.kernels.backward import gradient_pass
 from torch_vidrial.ops.attention.kernels.deltas import DELTAS, Output, with_deltas
 from torch_vidrial.ops.attention.params import Params
@@ -36,11 +36,18 @@ def backward(
     # Aligned once, and not by the launcher for each kernel.
     d_out = torch.zeros_like(out) if d_out is None else jit.aligned(d_out)
     output = Output(out, remainder, torch.finfo(out.dtype).eps, d_out, d_lse)
-    if "q" in wanted or "mask" in wanted:
+    passes = [of for of in configs.key_passes(*p.sizes[4:]) if any(x in wanted for x in of)]
+    may_fuse = passes and "q" in wanted and "mask" not in wanted and jit.on_gpu(p.q)
+    if may_fuse and fused.is_preferred(
+        p, p.k.shape[1] * _splits(p), jit.target_of(p.q.get_device())
+    ):
+        found, statistics, passes = {}, with_deltas(output, saved), ["qkv"]
+    elif "q" in wanted or "mask" in wanted:
         found, statistics = _query_pass(p, output, saved, "mask" in wanted)
     else:
         found, statistics = {}, with_deltas(output, saved)
-    found |= _key_passes(p, output, statistics, wanted)
+    for of in passes:
+        found |= _key_pass(p, output, statistics, of)
     if p.sinks is not None and "sinks" in wanted:
         found["sinks"] = sink_gradient(p.sinks, lse, statistics[:, :, DELTAS])
     return found
@@ -73,21 +80,12 @@ def _splits(p: Params) -> int:
     return next((n for n in range(1, group) if group % n == 0 and n * tiles >= enough), group)
 
 
-def _key_passes(
-    p: Params, output: Output, statistics: Tensor, wanted: Sequence[str]
-) -> dict[str, Tensor]:
+def _key_pass(p: Params, output: Output, statistics: Tensor, of: str) -> dict[str, Tensor]:
     key_heads, splits = p.k.shape[1], _splits(p)
-    found: dict[str, Tensor] = {}
-    for of in configs.key_passes(p.k.shape[3], p.v.shape[3]):
-        if any(name in wanted for name in of):
-            found.update(
-                zip(of, gradient_pass(p, output, statistics, of, key_heads * splits), strict=True)
-            )
-    if splits > 1:
-        for name, parts in found.items():
-            found[name] = torch.sum(
-                parts.unflatten(1, (key_heads, splits)), 2, out=new_gradient(p, name)
-            )
+    found = dict(zip(of, gradient_pass(p, output, statistics, of, key_heads * splits), strict=True))
+    for name in of.strip("q") if splits > 1 else ():
+        parts = found[name].unflatten(1, (key_heads, splits))
+        found[name] = torch.sum(parts, 2, out=new_gradient(p, name))
     return found
 
 

@@ -1,5 +1,6 @@
 """Chooses the configs of the forward and the backward, by the rules of the GPU's generation."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -21,7 +22,7 @@ def _rules_of(gpu: Target) -> Any:
 
 
 def valid(spec: Spec, tuning: Any, gpu: Target) -> bool:
-    if isinstance(spec, configs.BackwardSpec) and not spec.has_enough_stages(tuning):
+    if isinstance(spec, configs.BackwardSpec) and not spec.suits(tuning):
         return False
     return spec.shared_bytes(tuning) <= gpu.shared_bytes and _rules_of(gpu).valid(spec, tuning, gpu)
 
@@ -36,7 +37,24 @@ def promising(spec: Spec, tuning: Any, gpu: Target) -> bool:
 
 
 def heuristic(spec: Spec, gpu: Target) -> Any:
-    return next(x for x in _rules_of(gpu).preferred(spec, gpu) if valid(spec, x, gpu))
+    for tuning in _rules_of(gpu).preferred(spec, gpu):
+        if valid(spec, tuning, gpu):
+            return tuning
+    raise ValueError(f"no config is valid for {spec} on {gpu.model}")
+
+
+@functools.cache
+def has_config(spec: Spec, gpu: Target) -> bool:
+    """Only a fused pass may have none."""
+    return any(valid(spec, x, gpu) for x in _rules_of(gpu).preferred(spec, gpu))
+
+
+def fusing_pays(spec: configs.BackwardSpec, steps: int, jobs: int, gpu: Target) -> bool:
+    """For so many jobs of so many steps. At other sizes a piece of dQ is largely padding."""
+    sizes = spec.head_size, spec.value_size
+    if max(sizes) > 64 and sizes != (128, 128):
+        return False
+    return bool(_rules_of(gpu).fusing_pays(spec, steps, jobs // gpu.multiprocessors, gpu))
 
 
 def persistent_grid(spec: Spec, problems: int, rows: int) -> Callable[[Any, Target], int]:

@@ -30,13 +30,15 @@ def ragged_arguments(p: Params, by_keys: bool = False, counters: int = 1) -> tup
     return packed, p.top_left, rows, cols, live_sizes.new_counters(p.q, counters)
 
 
-def arguments(p: Params, problems: int, rows: int, by_keys: bool = False) -> tuple[Any, ...]:
+def arguments(
+    p: Params, problems: int, rows: int, by_keys: bool = False, in_order: bool = False
+) -> tuple[Any, ...]:
     """Those, or the last of DenseSequences: a counter, if the tile scheduler is to be dynamic."""
     if p.ragged:
         return ragged_arguments(p, by_keys)
     hides = p.mask is not None or p.documents is not None
     uneven = hides or (p.reach is not None and rows <= _MOST_DYNAMIC_CAUSAL_ROWS)
-    dynamic = uneven and problems * rows >= _LEAST_DYNAMIC_ROWS
+    dynamic = in_order or (uneven and problems * rows >= _LEAST_DYNAMIC_ROWS)
     return (live_sizes.new_counters(p.q, 1) if dynamic else None,)
 
 

@@ -13,6 +13,7 @@ _BESIDE_TILES, _BESIDE_TILES_AND_LOADS = 48, 60
 _WARP_SPECIALISED = [(2, 0, 64), (2, 0, 32), (1, 0, 64), (1, 0, 32), (1, 0, 16)]
 _FORWARD = [(2, 2, 64), (2, 2, 48), (2, 1, 64), (2, 2, 32), (2, 1, 32), (1, 1, 32), (1, 1, 16)]
 _BACKWARD = [*((n, 1, tile) for tile in (64, 48, 32) for n in (1, 2)), (1, 1, 16)]
+_FUSED = [(2, 1, 128), (2, 1, 64), (1, 1, 64)]
 
 
 def _own_stages(tuning: Any) -> int:
@@ -24,6 +25,8 @@ def valid(spec: Any, tuning: Any, gpu: Target) -> bool:
     if tuning.staged_output or (
         tuning.overlap or tuning.ping_pong if forward else tuning.overlap_tiles
     ):
+        return False
+    if not forward and spec.fused and tuning.mma_m != 1:
         return False
     if not tuning.mma_m:
         return bool(needed + _BESIDE_TILES <= registers.of_consumers(tuning.warpgroups, gpu))
@@ -38,16 +41,25 @@ def promising(spec: Any, tuning: Any, could: Any, larger_tiles: int) -> bool:
     return _own_stages(tuning) == 1 and (spec.ragged or tuning.mma_m > 0) and larger_tiles <= 1
 
 
+def fusing_pays(spec: Any, steps: int, rounds: int, gpu: Target) -> bool:
+    plain = not (spec.softcap or spec.dropout)
+    return plain and steps >= (32 if spec.causal else 4) and rounds >= 3
+
+
 def blocks_per_sm(spec: Any, tuning: Any, gpu: Target) -> int:
     """Two, if one has just four warps. Each takes 1 KB more, and the GPU's limit allows for one."""
     small = tuning.mma_m == tuning.warpgroups
     return 2 if small and 2 * spec.shared_bytes(tuning) + 1024 <= gpu.shared_bytes else 1
 
 
+def _backward_shapes(spec: Any) -> list[tuple[int, int, int]]:
+    return _FUSED if spec.fused else [(2, 2, 64)] * spec.of_queries + _BACKWARD
+
+
 def preferred(spec: Any, gpu: Target) -> list[Any]:
     """Those with which eight warps of an SM compute come first."""
     forward = isinstance(spec, configs.ForwardSpec)
-    multistage = _FORWARD if forward else [(2, 2, 64)] * spec.of_queries + _BACKWARD
+    multistage = _FORWARD if forward else _backward_shapes(spec)
     tunings = [
         ForwardTuning(warpgroups, tile, stages, 1, in_registers, False, False, False, mma_m)
         if forward

@@ -14,7 +14,12 @@ _TILE_REGISTERS = {1: 223, 2: 208, 3: 128, 4: 80}
 def valid(spec: Any, tuning: Any, gpu: Target) -> bool:
     needed = spec.tile_registers(tuning)
     if isinstance(tuning, BackwardTuning):
-        if spec.of_queries:  # its producer gets 8 more, as it does with a mask
+        if spec.fused:  # the variants fit beside its tiles
+            sizes = configs.fused_width(spec.head_size), configs.fused_width(spec.value_size)
+            if tuning.warpgroups != 2 or tuning.resident_in_registers:
+                return False
+            needed = sum(sizes) // 2 + tuning.tile
+        elif not spec.by_keys:  # its producer gets 8 more, as it does with a mask
             needed += 8 * (tuning.warpgroups == 2 and not spec.masked)
         else:  # the longest tiles bring more statistics than were allowed for
             needed += 8 * (tuning.tile > 96) + 8 * (spec.ragged and not spec.masked)
@@ -55,6 +60,18 @@ def promising(spec: Any, tuning: Any, could: Any, larger_tiles: int) -> bool:
     return sum(unusual) <= 1 and not any(pointless)
 
 
+def fusing_pays(spec: Any, steps: int, rounds: int, gpu: Target) -> bool:
+    if spec.softcap:  # which spills in a fused pass, as dropout does with the longer tile
+        return False
+    if spec.head_size <= 64:
+        return not spec.dropout and steps >= (8 if spec.causal else 4) and rounds >= 3
+    # Its lead is small here. Idle SMs in a last round can cost more, and so can the sums' traffic.
+    fast_memory = "H200" in gpu.model
+    if spec.causal:
+        return fast_memory and steps >= 20 and rounds >= (6 if spec.windowed else 3)
+    return steps >= (4 if fast_memory else 32) and rounds >= 6
+
+
 def blocks_per_sm(spec: Any, tuning: Any, gpu: Target) -> int:
     return 1
 
@@ -63,6 +80,12 @@ def preferred(spec: Any, gpu: Target) -> list[Any]:
     if isinstance(spec, configs.ForwardSpec):
         return [
             ForwardTuning(key_tile=n, staged_output=x) for n in configs.TILES for x in (True, False)
+        ]
+    if spec.fused:
+        return [
+            BackwardTuning(tile=tile, stages=stages, staged_output=False)
+            for tile in (128, 64)
+            for stages in (3, 2)
         ]
     usual = BackwardTuning(tile=64, value_stages=2 + spec.of_values)
     first = [replace(usual, resident_in_registers=True)] * (spec.of_queries and spec.head_size > 64)
