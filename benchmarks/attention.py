@@ -54,6 +54,9 @@ def main() -> None:
     parser.add_argument("--train", action="store_true", help="time the forward and the backward")
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument(
+        "--no-overheads", action="store_true", help="leave out the first call and the longest input"
+    )
     parser.add_argument("--out", type=Path, default=Path("results"))
     options = parser.parse_args()
     suites = {
@@ -66,10 +69,11 @@ def main() -> None:
         parser.error("--only must match a shape, and --rounds must be positive")
     machine = prepare(parser, options.out)
     contenders = [OURS, *options.peers, *[DETERMINISTIC] * options.train]
+    measure_overheads = overheads.of_training if options.train else overheads.of_forward
     results = {
         "machine": machine,
         "train": options.train,
-        "overheads": overheads.of_training() if options.train else overheads.of_forward(),
+        "overheads": {} if options.no_overheads else measure_overheads(),
         "suites": {
             suite: [
                 race(name, shape, options.train, contenders, options.rounds)

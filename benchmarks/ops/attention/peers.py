@@ -58,12 +58,17 @@ def flex(problem: Problem) -> Attention:
 
 
 def package(module: str, problem: Problem) -> Attention:
-    function = importlib.import_module(module).flash_attn_func
+    # FlashAttention-4 alone makes `flash_attn` importable, but empty.
+    function = getattr(importlib.import_module(module), "flash_attn_func", None)
+    if function is None:
+        raise ImportError(f"{module} has no flash_attn_func")
     problem.require_plain()
+    if problem.causal and problem.q.shape[2] != problem.k.shape[2]:
+        raise ValueError("its causal mask is aligned to the bottom right, and SDPA's is not")
 
     def run(*inputs: Tensor) -> Tensor:
         result = function(*(x.transpose(1, 2) for x in inputs), causal=problem.causal)
-        # Some releases add the log-sum-exp.
+        # FlashAttention-4 always adds the log-sum-exp, or None.
         return (result[0] if isinstance(result, tuple) else result).transpose(1, 2)
 
     return run

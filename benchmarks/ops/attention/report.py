@@ -10,6 +10,7 @@ from ops.attention.peers import DETERMINISTIC, OURS
 from torch_vidrial.cli.plotting import new_axes
 
 Results = dict[str, Any]
+_BEST = "the best peer"
 
 
 def _present_peers(rows: list[dict[str, Any]]) -> list[str]:
@@ -18,7 +19,9 @@ def _present_peers(rows: list[dict[str, Any]]) -> list[str]:
 
 
 def _speedup(row: dict[str, Any], peer: str) -> float | None:
-    times = row["microseconds"]
+    times = dict(row["microseconds"])
+    if theirs := [time for name, time in times.items() if name not in (OURS, DETERMINISTIC)]:
+        times[_BEST] = min(theirs)
     return times[peer] / times[OURS] if peer in times else None
 
 
@@ -38,6 +41,8 @@ def _memory(rows: list[dict[str, Any]]) -> dict[str, float]:
 
 def _suite_table(suite: str, rows: list[dict[str, Any]]) -> str:
     peers = _present_peers(rows)
+    if len(set(peers) - {DETERMINISTIC}) > 1:
+        peers.append(_BEST)
     lines = [
         [
             row["name"],
