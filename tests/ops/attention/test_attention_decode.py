@@ -167,11 +167,12 @@ def test_every_setting_gives_a_right_kernel(device):
 @pytest.mark.parametrize(
     "case",
     [
-        {"head_size": 64, "mask": "padding"},
-        {},
-        {"sinks": True, "softcap": 9.0},
         {"head_size": 256, "sinks": True, "softcap": 9.0},
+        {"head_size": 256, "page_size": 16},
+        {"head_size": 64, "mask": "padding"},
+        {"sinks": True, "softcap": 9.0},
         {"page_size": 16},
+        *decode.definition.cases,
     ],
 )
 @pytest.mark.sampled(1)
@@ -179,8 +180,7 @@ def test_default_configs_compile_cleanly(case):
     call = planned(decode.definition, **case)
     tuning = selection.choose(decode.definition, call, HOPPER).tuning
     binary = jit.build(decode.definition.template.program(HOPPER, call.spec, tuning))
-    # At head size 256, NVRTC 13.0 spills ten words outside the loop over keys.
-    assert "C75" not in binary.log and binary.local_bytes <= 40 * (call.spec.head_size == 256)
+    assert binary.slowdowns == []
     assert binary.facts["shared_bytes"] == decode_configs.shared_bytes(call.spec, tuning)
 
 

@@ -47,7 +47,7 @@ struct DecodeConsumer {
     if (!split) return write(task, 0, output, sums);
 
     const auto part = part_of(task, task.piece.part());
-    store(part, output);
+    store_part(part, output);
     store_rows<P>(part.from(0, Config::value_size), sums.running_max);
     store_rows<P>(part.from(0, Config::value_size + 1), sums.total);
     sync_warpgroup(0);
@@ -98,6 +98,17 @@ struct DecodeConsumer {
   VIDRIAL_FN auto part_of(const DecodeTask& task, int part) const {
     const Range rows{0, task.heads.size() * task.queries};
     return rows_of(partial.matrix(task.piece.first_slot() + part), rows);
+  }
+
+  // As `store`, but with one address for each row. One for each pair would spill at large sizes.
+  static VIDRIAL_FN void store_part(GlobalView<float, 4> part, const typename L::Output& output) {
+    using O = typename L::Output::Partition;
+    const auto own = part.from(O::origin().row, O::origin().col);
+    unroll<O::values / 2>([&](int pair) {
+      const Place p = O::offset(2 * pair);
+      const uint32_t words[] = {output.words()[2 * pair], output.words()[2 * pair + 1]};
+      arch::store_words_if(p.row < own.rows, &own[p], words);
+    });
   }
 
   // A softmax over the parts' maxima, of which each lane takes one. The order is fixed, so the

@@ -25,7 +25,8 @@ def shared_bytes(spec: Spec, tuning: Tuning) -> int:
     """Pruning needs this before there is a binary to ask."""
     head, value = spec.shared_sizes()
     elements = ROWS_PER_WARPGROUP * head + tuning.stages * tuning.key_tile * (head + value)
-    return 2 * elements + 2 * 1024  # each pipeline's barriers are padded to the tiles' alignment
+    alignment = 512 if head % 64 and value % 64 else 1024
+    return 2 * elements + 2 * alignment  # each pipeline's barriers are padded to it
 
 
 def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
