@@ -159,11 +159,8 @@ inline void encode_map(const Parameter& parameter, abi::TmaTensor& tma) {
                                      : parameter.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : parameter.swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                                      : CU_TENSOR_MAP_SWIZZLE_NONE;
-  // A tile comes as panels of 128 bytes. Fetching two at once speeds up a cache that is read once.
-  const bool wide =
-      parameter.kind == Kind::ragged_tma && sizes[0] * parameter.item_bytes % 256 == 0;
-  const auto promotion =
-      wide ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  // Promotion to 256 bytes costs decode on an H200 a tenth of its bandwidth.
+  const auto promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const Driver& driver = Driver::get();
   driver.check(driver.cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(tma.map), type,
                                              abi::max_rank, map.data, sizes, strides + 1, box,
