@@ -66,13 +66,22 @@ struct DecodeConsumer {
     softmax.clear();
     const auto mask_rows = tasks.mask.template rows<P>(task.batch, task.heads, task.queries);
     fill(output, 0.f);
-    for (int col = uniform(task.keys.begin), end = uniform(task.keys.end); col < end;
-         col += L::key_tile) {
+    MmaFragment<T, L::key_tile> weights;
+    const auto start_values = [&] {
+      values.wait();
+      gemm_add(output, weights,
+               values.tile().template first_cols<Config::value_size>().transposed());
+    };
+    const auto finish_values = [&] { gemm_wait(output), values.pop_unfenced(); };
+
+    // Finds a tile's weights. With `overlap`, the values of the tile before are added meanwhile.
+    const auto weigh = [&](int col, bool overlap) __attribute__((always_inline)) {
       typename L::Scores scores;
       keys.wait();
       gemm(scores, query_tile(), keys.tile().template first_cols<Config::head_size>());
       const auto words = tasks.mask.template fetch<P>(mask_rows, col);
-      gemm_wait(scores);
+      if (overlap) start_values(), gemm_wait<1>(scores);
+      else gemm_wait(scores);
       keys.pop_unfenced();
 
       cap.apply(scores);
@@ -83,14 +92,19 @@ struct DecodeConsumer {
       L::Mask::apply(scores, words);
       task.band.hide_outside(scores, {0, col}, task.heads.size());
       softmax.extend(scores);
+      if (overlap) finish_values();
       softmax.rescale(output);
+      weights = convert<T>(scores);
+    };
 
-      auto weights = convert<T>(scores);
-      values.wait();
-      gemm_add(output, weights,
-               values.tile().template first_cols<Config::value_size>().transposed());
-      gemm_wait(output);
-      values.pop_unfenced();
+    int col = uniform(task.keys.begin);
+    const int end = uniform(task.keys.end);
+    if constexpr (L::overlap) {
+      weigh(col, false);
+      while ((col += L::key_tile) < end) weigh(col, true);
+      start_values(), finish_values();
+    } else {
+      for (; col < end; col += L::key_tile) weigh(col, false), start_values(), finish_values();
     }
     return softmax.sums();
   }
@@ -172,6 +186,22 @@ struct DecodeConsumer {
   }
 };
 
+// Lets a producer have only so many loads in flight, however many of its stages are free.
+template <class Pipeline, int Loads>
+class LoadThrottle {
+  static constexpr int stages = cuda::std::extent_v<decltype(Pipeline::tiles)>;
+  PipelineConsumer<Pipeline> earlier;
+
+ public:
+  // It starts in the lap before the first, whose phases count as complete.
+  VIDRIAL_FN explicit LoadThrottle(Pipeline& pipeline) : earlier(pipeline, 2 * stages - Loads) {}
+
+  // Before each push.
+  VIDRIAL_FN void wait() {
+    if constexpr (Loads < stages) earlier.wait(), earlier.advance();
+  }
+};
+
 template <class Config>
 struct Decode : DecodeLayouts<Config> {
   using L = DecodeLayouts<Config>;
@@ -194,12 +224,16 @@ struct Decode : DecodeLayouts<Config> {
     const auto produce = [&] {
       PipelineProducer keys(shared.keys);
       PipelineProducer values(shared.values);
+      LoadThrottle<typename L::KeyPipeline, L::tiles_in_flight> key_throttle(shared.keys);
+      LoadThrottle<typename L::ValuePipeline, L::tiles_in_flight> value_throttle(shared.values);
+      // Each fold reads the keys again, and sequences may share pages.
+      const Reuse reuse = tasks.folds > 1 || Config::page_rows ? Reuse::likely : Reuse::never;
       tasks.for_each([&](const DecodeTask& task) {
         const Range live{0, task.band.cols};
         for (int col = task.keys.begin; col < task.keys.end; col += L::key_tile) {
           const auto tile = source.template locate<typename L::Keys>(task.batch, live, col);
-          source.push(keys, k, tile, task.key_head);
-          source.push(values, v, tile, task.key_head);
+          key_throttle.wait(), source.push(keys, k, tile, task.key_head, NoMetadata{}, reuse);
+          value_throttle.wait(), source.push(values, v, tile, task.key_head, NoMetadata{}, reuse);
         }
       });
     };

@@ -46,6 +46,13 @@ struct DecodeLayouts {
   using KeyPipeline = Pipeline<typename Keys::Tile, Config::stages>;
   using ValuePipeline = Pipeline<typename Values::Tile, Config::stages>;
 
+  // Memory delivers most with about 64 KB in flight for each SM. A producer that issues many boxes
+  // for a tile is the limit itself, and must not be held up.
+  static constexpr bool bound_by_memory = Arch::has_tma && Keys::boxes == 1;
+  static constexpr int tiles_in_flight =
+      bound_by_memory ? ceil_div(64 << 10, Keys::bytes + Values::bytes) : Config::stages;
+  static constexpr bool overlap = bound_by_memory;
+
   struct Shared {
     QueryTile queries;
     KeyPipeline keys;

@@ -23,8 +23,8 @@ struct Contiguous {
 
   template <class Writer, class Tensor, class Keys, class StageMetadata = NoMetadata>
   static VIDRIAL_FN void push(Writer& pipeline, const Tensor& tensor, Location<Keys> at, int head,
-                              StageMetadata metadata = {}) {
-    pipeline.push(rows_of(tensor, at.keys), {at.batch, head, at.key, 0}, metadata);
+                              StageMetadata metadata = {}, Reuse reuse = Reuse::likely) {
+    pipeline.push(rows_of(tensor, at.keys), {at.batch, head, at.key, 0}, metadata, reuse);
   }
 
   template <int Loads>
@@ -62,11 +62,11 @@ struct Paged {
 
   template <class Writer, class Tensor, class Boxes, class StageMetadata = NoMetadata>
   static VIDRIAL_FN void push(Writer& pipeline, const Tensor& tensor, const Boxes& boxes, int head,
-                              StageMetadata metadata = {}) {
+                              StageMetadata metadata = {}, Reuse reuse = Reuse::likely) {
     pipeline.push_together(Tensor::bytes, metadata, [&](auto& tile, arch::Barrier& done) {
       const auto load = [&](Box at, int box) {
         rows_of(tensor, Range{0, at.live_rows})
-            .load(tile.view(), {at.page, head, at.row, 0}, done, Reuse::likely, box);
+            .load(tile.view(), {at.page, head, at.row, 0}, done, reuse, box);
       };
       unroll<ceil_div(Tensor::boxes, warp_threads)>([&](int i) {
         const int first = i * warp_threads;
