@@ -28,7 +28,7 @@ class Fault(NamedTuple):
 
 FAULTS = [
     Fault("a missing gemm_wait", "attention/decode/decode.cuh",
-          "gemm_wait(scores);", "", "attention_decode"),
+          "else gemm_wait(scores);", "", "attention_decode"),
     Fault("a gemm_wait that leaves its own product in flight",
           "attention/sm90/two_pass_backward.cuh",
           "finish_sums<1>();", "finish_sums<3>();", "attention_gradients"),
@@ -59,7 +59,7 @@ FAULTS = [
     Fault("a missing proxy fence", "core/output.cuh",
           "    arch::fence_shared_for_async();", "", "primitives"),
     Fault("a missing __syncthreads", "attention/sm80/forward.cuh",
-          "__syncthreads(), load_queries();", "load_queries();", "attention_values"),
+          "if constexpr (!one_stage) __syncthreads();", "", "attention_values"),
     Fault("a race in shared memory", "retention/state_pass.cuh",
           "F&& f) {\n    __syncthreads();", "F&& f) {", "retention_state"),
     Fault("cp.async reads past the last row", "core/tile_copy.cuh",

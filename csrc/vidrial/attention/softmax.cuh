@@ -37,6 +37,7 @@ class OnlineSoftmax {
   // As `start`, but the first tile then goes to `extend` like any other.
   VIDRIAL_FN void clear() {
     running_max = Rows(-infinity), sum = Rows(0), limit_bits = PerRow<int, P>(always);
+    if constexpr (!keeps_limits) offset = Rows(0), any_always = true;
   }
 
   // Turns a further tile into weights. Call `rescale` before adding them to the output.
@@ -81,8 +82,11 @@ class OnlineSoftmax {
   VIDRIAL_FN bool may_pass_limit(const Scores& scores) const {
     PerRow<int, P> top(always);
     for_each_element<P>([&](Element e) { top[e] = max(top[e], __float_as_int(scores[e])); });
-    bool passes = false;
-    for_each_row<P>([&](Element row) { passes |= top[row] >= limit_bits[row]; });
+    bool passes = !keeps_limits && any_always;
+    for_each_row<P>([&](Element row) {
+      const float exponent = fmaf(__int_as_float(top[row]), scale, -offset[row]);
+      passes |= keeps_limits ? top[row] >= limit_bits[row] : !(exponent < headroom - margin);
+    });
     return passes;
   }
 
@@ -91,6 +95,7 @@ class OnlineSoftmax {
     const float slack = fminf(__fdividef(headroom, scale), 1e38f);
     Rows shift;
     bool any_moves = false, any_shift = false;
+    any_always = false;
     for_each_row<P>([&](Element row) {
       const bool moves = top[row] > __fadd_rd(running_max[row], slack);
       correction[row] = moves ? fast_exp2((running_max[row] - top[row]) * scale) : 1;
@@ -99,8 +104,9 @@ class OnlineSoftmax {
 
       const float limit = __fadd_rd(running_max[row], slack);
       offset[row] = offset_of(running_max[row]), shift[row] = shift_of(running_max[row]);
-      limit_bits[row] = fuses(running_max[row]) && limit > 0 ? __float_as_int(limit) : always;
-      any_moves |= moves, any_shift |= shift[row] != 0;
+      const bool has_limit = fuses(running_max[row]) && limit > 0;
+      limit_bits[row] = has_limit ? __float_as_int(limit) : always;
+      any_moves |= moves, any_shift |= shift[row] != 0, any_always |= !has_limit;
     });
     moved = any_lane(any_moves);
     if (any_lane(any_shift)) for_each_element<P>([&](Element e) { scores[e] -= shift[e]; });
@@ -114,8 +120,23 @@ class OnlineSoftmax {
     if constexpr (Arch::has_wgmma) pin(scores);
   }
 
+  // The same, 16 columns after another. Adding 0 * sum makes each slice wait for the one before,
+  // for the compiler would otherwise start them all at once, and run out of registers.
+  VIDRIAL_FN void exponentiate_in_slices(Scores& scores) {
+    for_each_element<P>([&](Element e) {
+      if (e.value > 0 && e.value % 8 == 0)
+        for_each_row<P>([&](Element row) { offset[row] = fmaf(0, sum[row], offset[row]); });
+      scores[e] = fast_exp2(fmaf(scores[e], scale, -offset[e]));
+      sum[e] += scores[e];
+    });
+  }
+
  private:
   static constexpr float headroom = 8;
+  // With mma.sync there are no registers for the limits, so the test is on the exponent. Its margin
+  // covers the rounding of the offset and of the limit.
+  static constexpr bool keeps_limits = Arch::has_wgmma;
+  static constexpr float margin = 0.01f;
   // Beyond this, rounding running_max * scale would show in the weights, and in the end overflow
   // them.
   static constexpr float largest_fused_offset = 1024;
@@ -135,7 +156,7 @@ class OnlineSoftmax {
   Rows running_max, offset, correction;
   Rows sum;  // of this thread's weights only
   PerRow<int, P> limit_bits;
-  bool moved;
+  bool any_always, moved;
 };
 
 }  // namespace vidrial::attention

@@ -25,9 +25,10 @@ class TileCopier {
   VIDRIAL_FN void load(View to, int first_row, Place inset = {}) const {
     const T* source = start + first_row * matrix.row_stride;
     const auto bytes_at = [&](Place p) {
-      const int count = min(max(matrix.cols - p.col, 0), piece);
+      // The row's test comes first, or the rest is kept in registers across the caller's loop.
       const bool begun = p.row >= inset.row && p.col >= inset.col;
-      return begun && first_row + p.row < matrix.rows ? count * int(sizeof(T)) : 0;
+      const int cols = begun && first_row + p.row < matrix.rows ? matrix.cols : 0;
+      return min(max(cols - p.col, 0), piece) * int(sizeof(T));
     };
     const auto copy_rows = [&](int row, bool inside) {
       // The swizzle repeats every eight rows, so the rest of an address is a constant.

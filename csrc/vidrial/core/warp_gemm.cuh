@@ -19,14 +19,14 @@ class BlockLoader {
   }
 
   VIDRIAL_FN void load(uint32_t* words, int row, int col) const {
-    const uint32_t at = View::block_from(first, row, col);
+    const uint32_t at = origin + View::block_from(first, row, col);
     if (row + 16 > View::rows) arch::load_two_matrices<!View::row_major>(words, at);
     else if constexpr (View::row_major) arch::load_matrices(words, at);
     else arch::load_matrices_transposed(words, at);
   }
 
- private:
-  uint32_t first;
+ protected:
+  uint32_t first, origin = 0;
 };
 
 template <class T, class P>
@@ -39,10 +39,15 @@ VIDRIAL_FN void load_a(uint32_t* words, SharedView<T, Rows, Cols, Offsets, Swizz
   BlockLoader<decltype(a), true>(a).load(words, 0, k);
 }
 
+template <class View>
+VIDRIAL_FN void load_a(uint32_t* words, BlockLoader<View, true> a, int k) {
+  a.load(words, 0, k);
+}
+
 // c(i) += a(i) b^T for each i under Count. Loading b is what limits a product, and they share it.
 template <int Count, class C, class A, class T, int N, int K, class Offsets, int Swizzle>
-VIDRIAL_FN void multiply_by_warps(C&& c, A&& a, SharedView<T, N, K, Offsets, Swizzle> b) {
-  const BlockLoader<decltype(b), false> blocks(b);
+VIDRIAL_FN void multiply_by_warps(
+    C&& c, A&& a, BlockLoader<SharedView<T, N, K, Offsets, Swizzle>, false> blocks) {
   unroll<K / 16>([&](int step) {
     uint32_t left[Count][4], right[4];
     unroll<Count>([&](int i) { load_a(left[i], a(i), 16 * step); });
@@ -53,4 +58,28 @@ VIDRIAL_FN void multiply_by_warps(C&& c, A&& a, SharedView<T, N, K, Offsets, Swi
   });
 }
 
+template <int Count, class C, class A, class T, int N, int K, class Offsets, int Swizzle>
+VIDRIAL_FN void multiply_by_warps(C&& c, A&& a, SharedView<T, N, K, Offsets, Swizzle> b) {
+  multiply_by_warps<Count>(c, a, BlockLoader<decltype(b), false>(b));
+}
+
 }  // namespace vidrial::detail
+
+namespace vidrial {
+
+// Each lane's ldmatrix offset, found once ahead of a loop. But for the shuffle, the compiler would
+// derive it anew for every product.
+template <class View, bool IsA>
+struct OperandOffsets : detail::BlockLoader<View, IsA> {
+  VIDRIAL_FN OperandOffsets() : detail::BlockLoader<View, IsA>(View{0}) {
+    this->first = __shfl_sync(~0u, this->first, lane_index());
+  }
+
+  // An operand for gemm_add_each. The view must start where its tile does.
+  VIDRIAL_FN detail::BlockLoader<View, IsA> in(View tile) const {
+    OperandOffsets loader = *this;
+    return loader.origin = tile.origin, loader;
+  }
+};
+
+}  // namespace vidrial

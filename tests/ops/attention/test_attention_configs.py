@@ -1,6 +1,7 @@
 """The forward's tuning space and its shipped table."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,7 +17,8 @@ from config_checks import (
 from devices import gpu_of
 from support import HOPPER
 
-from torch_vidrial.ops.attention.kernels import configs, rules
+from torch_vidrial import jit
+from torch_vidrial.ops.attention.kernels import configs, rules, sm80
 from torch_vidrial.ops.attention.kernels.forward import forward
 from torch_vidrial.tuning import selection
 
@@ -45,6 +47,24 @@ def test_borrowed_configs_compile_cleanly(size, value_size, dtype):
     assert_choice_compiles_cleanly(
         KERNEL, head_size=size, value_size=value_size, dtype=dtype, causal=True
     )
+
+
+@table_specs
+@pytest.mark.parametrize("arch", ["sm_86", "sm_80", "sm_100"])
+@pytest.mark.sampled(0)
+def test_mma_sync_defaults_do_not_spill_on_hopper(size, causal, arch):
+    """That is where they are timed. test_other_gpus.py bounds their spills elsewhere."""
+    spec = planned(KERNEL, head_size=size, causal=causal).spec
+    gpu = replace(jit.target_named(arch), real_capability=90)
+    assert jit.build(KERNEL.template.program(gpu, spec, rules.heuristic(spec, gpu))).slowdowns == []
+
+
+def test_eight_warps_of_an_sm_compute_within_99_kb():
+    gpu = jit.target_named("sm_86")
+    for size in configs.TABLE_HEAD_SIZES:
+        spec = planned(KERNEL, head_size=size).spec
+        tuning = rules.heuristic(spec, gpu)
+        assert tuning.warpgroups // tuning.mma_m * sm80.blocks_per_sm(spec, tuning, gpu) == 2
 
 
 def test_the_table_covers_its_cases_at_this_revision(no_records):

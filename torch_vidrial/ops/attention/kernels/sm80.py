@@ -9,9 +9,10 @@ from torch_vidrial.ops.attention.kernels.configs import BackwardTuning, ForwardT
 
 # The registers that a thread needs for all but its tiles, without and with the work of loading.
 _BESIDE_TILES, _BESIDE_TILES_AND_LOADS = 48, 60
-# Each shape is the warpgroups, mma_m and the tile. The fastest come first.
+_Shape = tuple[int, int, int]  # the warpgroups, mma_m and the tile. The fastest come first.
 _WARP_SPECIALISED = [(2, 0, 64), (2, 0, 32), (1, 0, 64), (1, 0, 32), (1, 0, 16)]
-_FORWARD = [(2, 2, 64), (2, 2, 48), (2, 1, 64), (2, 2, 32), (2, 1, 32), (1, 1, 32), (1, 1, 16)]
+_FORWARD = [(2, 2, 64), (4, 2, 64), (2, 2, 48), (2, 1, 64), (2, 2, 32), (2, 1, 32)]
+_FORWARD += [(1, 1, 32), (1, 1, 16)]
 _BACKWARD = [*((n, 1, tile) for tile in (64, 48, 32) for n in (1, 2)), (1, 1, 16)]
 _FUSED = [(2, 1, 128), (2, 1, 64), (1, 1, 64)]
 
@@ -31,6 +32,9 @@ def valid(spec: Any, tuning: Any, gpu: Target) -> bool:
     if not tuning.mma_m:
         return bool(needed + _BESIDE_TILES <= registers.of_consumers(tuning.warpgroups, gpu))
     stages = tuning.stages, 2 if forward else tuning.value_stages, _own_stages(tuning)
+    if forward:  # which also runs with one stage, and needs less beside a small tile
+        stages = max(tuning.stages, 2), *stages[1:]
+        needed -= 16 * (tuning.queries_in_registers and tuning.mma_m == 1 and tuning.tile <= 32)
     if spec.ragged or tuning.warpgroups % tuning.mma_m or stages != (2, 2, 1):
         return False
     available = registers.of_each(tuning.warpgroups // tuning.mma_m)
@@ -52,24 +56,41 @@ def blocks_per_sm(spec: Any, tuning: Any, gpu: Target) -> int:
     return 2 if small and 2 * spec.shared_bytes(tuning) + 1024 <= gpu.shared_bytes else 1
 
 
-def _backward_shapes(spec: Any) -> list[tuple[int, int, int]]:
-    return _FUSED if spec.fused else [(2, 2, 64)] * spec.of_queries + _BACKWARD
+def _shapes(spec: Any, multistage: list[_Shape]) -> list[_Shape]:
+    return _WARP_SPECIALISED if spec.ragged else [*multistage, (1, 0, 16)]
+
+
+def _forward_tunings(spec: Any) -> list[Any]:
+    def stages(mma_m: int, tile: int) -> tuple[int, ...]:
+        """A second one is faster, unless it and the causal scheduler would spill together."""
+        if spec.causal and mma_m * (spec.value_size + tile) >= 384:
+            return (1,)
+        return (2, 1) if mma_m or tile == 16 else (2,)
+
+    tunings = [
+        ForwardTuning(groups, tile, count, 1, in_registers, False, False, False, mma_m)
+        for groups, mma_m, tile in _shapes(spec, _FORWARD)
+        for count in stages(mma_m, tile)
+        for in_registers in ((True, False) if (groups, mma_m) == (2, 1) else [spec.head_size <= 64])
+    ]
+    # Saving loads from shared memory counts for more than a large tile.
+    return sorted(tunings, key=lambda t: t.mma_m < 2 and not t.queries_in_registers)
+
+
+def _backward_tunings(spec: Any) -> list[Any]:
+    multistage = _FUSED if spec.fused else [(2, 2, 64)] * spec.of_queries + _BACKWARD
+    return [
+        BackwardTuning(groups, tile, 2, value_stages, 1, in_registers, False, mma_m)
+        for groups, mma_m, tile in _shapes(spec, multistage)
+        for value_stages in ((2, 1) if tile == 16 else (2,))
+        for in_registers in (True, False)
+    ]
 
 
 def preferred(spec: Any, gpu: Target) -> list[Any]:
     """Those with which eight warps of an SM compute come first."""
     forward = isinstance(spec, configs.ForwardSpec)
-    multistage = _FORWARD if forward else _backward_shapes(spec)
-    tunings = [
-        ForwardTuning(warpgroups, tile, stages, 1, in_registers, False, False, False, mma_m)
-        if forward
-        else BackwardTuning(warpgroups, tile, 2, stages, 1, in_registers, False, mma_m)
-        for warpgroups, mma_m, tile in (
-            _WARP_SPECIALISED if spec.ragged else [*multistage, (1, 0, 16)]
-        )
-        for stages in ((2, 1) if tile == 16 else (2,))
-        for in_registers in ((spec.head_size <= 64,) if forward else (True, False))
-    ]
     return sorted(
-        tunings, key=lambda t: t.warpgroups // max(t.mma_m, 1) * blocks_per_sm(spec, t, gpu) < 2
+        _forward_tunings(spec) if forward else _backward_tunings(spec),
+        key=lambda t: t.warpgroups // max(t.mma_m, 1) * blocks_per_sm(spec, t, gpu) < 2,
     )
