@@ -25,17 +25,27 @@ class Counter {
   }
 
   // 0, 1, 2, ..., each to one caller.
-  VIDRIAL_FN unsigned fetch_increment() const { return count_of(arch::increment(word)); }
+  VIDRIAL_FN unsigned fetch_increment(unsigned by = 1) const {
+    return count_of(arch::increment(word, by), by);
+  }
+
+  // The caller also sees what the others wrote before they made this call.
+  VIDRIAL_FN unsigned fetch_increment_in_order(unsigned by = 1) const {
+    return count_of(arch::increment_in_order(word, by), by);
+  }
+
+  // Likewise, for a user that has an increment left to make.
+  VIDRIAL_FN unsigned load_in_order() const { return arch::load_acquire(word) - tag; }
 
   // Increments. True for the last caller, which sees what the others wrote before they arrived.
-  VIDRIAL_FN bool arrive() const { return count_of(arch::increment_in_order(word)) == total - 1; }
+  VIDRIAL_FN bool arrive() const { return fetch_increment_in_order() == total - 1; }
 
  private:
   static constexpr uint64_t tag = 0xfff9'7fd3'7fa5'ffb7;
 
-  VIDRIAL_FN unsigned count_of(uint64_t found) const {
+  VIDRIAL_FN unsigned count_of(uint64_t found, unsigned by) const {
     const unsigned count = found - tag;
-    if (count == total - 1) *word = 0;
+    if (count == total - by) *word = 0;
     return count;
   }
 

@@ -16,8 +16,9 @@ struct DirectOutput {
 
   static VIDRIAL_FN const Tensor& global(const Tensor& tensor) { return tensor; }
   static VIDRIAL_FN void wait() {}
+  template <class P>
   static VIDRIAL_FN void write(const Tensor& to, const int (&corner)[Rank],
-                               const Accumulator<Cols>& x, Shared&, int /*warpgroup*/) {
+                               const Fragment<float, P>& x, Shared&, int /*warpgroup*/) {
     store(to.matrix_at(corner), widen(convert<T>(x)));
   }
 };

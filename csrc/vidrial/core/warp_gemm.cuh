@@ -10,10 +10,13 @@ namespace vidrial::detail {
 template <class View, bool IsA>
 class BlockLoader {
  public:
-  VIDRIAL_FN explicit BlockLoader(View view) {
+  VIDRIAL_FN explicit BlockLoader(View view)
+      : BlockLoader(view, IsA ? threadIdx.x % warpgroup_threads / warp_threads * 16 : 0) {}
+
+  // Its blocks count from `first_row`, which must be a multiple of those that it loads in a panel.
+  VIDRIAL_FN BlockLoader(View view, int first_row) {
     const int lane = lane_index(), line = lane % 8, second = lane & 8, third = lane >> 1 & 8;
-    const int row = IsA ? threadIdx.x % warpgroup_threads / warp_threads * 16 + second : third;
-    const int col = IsA ? third : second;
+    const int row = first_row + (IsA ? second : third), col = IsA ? third : second;
     first = View::row_major ? view.address_from_eighth_line(row + line, col)
                             : view.address_from_eighth_line(row, col + line);
   }

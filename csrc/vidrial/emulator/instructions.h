@@ -60,6 +60,8 @@ void mbarrier_wait(uint32_t at, int parity);
 void copy_async(uint32_t to, const void* from, int size, int bytes);
 void hold_for_copies(uint32_t barrier);
 void wait_for_copies();
+void commit_copies();
+void wait_for_copy_groups(int pending);
 void tma_load(uint32_t to, const abi::TensorMap& map, const int* at, uint32_t barrier);
 void tma_store(const abi::TensorMap& map, const int* at, uint32_t from, bool adds);
 void tma_commit_stores();

@@ -110,8 +110,8 @@ inline void compare_and_set(uint64_t* at, uint64_t expected, uint64_t value) {
   atomicCAS(at, expected, value);
 }
 
-inline uint64_t increment(uint64_t* at) { return atomicAdd(at, 1); }
-inline uint64_t increment_in_order(uint64_t* at) { return increment(at); }
+inline uint64_t increment(uint64_t* at, uint64_t by = 1) { return atomicAdd(at, by); }
+inline uint64_t increment_in_order(uint64_t* at, uint64_t by = 1) { return increment(at, by); }
 
 // vector_store.cuh
 
@@ -152,7 +152,13 @@ inline void copy_piece(uint32_t to, const void* from, int bytes = 16) {
 
 inline void hold_for_copies(Barrier& done) { emulator::hold_for_copies(done.address()); }
 
+using emulator::commit_copies;
 using emulator::wait_for_copies;
+
+template <int Pending>
+void wait_for_copy_groups() {
+  emulator::wait_for_copy_groups(Pending);
+}
 
 // tma.cuh
 

@@ -31,4 +31,13 @@ VIDRIAL_FN void hold_for_copies(Barrier& done) {
 
 VIDRIAL_FN void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Makes a group of the copies that this thread has started since its last one.
+VIDRIAL_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns once only its last `Pending` groups may be in flight.
+template <int Pending>
+VIDRIAL_FN void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
 }  // namespace vidrial::arch

@@ -31,16 +31,22 @@ VIDRIAL_FN void compare_and_set(uint64_t* at, uint64_t expected, uint64_t value)
 }
 
 // Both return the value before.
-VIDRIAL_FN uint64_t increment(uint64_t* at) {
+VIDRIAL_FN uint64_t increment(uint64_t* at, uint64_t by = 1) {
   uint64_t old;
-  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(old) : "l"(at) : "memory");
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
+               : "=l"(old)
+               : "l"(at), "l"(by)
+               : "memory");
   return old;
 }
 
 // What was written before it is visible to whoever increments later.
-VIDRIAL_FN uint64_t increment_in_order(uint64_t* at) {
+VIDRIAL_FN uint64_t increment_in_order(uint64_t* at, uint64_t by = 1) {
   uint64_t old;
-  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(old) : "l"(at) : "memory");
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;"
+               : "=l"(old)
+               : "l"(at), "l"(by)
+               : "memory");
   return old;
 }
 

@@ -45,6 +45,16 @@ void wait_for_copies() {
   land_copies(*thread, copies_started());
 }
 
+void commit_copies() { thread->copy_groups.push_back(copies_started()); }
+
+void wait_for_copy_groups(int pending) {
+  auto& groups = thread->copy_groups;
+  if (std::ssize(groups) <= pending) return;
+  stall();
+  land_copies(*thread, groups.rbegin()[pending]);
+  groups.erase(groups.begin(), groups.end() - pending);
+}
+
 // The pieces of the box at `at`. Each has only those bytes that lie inside the map.
 inline std::vector<Copy> pieces_of(const abi::TensorMap& map, const int* at, uint32_t shared,
                                    Access access) {

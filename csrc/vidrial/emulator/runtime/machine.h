@@ -77,6 +77,7 @@ struct Thread {
 
   std::vector<Copy> copies;  // of cp.async, in flight
   size_t copies_done = 0;
+  std::vector<size_t> copy_groups;    // where each ends, in the count of all its copies
   std::vector<uint32_t> store_reads;  // the pieces that its TMA stores are reading
   size_t committed_reads = 0;
   std::vector<std::function<void()>> store_writes;  // what those stores have yet to write
