@@ -48,12 +48,13 @@ def assert_choice_compiles_cleanly(kernel, **case):
 def assert_table_covers_its_cases(kernel, cases=None):
     for case in cases or kernel.cases:
         call = planned(kernel, **case)
-        choice = selection.candidates(kernel, call, HOPPER)[0]
-        assert choice.origin == "the shipped table", case
-        assert choice.record.bucket == call.bucket() and choice.record.complete
-        # A record keeps only its bucket, so at other sizes an estimate may overrule it.
+        choices = selection.candidates(kernel, call, HOPPER)
+        assert choices[0].origin == "the shipped table", case
+        rows = [x for x in choices if x.record.bucket in (call.bucket(), call.sizes)]
+        assert rows and rows[0].record.complete, case
+        # At other sizes than its bucket's, an estimate may overrule a row.
         if kernel.cost is None or call.sizes == call.bucket():
-            assert selection.choose(kernel, call, HOPPER) == choice, case
+            assert selection.choose(kernel, call, HOPPER) == rows[0], case
 
 
 def covering(kernel, spec, gpu):

@@ -251,7 +251,12 @@ def test_an_import_takes_a_file_as_windows_saves_it_and_keeps_every_field(tmp_pa
 
 def test_every_shipped_record_and_a_strategy_import_as_usable(tmp_path, capsys):
     tables = {kernel.definition.table for kernel in naming.BUILT_IN.values()} - {None}
-    every = [row for table in tables for row in records.read(table)]
+    # A shipped row may name exact sizes, where a user's record has their bucket.
+    every = [
+        dataclasses.replace(row, bucket=tv.Call(None, sizes=row.bucket).bucket())
+        for table in tables
+        for row in records.read(table)
+    ]
     changes = {"kernel": "vidrial::context_parallel_attention", "tuning": {"strategy": "ring"}}
     every.append(dataclasses.replace(RECORD, **changes))
     records.write(tmp_path / "all.json", every * 2)

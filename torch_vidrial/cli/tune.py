@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import math
 import re
 import time
@@ -81,7 +82,10 @@ def run(options: argparse.Namespace) -> int:
             if result.record is None:
                 failed = True
             elif options.table:
-                add_to_table(kernel, naming.planned_call(kernel, case).spec, result.record)
+                call = naming.planned_call(kernel, case)
+                # A row overrules the estimate at the sizes that it names, so those must be exact.
+                sizes = dict(call.sizes) if kernel.cost else call.bucket()
+                add_to_table(kernel, call.spec, dataclasses.replace(result.record, bucket=sizes))
             else:
                 records.save(result.record)
             print(f"{title}: {report.summary(result, time.monotonic() - start)}", flush=True)

@@ -123,10 +123,15 @@ class Definition(KernelOptions):
         return [t for t in every if self.can_run(spec, t, gpu) and self.promising(spec, t, gpu)]
 
     def untuned(self, spec: Any, gpu: jit.Target) -> Any:
+        return self.all_untuned(spec, gpu)[0]
+
+    def all_untuned(self, spec: Any, gpu: jit.Target) -> list[Any]:
+        """A heuristic may give a list, for `cost` to choose from."""
         if self.heuristic:
-            return self.heuristic(spec, gpu)
+            found = self.heuristic(spec, gpu)
+            return found if isinstance(found, list) else [found]
         for tuning in self.tunings(spec, gpu):
-            return tuning
+            return [tuning]
         raise ValueError(f"no config of {self.name} is valid for {spec} on {gpu.model}")
 
     def has_config(self, spec: Any, gpu: jit.Target) -> bool:

@@ -90,7 +90,7 @@ def candidates(kernel: Definition, call: Call[Any], gpu: Target) -> list[Choice]
         return doublings, choice.record.gpu != gpu.model
 
     shipped = sorted(_shipped(kernel, call.spec, gpu), key=distance)
-    return shipped or [Choice(kernel.untuned(call.spec, gpu), "the heuristic")]
+    return shipped or [Choice(each, "the heuristic") for each in kernel.all_untuned(call.spec, gpu)]
 
 
 def best_fit(kernel: Definition, call: Call[Any], gpu: Target, choices: Sequence[Choice]) -> Choice:
@@ -110,5 +110,5 @@ def choose(kernel: Definition, call: Call[Any], gpu: Target) -> Choice:
 
 def reachable(kernel: Definition, spec: Any, gpu: Target) -> list[Any]:
     """Every config that `choose` may give this Spec, at any size, on any GPU of this kind."""
-    defaults = [c.tuning for c in _shipped(kernel, spec, gpu)] or [kernel.untuned(spec, gpu)]
+    defaults = [c.tuning for c in _shipped(kernel, spec, gpu)] or kernel.all_untuned(spec, gpu)
     return list(dict.fromkeys([*defaults, *(c.tuning for c in _users(kernel, spec, gpu))]))
