@@ -11,7 +11,6 @@ from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.matmul.kernels.product import product
 from torch_vidrial.ops.matmul.kernels.skinny import skinny
 from torch_vidrial.ops.matmul.params import Params as Product
-from torch_vidrial.tuning import selection
 
 MULTIPROCESSORS = 200
 
@@ -37,6 +36,6 @@ def test_grids_and_scratch_follow_the_device(monkeypatch, name, arch):
     )
     kernel, p = CALLS[name]()
     with tv.emulate(arch, multiprocessors=MULTIPROCESSORS) as gpu:
-        tuning = selection.choose(kernel.definition, kernel.definition.plan(p), gpu).tuning
+        tuning = kernel.definition.untuned(kernel.definition.plan(p).spec, gpu)
         tv.testing.check_configs(kernel, p, tunings=[tuning])
     assert {grid[0] for grid in grids} == {MULTIPROCESSORS}

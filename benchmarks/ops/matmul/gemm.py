@@ -28,6 +28,9 @@ SHAPES = {
         Shape(2048, 14336, 4096, 4096),
         Shape(16, 4096, 16384, 16384),
         Shape(64, 128, 2000, 32768),
+        # Outputs that large tiles would divide badly among the SMs.
+        Shape(3072, 3072, 3072, 3072),
+        *(Shape(size, size, 8192, 8192) for size in (1536, 1280, 1024, 768, 512)),
     )
 }
 

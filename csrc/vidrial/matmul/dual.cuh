@@ -16,7 +16,7 @@ template <class Config>
 struct GateAndUp : HalfTiles<Config> {
   using A = typename GateAndUp::HalfTiles::A;
   using B = typename HalfTiles<HalfAsWide<Config>>::B;
-  static_assert(Config::depth == 64 && Config::cols % 128 == 0, "each half must be whole panels");
+  static_assert(Config::depth <= 64 && Config::cols % 128 == 0, "each half must be whole panels");
   const typename A::Tensor& a;
   const typename B::Tensor& gate;
   const typename B::Tensor& up;
@@ -34,12 +34,11 @@ struct GateAndUp : HalfTiles<Config> {
     B::prefetch(gate, 0, task.corner.col, k), B::prefetch(up, 0, task.corner.col, k);
   }
 
-  template <class Stage>
-  VIDRIAL_FN void load(Stage& stage, const Task& task, int k, arch::Barrier& done) const {
+  VIDRIAL_FN void load(auto& stage, const Task& task, int k, auto& how) const {
     const uint32_t b = stage.b.view().origin;
-    A::load(a, stage.a.view(), 0, task.corner.row, k, done, task.of_a);
-    B::load(gate, {b}, 0, task.corner.col, k, done, task.of_b);
-    B::load(up, {b + gate.bytes}, 0, task.corner.col, k, done, task.of_b);
+    A::load(a, stage.a.view(), 0, task.corner.row, k, how, task.of_a);
+    B::load(gate, {b}, 0, task.corner.col, k, how, task.of_b);
+    B::load(up, {b + gate.bytes}, 0, task.corner.col, k, how, task.of_b);
   }
 };
 
@@ -53,12 +52,14 @@ struct Gated : ByRows<Config> {
     return {{out}, {kept}};
   }
 
-  template <class Sums>
-  VIDRIAL_FN void write(Task task, const Sums& sums, auto& shared, int warpgroup) const {
+  template <class P>
+  VIDRIAL_FN void write(Task task, const Fragment<float, P>& sums, auto& shared,
+                        int warpgroup) const {
+    constexpr int groups = P::cols / 2 / Plain::group_cols;
     const auto group = [&](int half, int index) {
-      return col_group<Plain::group_cols>(sums, half * Config::cols / Plain::group_cols + index);
+      return col_group<Plain::group_cols>(sums, half * groups + index);
     };
-    this->write_groups(task, shared, warpgroup, [&](int index) {
+    this->template write_groups<groups>(task, shared, warpgroup, [&](int index) {
       auto gate = group(0, index), up = group(1, index);
       for_each_element<typename decltype(up)::Partition>(
           [&](Element e) { up[e] *= Activated<Config::activation>(gate[e]).value; });
@@ -66,13 +67,14 @@ struct Gated : ByRows<Config> {
     });
     unroll<Config::keeps_products ? 2 : 0>([&](int half) {
       task.batch = half;
-      kept.write_groups(task, shared, warpgroup, [&](int index) { return group(half, index); });
+      kept.template write_groups<groups>(task, shared, warpgroup,
+                                         [&](int index) { return group(half, index); });
     });
   }
 };
 
 template <class C>
-using Dual = Gemm<HalfAsWide<C>, GateAndUp<C>, Gated<HalfAsWide<C>>, Whole,
-                  SplitKScheduler<HalfAsWide<C>, false>, C::warpgroups == 1>;
+using Dual = GemmFor<HalfAsWide<C>, GateAndUp<C>, Gated<HalfAsWide<C>>, Whole,
+                     SplitKScheduler<HalfAsWide<C>, false>, C::warpgroups == 1>;
 
 }  // namespace vidrial::matmul

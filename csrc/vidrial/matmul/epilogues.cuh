@@ -7,8 +7,8 @@ namespace vidrial::matmul {
 
 // Group number `index` of Count columns. An accumulator's values run from left to right.
 template <int Count, class P>
-VIDRIAL_FN Accumulator<Count> col_group(const Fragment<float, P>& sums, int index) {
-  Accumulator<Count> some;
+VIDRIAL_FN auto col_group(const Fragment<float, P>& sums, int index) {
+  Fragment<float, MmaPartition<P::rows, Count>> some;
   memcpy(some.values, sums.values + index * Count / 2, sizeof(some.values));
   return some;
 }
@@ -18,7 +18,7 @@ template <class Config, bool Stacked = false>
 struct ByRows {
   using T = typename Config::dtype;
   // A staged output leaves a few columns at a time, which saves shared memory for the stages.
-  static constexpr int group_cols = Config::staged_cols ? Config::staged_cols : Config::cols;
+  static constexpr int group_cols = Config::staged_cols ? Config::staged_cols : 32;
   using Writer = conditional_t<Config::staged_cols != 0,
                                StagedOutput<T, 3, group_cols, Config::warpgroups, Stacked>,
                                DirectOutput<T, 3, group_cols, Config::aligned_output>>;
@@ -31,9 +31,9 @@ struct ByRows {
   static VIDRIAL_FN void finish() { Writer::wait(); }
 
   // Writes group(0), group(1), ..., each an accumulator of group_cols.
-  template <class F>
+  template <int Groups, class F>
   VIDRIAL_FN void write_groups(const Task& task, Shared& shared, int warpgroup, F&& group) const {
-    unroll<Config::cols / group_cols>([&](int index) {
+    unroll<Groups>([&](int index) {
       const int corner[] = {task.batch, task.corner.row, task.corner.col + index * group_cols};
       const auto some = group(index);
       Writer::wait();
@@ -45,9 +45,16 @@ struct ByRows {
     });
   }
 
-  template <class Sums>
-  VIDRIAL_FN void write(const Task& task, const Sums& sums, Shared& shared, int warpgroup) const {
-    write_groups(task, shared, warpgroup, [&](int i) { return col_group<group_cols>(sums, i); });
+  template <class P>
+  VIDRIAL_FN void write(const Task& task, const Fragment<float, P>& sums, Shared& shared,
+                        int warpgroup) const {
+    if constexpr (P::cols < group_cols) {  // of a split tile, and too few to stage
+      store(global().matrix_at({task.batch, task.corner.row, task.corner.col}),
+            widen(convert<T>(sums)));
+    } else {
+      write_groups<P::cols / group_cols>(task, shared, warpgroup,
+                                         [&](int i) { return col_group<group_cols>(sums, i); });
+    }
   }
 };
 
@@ -80,11 +87,12 @@ struct Biased : Plain {
 
   static VIDRIAL_FN Biased assemble(Plain plain, const Bias& bias) { return {plain, bias}; }
 
-  template <class Sums>
-  VIDRIAL_FN void write(const Task& task, Sums& sums, auto& shared, int warpgroup) const {
-    using Some = Accumulator<32>;
+  template <class P>
+  VIDRIAL_FN void write(const Task& task, Fragment<float, P>& sums, auto& shared,
+                        int warpgroup) const {
+    using Some = decltype(col_group<32>(sums, 0));
     const auto own = bias.matrix_at({task.batch, task.corner.row, task.corner.col});
-    unroll<Config::cols / 32>([&](int index) {
+    unroll<P::cols / 32>([&](int index) {
       Fragment<B, typename Some::Partition> loaded;
       load(loaded, own.from(0, 32 * index));
       const Some some = convert<float>(loaded);
@@ -132,5 +140,25 @@ struct ByElements {
     store(out.matrix_at({task.batch, task.corner.row, task.corner.col}), convert<T>(sums));
   }
 };
+
+// Writes the sums, with zeros in place of those past a live size.
+template <class Products, class P>
+VIDRIAL_FN void write_live(const auto& epilogue, const Task& task, Fragment<float, P>& sums,
+                           auto& shared, int warpgroup) {
+  const Place live = task.live();
+  if (Products::pads && (live.row < P::rows || live.col < P::cols)) {
+    fill_from_column(sums, 0.f, [&](int row) { return row < live.row ? live.col : 0; });
+  }
+  epilogue.write(task, sums, shared, warpgroup);
+  __syncwarp();
+}
+
+// What no task writes.
+template <class Config, class Products>
+VIDRIAL_FN void write_the_rest(const auto& epilogue, const Products& products, Worker worker) {
+  constexpr bool biased = requires { epilogue.bias; };
+  if constexpr (biased && !Products::stacked) epilogue.write_empty_products(products, worker);
+  else clear_the_rest<Config>(products, epilogue.global(), worker);
+}
 
 }  // namespace vidrial::matmul

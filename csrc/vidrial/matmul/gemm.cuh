@@ -1,5 +1,5 @@
-// The one GEMM. The grid is persistent: one warp of a block streams tiles in, and each consumer
-// warpgroup sums 64 rows of the output at a time. Four policies make a kernel of it:
+// The one GEMM. One warp of a block streams tiles in, and each consumer warpgroup sums 64 rows of
+// the output at a time. Four policies make a kernel of it:
 //
 //   Operands   loads a stage, and multiplies it     operands.cuh
 //   Epilogue   writes the sums                      epilogues.cuh
@@ -7,9 +7,8 @@
 //   Scheduler  assigns its tiles to the blocks      tile_scheduler.cuh
 #pragma once
 
-#include <vidrial/matmul/epilogues.cuh>
-#include <vidrial/matmul/operands.cuh>
-#include <vidrial/matmul/workspace.cuh>
+#include <vidrial/matmul/cluster_reduction.cuh>
+#include <vidrial/matmul/multistage.cuh>
 
 namespace vidrial::matmul {
 
@@ -20,9 +19,9 @@ template <class Config, class Operands, class Epilogue, class Products,
 struct Gemm {
   using Roles = WarpRoles<Config::warpgroups, 40>;
   using Stage = typename Operands::Stage;
-  using Stages = Pipeline<Stage, Config::stages>;
+  using Stages = Pipeline<Stage, Config::stages, NoMetadata, multicast_blocks<Config>>;
   using Sums = typename Operands::Sums;
-  using Workspace = SplitKWorkspace<Scheduler, Roles::consumer_warps>;
+  using Workspace = SplitKWorkspace<Scheduler, Roles::consumer_warps, typename Sums::Partition>;
   static constexpr int threads = Roles::threads;
   static constexpr bool starts_early = true;
 
@@ -40,7 +39,7 @@ struct Gemm {
   static VIDRIAL_FN void run(Shared& shared, Operands operands, Epilogue epilogue,
                              Products products, Workspace workspace) {
     if (threadIdx.x == 0) operands.prefetch_maps(), shared.stages().init(Roles::consumer_warps);
-    __syncthreads();
+    Cluster<multicast_blocks<Config>>::sync_after_init();
     if (products.on_device()) arch::wait_for_earlier_kernels();
     products.validate();
     Roles::split([&] { produce(shared, operands, products); },
@@ -50,6 +49,7 @@ struct Gemm {
 
  private:
   static constexpr bool splits = Scheduler::splits_a_block > 0;
+  static constexpr int counters_open = 1;  // a named barrier
 
   // Never unrolled: the ptxas of CUDA 13.0 can then miscount a loop whose end is a minimum.
   template <class F>
@@ -77,39 +77,39 @@ struct Gemm {
         });
       });
     });
+    stages.tail();
   }
 
   static VIDRIAL_FN void consume(Shared& shared, Epilogue epilogue, const Products& products,
                                  const Workspace& workspace, int warpgroup) {
     PipelineConsumer<Stages> stages(shared.stages());
+    const Place inset{warpgroup * mma_rows, 0};
     Sums sums;
-    const auto write = [&](const Task& task) {
-      const Place live = task.live();
-      if (Products::pads && (live.row < mma_rows || live.col < Config::cols)) {
-        fill_from_column(sums, 0.f, [&](int row) { return row < live.row ? live.col : 0; });
-      }
-      epilogue.write(task, sums, shared.outputs(), warpgroup);
-      __syncwarp();
+    const auto write = [&](const Task& task, auto& sums) {
+      write_live<Products>(epilogue, task, sums, shared.outputs(), warpgroup);
     };
 
     arch::wait_for_earlier_kernels();
     epilogue.start();
     Task latest{}, earlier{};  // of the split ones
-    Scheduler::for_each(products, [&](Task task) {
-      task.corner.row += warpgroup * mma_rows;
+    Scheduler::for_each(products, [&](const Task& tile) {
+      const Task task = tile.from(inset);
       discard(sums);
       Operands::multiply(sums, stages, warpgroup, task.k);
-      if (!splits || task.parts == 1) return write(task);
-      workspace.store_partial(sums, task, warpgroup);
+      if constexpr (requires { Scheduler::splits_in_cluster; })
+        return reduce_in_cluster<Config>(sums, task, shared.stages().tiles, warpgroup, write);
+      if (!splits || task.parts == 1) return write(task, sums);
+      if constexpr (splits) workspace.store_partial(&sums, task, inset);
       if (Scheduler::splits_a_block > 1) earlier = latest;
       latest = task;
     });
 
     // The reduction takes several trips to memory, which are slow while loads are queued.
-    if constexpr (splits) workspace.wait_until_open();
+    if constexpr (splits) {
+      arch::named_barrier_wait(counters_open, (Roles::consumer_warps + 1) * warp_threads);
 #pragma unroll 1
-    for (; splits && latest.parts; latest = earlier, earlier.parts = 0) {
-      if (workspace.reduce_if_last(sums, latest, warpgroup)) write(latest);
+      for (; latest.parts; latest = earlier, earlier.parts = 0)
+        workspace.reduce(latest, inset, write);
     }
     Epilogue::finish();
   }
@@ -117,12 +117,23 @@ struct Gemm {
   static VIDRIAL_FN void assist(const Epilogue& epilogue, const Products& products,
                                 const Workspace& workspace, int spare) {
     arch::wait_for_earlier_kernels();
-    if (splits && spare == 0) workspace.open(products);
-    const Worker worker = Worker::in_grid(spare, spare_warps);
-    constexpr bool biased = requires { epilogue.bias; };
-    if constexpr (biased && !Products::stacked) epilogue.write_empty_products(products, worker);
-    else clear_the_rest<Config>(products, epilogue.global(), worker);
+    if (splits && spare == 0) {  // so that no consumer waits for memory
+      Scheduler::for_each(products, [&](const Task& task) {
+        if (task.parts > 1 && lane_index() < Roles::consumer_warps)
+          workspace.open(task, lane_index());
+        __syncwarp();
+      });
+      arch::named_barrier_arrive(counters_open, (Roles::consumer_warps + 1) * warp_threads);
+    }
+    write_the_rest<Config>(epilogue, products, Worker::in_grid(spare, spare_warps));
   }
 };
+
+// With the main loop that the config asks for.
+template <class Config, class Operands, class Epilogue, class Products,
+          class Scheduler = SplitKScheduler<Config, false>, bool Prefetches = false>
+using GemmFor = conditional_t<Config::multistage,
+                              MultistageGemm<Config, Operands, Epilogue, Products, Scheduler>,
+                              Gemm<Config, Operands, Epilogue, Products, Scheduler, Prefetches>>;
 
 }  // namespace vidrial::matmul

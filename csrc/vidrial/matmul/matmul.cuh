@@ -6,7 +6,12 @@
 namespace vidrial::matmul {
 
 template <class C>
-using Matmul = Gemm<C, TwoMatrices<C>, ByRows<C>, Batch, SplitKScheduler<C, C::split>>;
+using MatmulScheduler =
+    conditional_t<C::split_by_cluster && C::blocks_per_cluster != 1, ClusterScheduler<C>,
+                  SplitKScheduler<C, C::split && !C::split_by_cluster>>;
+
+template <class C>
+using Matmul = GemmFor<C, TwoMatrices<C>, ByRows<C>, Batch, MatmulScheduler<C>>;
 
 // The long operand is `a`, so that the other is the tensor cores' narrow side.
 template <class C>
@@ -18,7 +23,7 @@ using GroupedRows =
 
 template <class C>
 using Grouped =
-    Gemm<C, TwoMatrices<C>, conditional_t<C::biased, Biased<C, GroupedRows<C>>, GroupedRows<C>>,
-         Groups<C::along_k>>;
+    GemmFor<C, TwoMatrices<C>, conditional_t<C::biased, Biased<C, GroupedRows<C>>, GroupedRows<C>>,
+            Groups<C::along_k>>;
 
 }  // namespace vidrial::matmul

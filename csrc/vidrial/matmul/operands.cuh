@@ -5,16 +5,48 @@
 
 namespace vidrial::matmul {
 
+// One of the Parts in which so many Threads copy a tile by cp.async. It has zeros from `k_end` on.
+template <int Threads, int Parts>
+struct CopyPart {
+  int index, k_end;
+  bool inside;  // whether the tile is known to have no edge
+};
+
 // A tile of Lines rows of a, or columns of b, by Depth. In memory K is its contiguous dimension,
-// unless it is Transposed.
-template <class T, int Lines, int Depth, bool Transposed = false>
+// unless it is Transposed. So many Blocks load it together.
+template <class T, int Lines, int Depth, bool Transposed = false, int Blocks = 1>
 struct Operand {
-  using Tensor = Tma<const T, 3, Transposed ? Depth : Lines, Transposed ? Lines : Depth>;
+  using Tensor =
+      MulticastTma<const T, 3, Transposed ? Depth : Lines, Transposed ? Lines : Depth, Blocks>;
   using Tile = typename Tensor::Tile;
 
   static VIDRIAL_FN void load(const Tensor& from, typename Tile::View to, int batch, int line,
                               int k, arch::Barrier& done, Reuse reuse) {
     from.load(to, {batch, Transposed ? k : line, Transposed ? line : k}, done, reuse);
+  }
+
+  template <int Threads, int Parts>
+  static VIDRIAL_FN void load(const Tensor& from, typename Tile::View to, int batch, int line,
+                              int k, CopyPart<Threads, Parts> part, Reuse) {
+    constexpr int piece = 16 / sizeof(T), lanes = decltype(to)::cols / piece;
+    using P =
+        RowMajorPartition<decltype(to)::rows, decltype(to)::cols, Threads / lanes, lanes, piece>;
+    auto matrix = from.global().matrix(batch);
+    (Transposed ? matrix.rows : matrix.cols) = part.k_end;
+    const auto [row, col] = P::origin();
+    const auto own = matrix.from(row + (Transposed ? k : line), col + (Transposed ? line : k));
+    const int bytes = min(max(own.cols, 0), piece) * sizeof(T);
+    const T* source = own.origin;
+    unroll<P::slots>([&](int i) {
+      const int down = P::offset(i * piece).row;
+      const uint32_t at =
+          to.address_from_eighth_line(row + down % 8, col) + to.bytes_to(down / 8 * 8, 0);
+      if (i * Parts / P::slots == part.index) {
+        if (part.inside) arch::copy_piece(at, source);
+        else arch::copy_piece(at, source, down < own.rows ? bytes : 0);
+      }
+      source += Threads / lanes * own.row_stride;
+    });
   }
 
   static VIDRIAL_FN void prefetch(const Tensor& from, int batch, int line, int k) {
@@ -31,8 +63,8 @@ struct Operand {
 template <class Config>
 struct HalfTiles {
   using T = typename Config::dtype;
-  using A = Operand<T, Tiles<Config>::rows, Config::depth, Config::transposed_a>;
-  using B = Operand<T, Config::cols, Config::depth, Config::transposed_b>;
+  using A = Operand<T, Tiles<Config>::block_rows, Config::depth, Config::transposed_a>;
+  using B = Operand<T, Config::cols, Config::depth, Config::transposed_b, multicast_blocks<Config>>;
   using Sums = Accumulator<Config::cols>;
 
   struct Stage {
@@ -42,13 +74,15 @@ struct HalfTiles {
     VIDRIAL_FN const Stage* view() const { return this; }
   };
 
+  static constexpr int b_lines = Config::cols;
+  static VIDRIAL_FN auto a_view(const Stage& stage) { return A::view(stage.a); }
+  static VIDRIAL_FN auto b_view(const Stage& stage) { return B::view(stage.b); }
+
   // Each product starts before the one before it has finished.
   template <class Reader>
   static VIDRIAL_FN void multiply(Sums& sums, Reader& stages, int warpgroup, Range k) {
-    const auto a = [&] {
-      return A::view(stages.tile()->a).template row_group<mma_rows>(warpgroup);
-    };
-    const auto b = [&] { return B::view(stages.tile()->b); };
+    const auto a = [&] { return a_view(*stages.tile()).template row_group<mma_rows>(warpgroup); };
+    const auto b = [&] { return b_view(*stages.tile()); };
     const int length = uniform(k.size()), steps = length / Config::depth;
     for (int step = 0; step < steps; ++step) {
       stages.wait();
@@ -74,7 +108,7 @@ struct HalfTiles {
   }
 
  private:
-  static constexpr int barrier = 2;  // SplitKWorkspace has the first
+  static constexpr int barrier = 2;  // Gemm has the first
 
   // Past the live K, TMA loads whatever is there. Zero times NaN is NaN, so both operands lose it.
   template <class ViewA, class ViewB>
@@ -95,7 +129,7 @@ struct HalfTiles {
   // Warpgroups that share a tile all write the same values to it, before any multiplies.
   template <class View>
   static VIDRIAL_FN void zero_from_column(View view, int col) {
-    constexpr int rows = cute::min(View::rows, mma_rows);
+    constexpr int rows = cute::gcd(View::rows, mma_rows);
     unroll<View::rows / rows>([&](int group) {
       Fragment<T, MmaPartition<rows, View::cols>> part;
       load(part, view.template row_group<rows>(group));
@@ -121,10 +155,10 @@ struct TwoMatrices : HalfTiles<Config> {
     A::prefetch(a, task.batch, task.corner.row, k);
   }
 
-  template <class Stage>
-  VIDRIAL_FN void load(Stage& stage, const Task& task, int k, arch::Barrier& done) const {
-    A::load(a, stage.a.view(), task.batch, task.corner.row, k, done, task.of_a);
-    B::load(b, stage.b.view(), task.batch, task.corner.col, k, done, task.of_b);
+  // `how` is the stage's barrier, or a CopyPart.
+  VIDRIAL_FN void load(auto& stage, const Task& task, int k, auto& how) const {
+    A::load(a, stage.a.view(), task.batch, task.corner.row, k, how, task.of_a);
+    B::load(b, stage.b.view(), task.batch, task.corner.col, k, how, task.of_b);
   }
 };
 

@@ -62,6 +62,7 @@ def test_the_forms_are_pytorchs(device, form):
     torch.testing.assert_close(tv.grouped_matmul(**given).cpu(), theirs, atol=0.01, rtol=0.01)
 
 
+@pytest.mark.emulates(0)
 def test_two_batches_need_no_offsets(device):
     a, b = operands(device, 200, 328, 264, (3,))
     assert torch.equal(tv.grouped_matmul(a, b), tv.matmul(a, b))
@@ -69,6 +70,7 @@ def test_two_batches_need_no_offsets(device):
 
 @every_form
 @pytest.mark.parametrize("orders", ["rr", "cc"])
+@pytest.mark.emulates(0)
 def test_float16_odd_sizes_and_the_other_orders(device, form, orders):
     check(tensors(device, form, m=77, n=203, total=611, orders=orders, dtype=torch.float16))
 

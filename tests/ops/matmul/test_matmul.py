@@ -33,6 +33,7 @@ def test_every_order_at_every_kind_of_edge(device, shape, orders):
 
 
 @both_kinds
+@pytest.mark.emulates(0)
 def test_float16_and_odd_sizes(device, shape):
     a, b = operands(device, *(size + 3 for size in shape), dtype=torch.float16)
     check(a, b)
@@ -55,11 +56,11 @@ def test_each_product_of_a_batch_has_its_own_sizes(device, shape):
 
 @both_kinds
 def test_what_lies_past_a_size_changes_no_bit(device, shape):
-    (a, b), (m, n, k) = operands(device, *shape), (size - 13 for size in shape)
-    d_out = torch.randn(shape[:2], device=device).bfloat16()
+    (a, b), (m, n, k) = operands(device, *shape, batch=(5,)), (size - 13 for size in shape)
+    d_out = torch.randn(5, *shape[:2], device=device).bfloat16()
 
     def past(x, rows, cols, garbage):
-        return F.pad(x[:rows, :cols], (0, 13, 0, 13), value=garbage)
+        return F.pad(x[:, :rows, :cols], (0, 13, 0, 13), value=garbage)
 
     def run(garbage):
         leaves = past(a, m, k, garbage).requires_grad_(), past(b, k, n, garbage).requires_grad_()
@@ -80,17 +81,17 @@ def test_batches_broadcast(device, a_batch, b_batch):
 
 @pytest.mark.parametrize("layout", ODD_LAYOUTS)
 def test_layouts(device, layout):
-    check(*map(layout, operands(device, 200, 328, 264)), k=integers(70, device))
+    check(*map(layout, operands(device, 120, 632, 264)), k=integers(70, device))
 
 
 @pytest.mark.kernels
 def test_random_live_sizes_of_a_large_batch(device):
-    a, b = operands(device, 300, 520, 200, (by_device(device, 40, 5),))
+    *shape, count = by_device(device, (300, 520, 200, 40), (200, 328, 264, 5))
+    a, b = operands(device, *shape, (count,))
     draw = random.Random(0).randint
     for _ in range(3):
         sizes = {
-            name: [draw(-30, most) for _ in a]
-            for name, most in zip("mnk", (300, 520, 200), strict=True)
+            name: [draw(-30, most) for _ in a] for name, most in zip("mnk", shape, strict=True)
         }
         check(a, b, **sizes_of(device, **sizes))
 
@@ -115,7 +116,7 @@ def test_one_graph_serves_every_size(device, shape):
 
 
 def test_autocast(device):
-    a, b = operands(device, 200, 328, 264, dtype=torch.float32)
+    a, b = operands(device, 200, 248, 248, dtype=torch.float32)
     with torch.autocast(device, torch.bfloat16):
         out = tv.matmul(a.requires_grad_(), b.bfloat16())
     assert_product(out.detach(), a.detach().bfloat16(), b.bfloat16())

@@ -1,5 +1,7 @@
 """The matrix products' tuning spaces and their shipped table."""
 
+from unittest import mock
+
 import pytest
 import torch
 from config_checks import (
@@ -8,14 +10,17 @@ from config_checks import (
     assert_table_covers_its_cases,
     planned,
 )
-from devices import by_device
+from devices import by_device, gpu_of
+from products import assert_product, operands, sizes_of
 from support import HOPPER
 
 import torch_vidrial as tv
 from torch_vidrial import jit
 from torch_vidrial.cli.naming import BUILT_IN
+from torch_vidrial.emulator.launch import EmulatedKernel
 from torch_vidrial.ops.matmul.kernels import configs
 from torch_vidrial.ops.matmul.kernels.product import product
+from torch_vidrial.ops.matmul.kernels.product_configs import Tuning
 from torch_vidrial.ops.matmul.params import Params
 from torch_vidrial.tuning import selection
 
@@ -75,6 +80,59 @@ def test_shipped_configs_are_right(device, case):
 def test_every_setting_gives_a_right_kernel(device):
     orders = {"column_major_a": True, "column_major_b": True}
     assert_every_setting_is_right(product, *ragged_inputs(device, WHOLE | orders))
+
+
+SPLITTING = [
+    Tuning(2, 128, 64, 3, 0, blocks_per_cluster=2),
+    Tuning(3, 96, 64, 3, 0, blocks_per_cluster=3, split_by_cluster=True),
+    Tuning(2, 128, 32, 3, 0, multistage=True),
+]
+
+
+def on_a_busy_gpu(tuning, p):
+    """In the emulator, only one cluster of the grid is resident at a time."""
+    launch = EmulatedKernel.launch
+
+    def crowded(*given):
+        with tv.emulate(gpu_of("cpu").arch, multiprocessors=tuning.blocks_per_cluster):
+            launch(*given)
+
+    with mock.patch.object(EmulatedKernel, "launch", crowded):
+        return product.run_with(tuning, p)
+
+
+@pytest.mark.kernels
+@pytest.mark.emulates(2)
+def test_each_way_to_split_gives_the_same_bits_on_a_busy_gpu(device):
+    a, b = operands(device, 139, 107, 3083, dtype=torch.float16)
+    spec = KERNEL.plan(Params(a, b)).spec
+    for tuning in (each for each in SPLITTING if KERNEL.can_run(spec, each, gpu_of(device))):
+        for m, n, k in (139, 107, 3083), (130, 33, 65), (139, 107, 0):  # 65 leaves a block no part
+            p = Params(a, b, **(sizes := sizes_of(device, m=m, n=n, k=k)))
+            assert_product(out := product.run_with(tuning, p), a, b, **sizes)
+            assert torch.equal(out, on_a_busy_gpu(tuning, p)), tuning
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "tile", "parts"),
+    [
+        (4096, 4096, 4096, (128, 256), 1),
+        (1100, 4096, 4096, (192, 192), 1),
+        (1500, 1504, 30000, (192, 192), 2),
+        (1500, 1501, 30000, (128, 128), 1),  # whose rows cannot be staged
+        (600, 600, 2000, (64, 64), 1),
+        (64, 128, 2000, (64, 32), 8),
+    ],
+)
+def test_the_choice_fills_the_gpu(no_records, m, n, k, tile, parts):
+    tuning = selection.choose(KERNEL, planned(KERNEL, m=m, n=n, k=k), HOPPER).tuning
+    assert ((tuning.rows, tuning.cols), tuning.cluster_parts) == (tile, parts)
+
+
+@pytest.mark.parametrize(("size", "cols"), [(4096, 256), (3072, 128), (256, 128)])
+def test_with_no_table_the_sizes_still_choose(no_records, size, cols):
+    call = planned(KERNEL, m=size, n=size, k=size)
+    assert selection.choose(KERNEL, call, jit.target_named("sm_86")).tuning.cols == cols
 
 
 GROUPS = {"groups": 5, "tokens": 777, "n": 520, "k": 264}

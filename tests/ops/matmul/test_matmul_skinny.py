@@ -32,6 +32,7 @@ def test_tiles_are_shared_by_many_blocks_or_by_none(device, n, k, orders):
     assert kernels_launched(lambda: tv.matmul(a, b)) == ["vidrial_skinny_matmul"]
 
 
+@pytest.mark.emulates(0)
 def test_float16(device):
     check(*operands(device, 3, 1000, 2056, orders="rc", dtype=torch.float16))
 

@@ -21,14 +21,16 @@ class Spec(configs.Spec):
 
 def _valid(spec: Spec, tuning: configs.Tuning, gpu: Target) -> bool:
     """Each weight has half of `cols`."""
-    whole_panels = tuning.depth == 64 and tuning.cols % 128 == 0
+    whole_panels = tuning.depth <= 64 and tuning.cols % 128 == 0
     return (
         whole_panels and 2 * tuning.staged_cols <= tuning.cols and configs.valid(spec, tuning, gpu)
     )
 
 
 def _promising(spec: Spec, tuning: configs.Tuning, gpu: Target) -> bool:
-    staged_cols = tuning.cols // 2 * (gpu.generation.has_tma and spec.aligned_output)
+    if not gpu.generation.has_wgmma:
+        return configs.promising(spec, tuning, gpu)
+    staged_cols = tuning.cols // 2 * spec.aligned_output
     return tuning.staged_cols == staged_cols and configs.has_most_stages(spec, tuning, gpu)
 
 

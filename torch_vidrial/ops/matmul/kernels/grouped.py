@@ -77,4 +77,4 @@ def grouped(p: GroupedParams) -> Call[Tensor]:
     arguments = (*tensors, offs, count, rows, cols, depth, *planning.NO_SCRATCH)
     each = -(-(depth if along_k else rows) // count)
     sizes = {"m": rows if along_k else each, "n": cols, "k": each if along_k else depth}
-    return Call(result, spec, arguments, planning.every_multiprocessor, sizes | {"groups": count})
+    return Call(result, spec, arguments, configs.resident_blocks, sizes | {"groups": count})

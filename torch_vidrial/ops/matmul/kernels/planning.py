@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_vidrial.jit import Target
 from torch_vidrial.jit.call import Call, Result, tensors_in
 from torch_vidrial.ops import built_in, live_sizes
+from torch_vidrial.ops.matmul.kernels import configs
 
 NO_SCRATCH = None, None
 _MOST_WARPS = 8
@@ -57,10 +58,13 @@ def every_multiprocessor(tuning: Any, gpu: Target) -> int:
     return gpu.multiprocessors
 
 
+def count_tiles(tuning: configs.Tuning, count: int, rows: int, cols: int) -> int:
+    return count * -(-rows // tuning.rows) * -(-cols // tuning.cols)
+
+
 def a_block_a_tile(count: int, rows: int, cols: int) -> Callable[[Any, Target], int]:
     def grid(tuning: Any, gpu: Target) -> int:
-        return torch.sym_min(
-            count * -(-rows // tuning.rows) * -(-cols // tuning.cols), gpu.multiprocessors
-        )
+        tiles = count_tiles(tuning, count, rows, cols)
+        return torch.sym_min(tiles, configs.resident_blocks(tuning, gpu))
 
     return grid

@@ -3,26 +3,33 @@
 import torch
 from torch import Tensor
 
+from torch_vidrial.jit import Target
 from torch_vidrial.jit.call import Call
 from torch_vidrial.ops.built_in import example_of, kernel
 from torch_vidrial.ops.matmul import reference
-from torch_vidrial.ops.matmul.kernels import cases, configs, planning
+from torch_vidrial.ops.matmul.kernels import cases, configs, planning, product_configs
 from torch_vidrial.ops.matmul.params import Params
 
 _LEAST_K_TO_SPLIT = 512
-_MOST_TILES_TO_SPLIT = 72  # on any GPU, so that `precompile` can tell a call's Spec
+_MOST_TILES_TO_SPLIT = 72  # of 128 x 128, on any GPU, so that `precompile` can tell a call's Spec
 
 
 def new_result(p: Params) -> Tensor:
     return p.a.new_empty((*p.a.shape[:-1], p.b.shape[-1]))
 
 
+def _new_scratch(out: Tensor, rows: int, cols: int) -> tuple[Tensor, Tensor]:
+    """Partial sums are stored 16 x 32 at a time."""
+    whole = -(-rows // 16) * 16, -(-cols // 32) * 32
+    tile = map(torch.sym_min, whole, product_configs.LARGEST_SPLIT_TILE)
+    return planning.new_scratch(out, 1, *tile)
+
+
 @kernel(
     "matmul",
     "matmul/matmul.cuh",
     "matmul::Matmul",
-    **configs.OPTIONS,
-    table_spec=configs.table_spec,
+    **product_configs.OPTIONS,
     reference=reference.product,
     example=example_of(cases.example),
     cases=cases.CASES,
@@ -34,20 +41,22 @@ def product(p: Params) -> Call[Tensor]:
     if call := planning.without_launch(out, a, count, rows, cols, depth):
         return call
 
-    tile = configs.LARGEST_SPLIT_TILE
-    tiles = count * -(-rows // tile) * -(-cols // tile)
+    tiles = count * -(-rows // 128) * -(-cols // 128)
     split = tiles <= _MOST_TILES_TO_SPLIT and depth >= _LEAST_K_TO_SPLIT
     orders = planning.is_transposed(a), planning.is_transposed(b.mT)
+    spec = configs.Spec(a.dtype, *orders, cols % 8 == 0, split)
     arguments = (
         *map(planning.as_stored, (a, b.mT, out), (*orders, False)),
         *planning.sizes_of_batch(m, n, k),
         *(count, rows, cols, depth),
-        *(
-            planning.new_scratch(out, 1, torch.sym_min(rows, tile), torch.sym_min(cols, tile))
-            if split
-            else planning.NO_SCRATCH
-        ),
+        *(_new_scratch(out, rows, cols) if split else planning.NO_SCRATCH),
     )
-    grid = planning.every_multiprocessor if split else planning.a_block_a_tile(count, rows, cols)
-    spec = configs.Spec(a.dtype, *orders, cols % 8 == 0, split)
+
+    def grid(tuning: product_configs.Tuning, gpu: Target) -> int:
+        if tuning.cluster_parts > 1:  # which is not persistent
+            return tuning.cluster_parts * planning.count_tiles(tuning, count, rows, cols)
+        if product_configs.uses_workspace(spec, tuning):
+            return gpu.multiprocessors
+        return planning.a_block_a_tile(count, rows, cols)(tuning, gpu)
+
     return Call(out, spec, arguments, grid, {"m": rows, "n": cols, "k": depth, "batch": count})
