@@ -52,7 +52,7 @@ def test_nvrtc_is_of_the_major_version_of_torch(install, monkeypatch):
         assert taken() == wanted
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     assert install("user", CUDA_12, 12, 8, headers_in="site") == taken()
-    assert "NVRTC 12.8 have not passed" in toolchain.unsupported_reason(90)
+    assert toolchain.unsupported_reason(90) is None
 
 
 def test_patch_releases_are_told_apart(install):

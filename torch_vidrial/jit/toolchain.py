@@ -14,7 +14,6 @@ from torch_vidrial import settings
 from torch_vidrial.jit import nvrtc
 
 OLDEST = 12, 8
-_OLDEST_BY_DEFAULT = 13, 0
 # The folders of the library and of CUDA's headers: in wheels, in a toolkit, and in conda's form.
 _LAYOUTS = [
     ("nvidia/cu13/lib", "nvidia/cu13/include"),
@@ -101,9 +100,6 @@ def unsupported_reason(capability: int | None = None) -> str | None:
     advice = "install a newer CUDA build of PyTorch, or set TORCH_VIDRIAL_NVRTC"
     if found.version < OLDEST:
         return "kernels need NVRTC {}.{} or newer, ".format(*OLDEST) + f"not {found}: {advice}"
-    # They compile, but their one run on a GPU failed, and the cause is not known.
-    if found.version < _OLDEST_BY_DEFAULT and not settings.nvrtc_dir():
-        return f"kernels from {found} have not passed the tests on a GPU: {advice}"
     if capability is not None and capability not in found.capabilities:
         return f"{found} does not know sm_{capability}: {advice}"
     return None
