@@ -173,7 +173,7 @@ class ColumnStatistics {
   VIDRIAL_FN ColumnStatistics(Shared& shared, const Tensor&) : tiles(shared) {}
 
   VIDRIAL_FN bool try_wait() const { return tiles.try_wait(); }
-  VIDRIAL_FN void wait(bool done = false) const { done ? void() : tiles.wait(); }
+  VIDRIAL_FN void wait() const { tiles.wait(); }
   VIDRIAL_FN void advance() { tiles.advance(); }
   VIDRIAL_FN void release_previous() { tiles.release_previous(); }
 

@@ -56,7 +56,6 @@ class DenseTileIterator {
   static VIDRIAL_FN bool spans(Range cols, int col) {
     return cols.begin < col + Cols && (col < cols.end || col <= cols.begin);
   }
-  static VIDRIAL_FN int kind(const BlockKinds&, const Work&, int /*col*/) { return keeps; }
 
  private:
   int first, tile;

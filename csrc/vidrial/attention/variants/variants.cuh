@@ -92,10 +92,13 @@ struct Variants {
     for (block.row += skip * Rows + lane_index() * stride;; block.row += warp_threads * stride) {
       const bool spans = unsigned(block.row) < sequences.rows(block).size() &&
                          Iterator::spans(cols_seen(block), col);
-      if constexpr (!Config::masked) return spans ? block.row : -1;
-      if (const uint32_t found = lanes_where(spans && Iterator::kind(kinds, block, col) & keeps))
-        return __shfl_sync(~0u, block.row, __ffs(found) - 1);
-      if (any_lane(!spans)) return -1;
+      if constexpr (Config::masked) {
+        if (const uint32_t found = lanes_where(spans && Iterator::kind(kinds, block, col) & keeps))
+          return __shfl_sync(~0u, block.row, __ffs(found) - 1);
+        if (any_lane(!spans)) return -1;
+      } else {
+        return spans ? block.row : -1;
+      }
     }
   }
 

@@ -12,6 +12,7 @@ from torch_vidrial import jit, settings
 from torch_vidrial.ops import live_sizes
 from torch_vidrial.ops.attention.kernels import configs, rules, variants
 from torch_vidrial.ops.attention.params import Params
+from torch_vidrial.ops.built_in import KERNELS
 
 _PADDING, _LINE = 128, 32  # queries after each sequence's sums, and floats in a row of those
 _KEYS_A_JOB = 128
@@ -47,10 +48,11 @@ def is_preferred(p: Params, heads: int, gpu: jit.Target) -> bool:
     """For jobs of so many heads. Two passes win where those are short or few."""
     asked, fields = settings.backward(), configs.pass_fields("qkv")
     spec = variants.spec_of(configs.BackwardSpec, p, aligned_output=True, **fields)
-    if asked == "two_pass" or not rules.has_config(spec, gpu):
-        return False
-    if asked == "fused":
-        return True
+    wanted = asked == "fused" if asked else _pays(p, spec, heads, gpu)
+    return wanted and KERNELS["attention_backward"].definition.has_config(spec, gpu)
+
+
+def _pays(p: Params, spec: configs.BackwardSpec, heads: int, gpu: jit.Target) -> bool:
     if spec.masked or spec.documents or spec.ragged:  # only the device knows their jobs' lengths
         return False
     batch, query_heads, _, keys, head_size, _ = p.sizes

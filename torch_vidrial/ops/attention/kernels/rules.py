@@ -1,6 +1,5 @@
 """Chooses the configs of the forward and the backward, by the rules of the GPU's generation."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -41,12 +40,6 @@ def heuristic(spec: Spec, gpu: Target) -> Any:
         if valid(spec, tuning, gpu):
             return tuning
     raise ValueError(f"no config is valid for {spec} on {gpu.model}")
-
-
-@functools.cache
-def has_config(spec: Spec, gpu: Target) -> bool:
-    """Only a fused pass may have none."""
-    return any(valid(spec, x, gpu) for x in _rules_of(gpu).preferred(spec, gpu))
 
 
 def fusing_pays(spec: configs.BackwardSpec, steps: int, jobs: int, gpu: Target) -> bool:
