@@ -36,8 +36,9 @@ class Signature {
       } else if (PyUnicode_CheckExact(object)) {
         const auto text = input.cast<std::string>();
         append(text.size()), key += text;
-      } else if (PyTuple_Check(object) ? !read(py::reinterpret_borrow<py::tuple>(input))
-                                       : !read_tensor(input)) {
+      } else if (PyTuple_Check(object) || PyList_CheckExact(object)) {
+        if (!read(py::tuple(py::reinterpret_borrow<py::object>(input)))) return false;
+      } else if (!read_tensor(input)) {
         return false;
       }
     }

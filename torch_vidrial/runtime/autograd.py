@@ -96,10 +96,10 @@ def forward_only(op: "Op[Any]", p: Any, reason: str) -> Any:
     if op.mutates:
         raise NotImplementedError(reason)
     result = below_autograd(op.dispatch, p)
-    return _like(result, _ForwardOnly.call((reason, result), *leaves(p)))
+    return like(result, _ForwardOnly.call((reason, result), *leaves(p)))
 
 
-def _like(structure: Any, flat: Sequence[Any]) -> Any:
+def like(structure: Any, flat: Sequence[Any]) -> Any:
     each = iter(flat)
     return map_leaves(lambda _: next(each), structure)
 
@@ -126,7 +126,7 @@ class ContextGradient:
     def bind(self, op: "Op[Any]") -> Differentiate:
         def as_the_op(own: Any, function: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
             flat = own.needs_input_grad
-            own.needs_input_grad = _like(own.vidrial_inputs, flat[1:])
+            own.needs_input_grad = like(own.vidrial_inputs, flat[1:])
             try:
                 return function(*args, **named)
             finally:
@@ -141,7 +141,7 @@ class ContextGradient:
             return tuple(leaves(result))
 
         def backward(ctx: Any, *flat: Tensor | None) -> tuple[Any, ...]:
-            found = as_the_op(ctx, self.backward, ctx, *_like(ctx.vidrial_results, flat))
+            found = as_the_op(ctx, self.backward, ctx, *like(ctx.vidrial_results, flat))
             found, inputs = found if isinstance(found, tuple) else (found,), ctx.vidrial_inputs
             # It may leave out the last ones, where those are not needed.
             left_out = ctx.needs_input_grad[1 + len(leaves(inputs[: len(found)])) :]
@@ -156,7 +156,7 @@ class ContextGradient:
 
         def differentiate(p: Any, shortcut: bool) -> Any:
             result = below_autograd(op.dispatch, p)
-            return _like(result, function.call((p, result), *_flattened(p, _skeleton(p))))
+            return like(result, function.call((p, result), *_flattened(p, _skeleton(p))))
 
         return differentiate
 
@@ -187,9 +187,9 @@ class SecondDerivative:
                 fallback.announce(self.name, self.reason)
 
             def formula(values: Any) -> Any:
-                return self.formula(op.params(*_like(inputs, values)))
+                return self.formula(op.params(*like(inputs, values)))
 
-            return _like(inputs, pull_back(formula, flat, leaves(ctx.needs_input_grad), cotangents))
+            return like(inputs, pull_back(formula, flat, leaves(ctx.needs_input_grad), cotangents))
 
         return ContextGradient(backward, setup_context).bind(op)
 

@@ -1,6 +1,7 @@
 """`tv.Gradient` and `tv.KernelGradient`: how a declared op is differentiated."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_vidrial import _torch_compat, jit
-from torch_vidrial.jit.call import first_tensor, tensors_in
+from torch_vidrial.jit.call import first_tensor, leaves, tensors_in
 from torch_vidrial.runtime import autograd, fallback, replay, shortcut
 from torch_vidrial.runtime.op import Op
 from torch_vidrial.runtime.trace import NotRepeatable
@@ -18,6 +19,15 @@ from torch_vidrial.runtime.trace import NotRepeatable
 Tensors = Sequence[Any]  # any of which may be None
 # From the params and the results as saved, the results' gradients and the names that need theirs.
 Backward = Callable[[Any, Tensors, Tensors, Sequence[str]], Mapping[str, Tensor]]
+
+
+def _parameter(name: str) -> str:
+    return name.partition("[")[0]
+
+
+def tensor_named(p: Any, name: str) -> Tensor:
+    parameter, _, index = name.removesuffix("]").partition("[")
+    return getattr(p, parameter)[int(index)] if index else getattr(p, parameter)
 
 
 def _getter(positions: Sequence[int]) -> Callable[[Any], tuple[Any, ...]]:
@@ -82,21 +92,35 @@ def _falls_back(op: Op[Any], p: Any) -> bool:
 def _function_of(op: Op[Any], gradient: Gradient, run: Backward) -> tuple[Any, Any]:
     """An autograd function that attaches finished results, and what picks its tensor inputs."""
     kinds = [str(argument.type) for argument in _torch_compat.schema_of(op.op).arguments]
-    if lists := [name for name, kind in zip(op.names, kinds, strict=True) if "List[Tensor" in kind]:
-        raise TypeError(f"{op.name} has a gradient, so {lists[0]} cannot be a list of tensors")
-    tensors = [i for i, kind in enumerate(kinds) if "Tensor" in kind]
-    others = [i for i in range(len(kinds)) if i not in tensors]
-    tensors_of, others_of, names = _getter(tensors), _getter(others), _getter(tensors)(op.names)
-    in_order = _getter([(others + tensors).index(i) for i in range(len(kinds))])
+    lists = [i for i, kind in enumerate(kinds) if "List[" in kind and "Tensor" in kind]
+    if [kinds[i] for i in lists] not in ([], ["List[Tensor]"]):
+        raise TypeError(
+            f"{op.name} has a gradient, so it can take only one list of tensors, without None"
+        )
+    tensors = [i for i, kind in enumerate(kinds) if "Tensor" in kind and i not in lists]
+    others = [i for i, kind in enumerate(kinds) if "Tensor" not in kind]
+    single_tensors, others_of, single_names = (
+        _getter(tensors),
+        _getter(others),
+        _getter(tensors)(op.names),
+    )
+    tensors_of = (lambda p: (*single_tensors(p), *p[lists[0]])) if lists else single_tensors
+    in_order = _getter([(others + tensors + lists).index(i) for i in range(len(kinds))])
     differentiable = [role.grad for role in op.results.values()]
     count = sum(differentiable)
     if not all(differentiable[:count]):
         raise ValueError(f"the differentiable results of {op.name} must come first")
-    lacking = {name for name in names if not op.roles[name].grad}
+    lacking = {name for name, role in op.roles.items() if not role.grad}
+
+    @functools.cache
+    def names_of(count: int) -> tuple[str, ...]:
+        """The tensors of a list are `name[0]`, `name[1]` and so on."""
+        listed = (f"{op.names[lists[0]]}[{i}]" for i in range(count - len(single_names)))
+        return *single_names, *listed
 
     @functools.cache
     def wanted_by(needs: tuple[bool, ...]) -> tuple[str, ...]:
-        return tuple(name for name, need in zip(names, needs[1:], strict=True) if need)
+        return tuple(itertools.compress(names_of(len(needs) - 1), needs[1:]))
 
     def forward(ctx: Any, call: tuple[Any, list[Tensor]], *_: Any) -> tuple[Tensor, ...]:
         p, results = gradient.save(*call, wanted_by(ctx.needs_input_grad))
@@ -107,12 +131,13 @@ def _function_of(op: Op[Any], gradient: Gradient, run: Backward) -> tuple[Any, A
 
     def gradients(call: tuple[Any, ...]) -> tuple[Any, ...]:
         saved, d_results, others, needs = call
-        wanted = wanted_by(needs)
-        if not lacking.isdisjoint(wanted):
-            raise NotImplementedError(f"{op.name} has no gradient for {min(lacking & set(wanted))}")
+        names, wanted = names_of(len(needs) - 1), wanted_by(needs)
+        if missing := [name for name in wanted if _parameter(name) in lacking]:
+            raise NotImplementedError(f"{op.name} has no gradient for {min(missing)}")
         if not tensors_in(d_results):
             return (None,) * len(needs)
-        p = gradient.for_backward(op.params(*in_order(others + saved)))
+        listed = list(saved[len(tensors) : len(names)])
+        p = gradient.for_backward(op.params(*in_order((*others, *saved[: len(tensors)], listed))))
         found = run(p, saved[len(names) :], d_results, wanted)
         return None, *(found[name] if name in wanted else None for name in names)
 
@@ -135,7 +160,9 @@ class KernelGradient(Gradient):
     That op takes the forward's params, and so gains an argument when the forward does.
     """
 
-    fake: Callable[[Any, str], Tensor] = lambda p, name: (x := getattr(p, name)).new_empty(x.shape)
+    fake: Callable[[Any, str], Tensor] = lambda p, name: (x := tensor_named(p, name)).new_empty(
+        x.shape
+    )
     """An empty gradient of that name, with its strides."""
     formula: Backward | None = None
     """For higher derivatives. The default differentiates the op's reference."""
@@ -195,7 +222,8 @@ class _BackwardOp(Op[Any]):
         own, (inputs, _) = self.dims(p), super().dims_of(p)
         inputs |= {f"d_{name}": letters for name, letters in own.items()}
         # The gradient of a tensor that the batch shares would be summed over vmap's too.
-        return inputs, ["" if "b" in self.roles[n].shared else inputs[n] for n in p.wanted.split()]
+        wanted = map(_parameter, p.wanted.split())
+        return inputs, ["" if "b" in self.roles[n].shared else inputs[n] for n in wanted]
 
     def in_pytorch(self, p: Any) -> Any:
         raise NotImplementedError(f"{self.name} has no forward-mode derivative")
@@ -215,8 +243,15 @@ def _backward_of_reference(
     op: Op[Any], p: Any, results: Tensors, d_results: Tensors, wanted: Sequence[str]
 ) -> dict[str, Tensor]:
     """It depends on the forward's inputs and not its results, so it can be differentiated."""
-    needed = [name in wanted for name in op.names]
+    names = [
+        [f"{name}[{i}]" for i in range(len(x))] if isinstance(x, list) else name
+        for name, x in zip(op.names, p, strict=True)
+    ]
+    values = [y for x in p for y in (x if isinstance(x, list) else [x])]
     found = autograd.pull_back(
-        lambda values: op.reference(op.params(*values)), p, needed, d_results
+        lambda flat: op.reference(op.params(*autograd.like(names, flat))),
+        values,
+        [name in wanted for name in leaves(names)],
+        d_results,
     )
-    return dict(zip(op.names, found, strict=True))
+    return dict(zip(leaves(names), found, strict=True))
