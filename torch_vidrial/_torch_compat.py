@@ -123,6 +123,17 @@ def traced_graph() -> torch.fx.Graph | None:
     return modes[0].tracer.graph if modes else None
 
 
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """From aten's ops to those of torch._prims."""
+    importlib.import_module("torch._refs.nn.functional")
+    return importlib.import_module("torch._decomp").decomposition_table
+
+
+def no_graph_breaks() -> Any:
+    """A context, within code that Dynamo is tracing."""
+    return torch._dynamo.error_on_graph_break(True)
+
+
 def activation_memory_budget() -> float:
     return functorch_config.activation_memory_budget
 

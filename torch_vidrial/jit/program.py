@@ -14,7 +14,7 @@ from torch_vidrial.emulator import compiler
 from torch_vidrial.jit import headers, snapshot, toolchain
 from torch_vidrial.jit.target import Target
 
-_CPP_TYPES = {
+CPP_TYPES = {
     torch.bfloat16: "vidrial::bfloat16",
     torch.float16: "vidrial::float16",
     torch.float32: "float",
@@ -33,7 +33,7 @@ namespace vidrial {{ using Arch = arch::{traits}; }}
 #include <vidrial/arch/{instructions}>
 #include <vidrial/core/entry.cuh>
 #include "{header}"
-
+{definitions}
 namespace vidrial_jit {{
 struct Config {{
 {members}
@@ -63,9 +63,34 @@ _EMULATED_SOURCE = """\
 """
 
 
+@dataclass(frozen=True, repr=False)
+class CppType:
+    """The value of a Spec's field that names a type: one from a header, or one defined here."""
+
+    name: str = "void"
+    header: str = ""
+    definition: str = ""
+
+    def __repr__(self) -> str:
+        digest = hashlib.sha256((self.header + self.definition).encode()).hexdigest()[:16]
+        return f"{self.name}#{digest}" if self else self.name
+
+    def __bool__(self) -> bool:
+        return self.name != "void"
+
+
+def _definition(name: str, value: object) -> str:
+    if not (isinstance(value, CppType) and value):
+        return ""
+    included = f'#include "{value.header}"\n' * bool(value.header)
+    return f"{included}namespace vidrial_jit::{name}_scope {{\n{value.definition}\n}}\n"
+
+
 def _member(name: str, value: object) -> str:
-    if isinstance(value, torch.dtype) and value in _CPP_TYPES:
-        return f"using {name} = {_CPP_TYPES[value]};"
+    if isinstance(value, CppType):
+        return f"using {name} = {f'{name}_scope::' * bool(value.definition)}{value.name};"
+    if isinstance(value, torch.dtype) and value in CPP_TYPES:
+        return f"using {name} = {CPP_TYPES[value]};"
     if isinstance(value, bool):
         return f"static constexpr bool {name} = {str(value).lower()};"
     if isinstance(value, int) and -(2**31) <= value < 2**31:
@@ -136,10 +161,8 @@ class Template:
 
     def program(self, target: Target, *config: Any) -> Program:
         """`config` is dataclass instances, whose fields together make the Config."""
-        members = [
-            _member(field.name, getattr(part, field.name))
-            for part in config
-            for field in dataclasses.fields(part)
+        fields = [
+            (f.name, getattr(part, f.name)) for part in config for f in dataclasses.fields(part)
         ]
         own = headers.own_dir()
         # The header's location must not enter the key.
@@ -154,7 +177,8 @@ class Template:
             name=name,
             header=self.header.relative_to(folder),
             struct=self.struct,
-            members="\n".join(f"  {member}" for member in members),
+            members="\n".join(f"  {_member(*field)}" for field in fields),
+            definitions="".join(_definition(*field) for field in fields),
             shared_bytes=target.shared_bytes,
         )
         if target.emulated:

@@ -9,7 +9,7 @@ namespace vidrial {
 namespace detail {
 
 struct Text {
-  char chars[7168] = {};
+  char chars[16384] = {};
   int length = 0;
 
   constexpr Text& operator<<(const char* more) {

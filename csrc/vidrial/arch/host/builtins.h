@@ -153,6 +153,7 @@ inline int __dp2a_hi(int halves, int bytes, int sum) { return __dp2a_lo(halves, 
 inline float __fdividef(float a, float b) { return fabsf(b) > 0x1p126f ? a * 0 * copysignf(1, b) : a / b; }
 inline float __frcp_rn(float x) { return 1 / x; }
 inline float __fadd_rn(float a, float b) { return a + b; }
+inline double __dadd_rn(double a, double b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
