@@ -12,8 +12,8 @@
 
 namespace vidrial::launcher {
 
-// CUDA's limit on a kernel's parameters, short of opting in to larger ones.
-constexpr int max_argument_bytes = 4096;
+// CUDA allows four times as much, but each launch has these on its stack.
+constexpr int max_argument_bytes = 8192;
 
 using Grid = std::array<unsigned, 3>;
 
@@ -39,7 +39,7 @@ class Kernel {
         starts_early(starts_early),
         emulate(emulate),
         last_maps(this->parameters.size()) {
-    if (argument_bytes > max_argument_bytes) throw py::value_error(this->name + " takes over 4 KB");
+    if (argument_bytes > max_argument_bytes) throw py::value_error(this->name + " takes over 8 KB");
   }
 
   // Launches, unless some tensors must first be copied: then it returns their positions.

@@ -12,7 +12,7 @@ struct Tensor {
   long long stride[max_rank];  // in elements
 };
 
-// That of a CUtensorMap, and so of the arguments as a whole.
+// That of a CUtensorMap, and so of the arguments that hold one.
 inline constexpr int map_alignment = 128;
 
 struct alignas(map_alignment) TmaTensor {

@@ -86,8 +86,10 @@ struct ArgumentPack {
     (Argument<Parameter>::write(text, origin + offset(index++)), ...);
   }
 
-  struct alignas(abi::map_alignment) Bytes {
-    unsigned char bytes[round_up(offset(count) + 1, abi::map_alignment)];
+  static constexpr int alignment =
+      cute::max(1, int(alignof(typename Argument<Parameter>::Bytes))...);
+  struct alignas(alignment) Bytes {
+    unsigned char bytes[round_up(cute::max(1, offset(count)), alignment)];
   };
 
   template <class F>
