@@ -12,6 +12,7 @@ from torch_vidrial.jit import CompileError, EmulatorError, Target, emulate
 from torch_vidrial.jit.call import Call
 from torch_vidrial.ops.attention.api import attention, varlen_attention
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
+from torch_vidrial.ops.flex_attention.api import ScoreMod, flex_attention
 from torch_vidrial.ops.matmul.api import dual_matmul, grouped_matmul, matmul
 from torch_vidrial.ops.retention.api import (
     power_retention,
@@ -24,6 +25,7 @@ from torch_vidrial.runtime.kernel import Kernel
 from torch_vidrial.runtime.op import Op
 from torch_vidrial.runtime.roles import Role
 from torch_vidrial.runtime.short_form import kernel
+from torch_vidrial.tracing import TraceError
 from torch_vidrial.tuning.autotune import TuningWarning, autotune
 from torch_vidrial.tuning.records import RecordWarning
 from torch_vidrial.tuning.space import choices
@@ -55,13 +57,16 @@ __all__ = [
     "Op",
     "RecordWarning",
     "Role",
+    "ScoreMod",
     "Target",
+    "TraceError",
     "TuningWarning",
     "attention",
     "autotune",
     "choices",
     "dual_matmul",
     "emulate",
+    "flex_attention",
     "grouped_matmul",
     "kernel",
     "matmul",

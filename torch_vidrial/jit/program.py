@@ -79,6 +79,9 @@ class CppType:
         return self.name != "void"
 
 
+VOID = CppType()
+
+
 def _definition(name: str, value: object) -> str:
     if not (isinstance(value, CppType) and value):
         return ""

@@ -27,11 +27,13 @@ def _node(function: F) -> F:
 
 
 @_node
-def _inputs(what: str, kinds: str, like: Tensor) -> tuple[Any, ...]:
+def _inputs(what: str, kinds: str, like: Tensor, captured: Sequence[Tensor]) -> tuple[Any, ...]:
     if _torch_compat.dynamo_runs_a_node():
         dtypes = {"f": torch.float32, "i": torch.int64}
         return tuple(like.new_empty((), dtype=dtypes[kind]) for kind in kinds)
     recording = Recording(what, kinds, like.device)
+    for x in captured:
+        recording.capture(x, again=True)
     return tuple(Symbol(recording, place) for place in range(len(kinds)))
 
 
@@ -44,10 +46,8 @@ def _indexed(tensor: Any, *indices: Any) -> Any:
 
 
 @_node
-def _finished(first: Any, result: Any, dtype: torch.dtype, captured: Sequence[Tensor]) -> Any:
+def _finished(first: Any, result: Any, dtype: torch.dtype) -> Any:
     if isinstance(first, Symbol):
-        for x in captured:
-            first.recording.capture(x)
         return translate.traced(first.recording, result, dtype)
     return first.float() + result  # which needs a gradient if a captured tensor does
 
@@ -63,23 +63,29 @@ class _ScalarIndices(TorchFunctionMode):
 
 
 def trace(
-    function: Callable[..., Any], what: str, inputs: str, dtype: torch.dtype, like: Tensor
+    function: Callable[..., Any],
+    what: str,
+    inputs: str,
+    dtype: torch.dtype,
+    like: Tensor,
+    first: Sequence[Tensor] = (),
 ) -> Any:
     """A `Traced`, for a function that `takes_traced`. `what` names the function in errors.
 
-    `inputs` has "f" for a float32, which must come first, and "i" for each index.
+    `inputs` has "f" for a float32, which must come first, and "i" for each index. The list of
+    captured tensors starts with the `first`.
     """
     if not callable(function):
         raise TypeError(f"{what} must be a function, not {type(function).__name__}")
     if not torch.compiler.is_dynamo_compiling():
-        symbols = _inputs(what, inputs, like)
-        return _finished(symbols[0], function(*symbols), dtype, ())
+        symbols = _inputs(what, inputs, like, first)
+        return _finished(symbols[0], function(*symbols), dtype)
     # A symbol cannot pass from one graph to the next.
     with _torch_compat.no_graph_breaks():
-        symbols = _inputs(what, inputs, like)
+        symbols = _inputs(what, inputs, like, first)
         with _ScalarIndices():
             result = function(*symbols)
-        return _finished(symbols[0], result, dtype, ())
+        return _finished(symbols[0], result, dtype)
 
 
 def takes_traced(function: F) -> F:

@@ -27,7 +27,9 @@ class Values:
     def result(self) -> Tensor:
         return self[self._graph.value]
 
-    def __getitem__(self, wanted: int) -> Tensor:
+    def __getitem__(self, wanted: int | None) -> Tensor:
+        if wanted is None:
+            raise RuntimeError("this function was traced without its derivative")
         for place in self._graph.needed_for([wanted], self._values):
             if place not in self._values:
                 self._values[place] = self._computed(place).to(self._dtype(place))

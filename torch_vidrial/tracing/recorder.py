@@ -89,9 +89,9 @@ class Recording:
         needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
         return self._add("load", self.capture(tensor), tensor.dtype, needs_gradient, places)
 
-    def capture(self, tensor: Tensor) -> int:
+    def capture(self, tensor: Tensor, again: bool = False) -> int:
         for place, x in enumerate(self.tensors):
-            if x is tensor:
+            if x is tensor and not again:
                 return place
         self.tensors.append(tensor)
         if len(self.tensors) > graph.MOST_TENSORS:

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <vidrial/attention/backward_layouts.cuh>
+#include <vidrial/attention/variants/captured_gradients.cuh>
 
 namespace vidrial::attention {
 
@@ -63,7 +64,7 @@ struct BackwardRows {
 
   // All that takes a branch. Returns what `differentiate` needs.
   VIDRIAL_FN auto adjust_scores(const Work& work, Step step, bool shifted) {
-    const auto capped = scoring.apply(scores, work, step);
+    const auto modified = scoring.apply(scores, work, step);
     // Keys past the end are zeros, but their weights may overflow, and would reach the queries.
     if (shifted || (L::fused && live_rows < mma_rows)) [[unlikely]] {
       const auto shift = statistics[shifts];
@@ -72,7 +73,7 @@ struct BackwardRows {
         scores[e] = dead ? -infinity : scores[e] - shift[e];
       });
     }
-    return capped;
+    return modified;
   }
 
   // Turns the scores into weights.
@@ -83,8 +84,8 @@ struct BackwardRows {
   }
 
   // Turns the weights' gradients into the scores'.
-  template <class Capped>
-  VIDRIAL_FN void differentiate(const Work& work, Step step, const Capped& capped) {
+  template <class Modified>
+  VIDRIAL_FN void differentiate(const Work& work, Step step, const Modified& modified) {
     const auto delta = statistics[deltas];
     const float rescale = scoring.dropout.rescale();
     scoring.dropout.for_each(work, step, [&](Element e, bool stays) {
@@ -93,12 +94,17 @@ struct BackwardRows {
       }
       scores[e] = stays ? scores[e] : 0;
     });
-    if constexpr (Config::of_bias) {
+    const auto& mods = scoring.variants.mods;
+    if constexpr (Config::of_bias && ScoreMods<Config>::of_user) {
+      add_captured_gradients(results.bias.matrix(0, 0).origin, mods.mod.mod.function, gradients,
+                             modified, scoring.tile_of(work, step), live_rows);
+      __syncwarp();
+    } else if constexpr (Config::of_bias) {
       const auto bias = results.bias.matrix(work.batch, work.head);
       add_to(rows_of(bias, rows_in(work)).from(work.row, step.col()), gradients);
       __syncwarp();
     }
-    if constexpr (L::sums_scored) scoring.cap.chain(gradients, capped);
+    if constexpr (L::sums_scored) mods.chain(gradients, modified);
   }
 
   VIDRIAL_FN void clear_sums() { fill(scored_sum, 0.f), fill(valued_sum, 0.f); }

@@ -1,5 +1,6 @@
 """The parameters of torch.ops.vidrial.attention, and their one validation."""
 
+import collections
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_vidrial.ops.attention import dropout
+from torch_vidrial.ops.attention.mods import Mods
 from torch_vidrial.ops.live_sizes import check_device, check_integers
 from torch_vidrial.runtime.roles import Role
 
@@ -55,6 +57,14 @@ class Params(NamedTuple):
     documents: Annotated[Tensor | None, Role("b--", shared="b")] = None
 
     @property
+    def mods(self) -> Mods | None:
+        return None
+
+    @property
+    def masked(self) -> bool:
+        return self.mask is not None or (self.mods is not None and self.mods.mask is not None)
+
+    @property
     def sizes(self) -> Sizes:
         batch, heads, rows, head_size = self.q.shape
         pages = 1 if self.page_table is None else self.page_table.shape[1]
@@ -85,6 +95,14 @@ class Params(NamedTuple):
         """Whether the other options have their defaults. So what lists them refuses a new one."""
         others = ((getattr(self, n), x) for n, x in self._field_defaults.items() if n not in names)
         return all(x is None if default is None else x == default for x, default in others)
+
+
+_defaults = *Params._field_defaults.values(), None
+_fields: Any = collections.namedtuple("_fields", (*Params._fields, "mods"), defaults=_defaults)
+
+
+class ParamsWithMods(_fields, Params):
+    """What flex attention gives the kernels. No schema of an op could hold the last field."""
 
 
 def check(p: Params) -> None:

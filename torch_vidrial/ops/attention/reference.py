@@ -13,11 +13,13 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torch_vidrial import _torch_compat
-from torch_vidrial.ops.attention import dropout, positions, remainders
+from torch_vidrial.jit.call import leaves
+from torch_vidrial.ops.attention import dropout, mods, positions, remainders
 from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.attention.positions import Positions
 from torch_vidrial.ops.built_in import without_autocast
 from torch_vidrial.runtime.shortcut import needs_gradients
+from torch_vidrial.tracing.interpreter import Values
 
 # Queries go a block at a time, so that no more scores than this exist at once.
 _MOST_SCORES, _MOST_SCORES_ON_CPU = 1 << 27, 1 << 22
@@ -98,6 +100,7 @@ class _Weights(NamedTuple):
     dropped: Tensor  # what multiplies the values
     lse: Tensor
     capped: Tensor | None  # the softcap's tanh
+    modified: Values | None  # those of a score mod
 
 
 def _weights(
@@ -118,7 +121,12 @@ def _weights(
         keep = keep & (position >= 0) & (key >= own[..., :1]) & (key < own[..., 1:])
 
     scores = _grouped_product(q[:, :, block], k.mT) * p.softmax_scale
-    capped = None
+    capped = modified = None
+    if p.mods is not None:
+        indices = mods.indices(batch, heads, row, key)
+        keep = keep & p.mods.keeps(indices)
+        if modified := p.mods.modified(scores, indices, keep):
+            scores = modified.result.expand(scores.shape).to(scores.dtype)
     if p.softcap is not None:
         capped = torch.tanh(scores / p.softcap)
         scores = p.softcap * capped
@@ -141,7 +149,7 @@ def _weights(
         seeds = p.seeds if p.q_offsets is None else F.pad(p.seeds, (0, 1))[sequence]
         stays = dropout.stays(seeds, heads, row, key, p.dropout_p)
         dropped = softmax * stays * dropout.rescale(p.dropout_p)
-    return _Weights(softmax, dropped, lse.where(live, -math.inf), capped)
+    return _Weights(softmax, dropped, lse.where(live, -math.inf), capped, modified)
 
 
 def results(p: Params) -> list[Tensor]:
@@ -176,7 +184,7 @@ def unrounded_attention(p: Params) -> tuple[Tensor, Tensor]:
 
     blocks = _row_blocks(q, k)
     # Or autograd would keep the scores of every block.
-    if len(blocks) > 1 and _can_recompute(*p):
+    if len(blocks) > 1 and _can_recompute(*leaves(p)):
         attend = functools.partial(
             checkpoint, attend, use_reentrant=False, preserve_rng_state=False
         )
@@ -188,7 +196,7 @@ def unrounded_attention(p: Params) -> tuple[Tensor, Tensor]:
 
 
 def gradients(p: Params, d_out: Tensor, deltas: Tensor, groups: int) -> dict[str, Tensor]:
-    """Those of q, k, v and a float mask. Keys and values get `groups` heads.
+    """Those of q, k, v, and as "mask" a float mask's or a mod's. Keys and values get `groups` heads.
 
     As in any formula computed in q's dtype, the weights and their gradients are rounded to it.
     """
@@ -207,6 +215,8 @@ def gradients(p: Params, d_out: Tensor, deltas: Tensor, groups: int) -> dict[str
     found |= {n: x.new_zeros((x.shape[0], groups, *x.shape[2:])) for n, x in (("k", k), ("v", v))}
     if mask is not None and mask.is_floating_point():
         found["mask"] = q.new_zeros(mask.shape)
+    if p.mods is not None:
+        found["mask"] = p.mods.new_gradients(q)
 
     def rounded(x: Tensor) -> Tensor:
         return x.to(dtype).to(q.dtype)
@@ -216,7 +226,9 @@ def gradients(p: Params, d_out: Tensor, deltas: Tensor, groups: int) -> dict[str
             weights = _weights(q, k, block, p, rows, keys)
             d_scores = weights.dropped * _grouped_product(d_out[:, :, block], v.mT)
             d_scores -= weights.softmax * deltas[:, :, block]
-            if (d_bias := found.get("mask")) is not None:
+            if p.mods is not None:
+                d_scores = p.mods.chained(d_scores, weights.modified, found["mask"])
+            elif (d_bias := found.get("mask")) is not None:
                 part = d_bias if d_bias.shape[2] == 1 else d_bias[:, :, block]
                 part += rounded(d_scores).sum_to_size(part.shape)
             if weights.capped is not None:

@@ -19,8 +19,7 @@ struct DecodeConsumer {
   const typename L::PartialResults& partial;
   const DecodeTasks<Config>& tasks;
   const typename L::Source& source;
-  const typename L::Cap cap;
-  const typename L::Slopes alibi;
+  const ScoreMods<Config> mods;
   const typename L::Sink sinks;
   const float scale;
   typename L::QueryTile& queries;
@@ -75,7 +74,8 @@ struct DecodeConsumer {
     const auto finish_values = [&] { gemm_wait(output), values.pop_unfenced(); };
 
     // Finds a tile's weights. With `overlap`, the values of the tile before are added meanwhile.
-    const auto weigh = [&](int col, bool overlap) __attribute__((always_inline)) {
+    const auto weigh = [&](int place, bool overlap) __attribute__((always_inline)) {
+      const int col = tasks.mask.key_at(task.batch, place);
       typename L::Scores scores;
       keys.wait();
       gemm(scores, query_tile(), keys.tile().template first_cols<Config::head_size>());
@@ -84,27 +84,29 @@ struct DecodeConsumer {
       else gemm_wait(scores);
       keys.pop_unfenced();
 
-      cap.apply(scores);
-      alibi.apply(scores, task.batch, [&](int row) {
-        const auto [head, query] = unravel(row, task.heads.size());
-        return Diagonal{task.heads.begin + head, query + task.band.upper - tasks.upper - col};
-      });
-      L::Mask::apply(scores, words);
-      task.band.hide_outside(scores, {0, col}, task.heads.size());
+      const ScoreTile<false> tile{task.batch,
+                                  task.heads.begin,
+                                  {0, col},
+                                  task.band.upper - tasks.upper,
+                                  unsigned(task.heads.size())};
+      mods.apply(scores, tile);
+      tasks.mask.apply(scores, words, tile);
+      task.band.hide_outside(scores, tile.corner, tile.fold);
       softmax.extend(scores);
       if (overlap) finish_values();
       softmax.rescale(output);
       weights = convert<T>(scores);
     };
 
-    int col = uniform(task.keys.begin);
+    int place = uniform(task.keys.begin);
     const int end = uniform(task.keys.end);
     if constexpr (L::overlap) {
-      weigh(col, false);
-      while ((col += L::key_tile) < end) weigh(col, true);
+      weigh(place, false);
+      while ((place += L::key_tile) < end) weigh(place, true);
       start_values(), finish_values();
     } else {
-      for (; col < end; col += L::key_tile) weigh(col, false), start_values(), finish_values();
+      for (; place < end; place += L::key_tile)
+        weigh(place, false), start_values(), finish_values();
     }
     return softmax.sums();
   }
@@ -212,7 +214,7 @@ struct Decode : DecodeLayouts<Config> {
                              const typename L::Keys& k, const typename L::Values& v,
                              const typename L::Outputs& out, const Global<float, 3>& lse,
                              const typename L::PartialResults& partial, const SinkLogits& sinks,
-                             float cap_scale, float exponent_scale, const typename L::Slopes& alibi,
+                             const ScoreMods<Config>& mods, float exponent_scale,
                              const DecodeTasks<Config>& tasks, const typename L::Source& source) {
     if (threadIdx.x == 0) {
       k.prefetch_map(), v.prefetch_map();
@@ -230,7 +232,8 @@ struct Decode : DecodeLayouts<Config> {
       const Reuse reuse = tasks.folds > 1 || Config::page_rows ? Reuse::likely : Reuse::never;
       tasks.for_each([&](const DecodeTask& task) {
         const Range live{0, task.band.cols};
-        for (int col = task.keys.begin; col < task.keys.end; col += L::key_tile) {
+        for (int place = task.keys.begin; place < task.keys.end; place += L::key_tile) {
+          const int col = tasks.mask.key_at(task.batch, place);
           const auto tile = source.template locate<typename L::Keys>(task.batch, live, col);
           key_throttle.wait(), source.push(keys, k, tile, task.key_head, NoMetadata{}, reuse);
           value_throttle.wait(), source.push(values, v, tile, task.key_head, NoMetadata{}, reuse);
@@ -240,10 +243,9 @@ struct Decode : DecodeLayouts<Config> {
     L::Roles::split(produce, [&](int) {
       PipelineConsumer<typename L::KeyPipeline> keys(shared.keys);
       PipelineConsumer<typename L::ValuePipeline> values(shared.values);
-      DecodeConsumer<Config> consumer{
-          q,           out,   lse,     partial,        tasks,          source,
-          {cap_scale}, alibi, {sinks}, exponent_scale, shared.queries, keys,
-          values};
+      DecodeConsumer<Config> consumer{q,      out,   lse,     partial,        tasks,
+                                      source, mods,  {sinks}, exponent_scale, shared.queries,
+                                      keys,   values};
       tasks.for_each([&](const DecodeTask& task) { consumer.run(task), __syncwarp(); });
     });
   }

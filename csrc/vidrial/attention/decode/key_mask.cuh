@@ -50,7 +50,13 @@ struct PackKeyMask {
   }
 };
 
-struct NoKeyMask {
+// Decode lays the keys that it visits end to end. With most policies, those are all up to an end.
+struct EveryKey {
+  VIDRIAL_FN int visited(int /*batch*/, int end) const { return end; }
+  VIDRIAL_FN int key_at(int /*batch*/, int place) const { return place; }
+};
+
+struct NoKeyMask : EveryKey {
   static VIDRIAL_FN NoKeyMask assemble() { return {}; }
   VIDRIAL_FN Range narrow(int /*batch*/, Range keys) const { return keys; }
 
@@ -63,17 +69,17 @@ struct NoKeyMask {
     return {};
   }
   template <class P>
-  static VIDRIAL_FN void apply(Fragment<float, P>&, Absent) {}
+  static VIDRIAL_FN void apply(Fragment<float, P>&, Absent, const auto& /*tile*/) {}
 };
 
 // Both tensors are broadcast where they have size 1.
-struct KeyMask {
+struct KeyMask : EveryKey {
   const Global<const int, 4>& bits;
   const Global<const int, 2>& spans;
 
   static VIDRIAL_FN KeyMask assemble(const Global<const int, 4>& bits,
                                      const Global<const int, 2>& spans) {
-    return {bits, spans};
+    return {{}, bits, spans};
   }
 
   VIDRIAL_FN Range narrow(int batch, Range keys) const {
@@ -106,7 +112,8 @@ struct KeyMask {
   }
 
   template <class P, class Words>
-  static VIDRIAL_FN void apply(Fragment<float, P>& scores, const Words& words) {
+  static VIDRIAL_FN void apply(Fragment<float, P>& scores, const Words& words,
+                               const auto& /*tile*/) {
     for_each_element<P>([&](Element e) {
       const int col = P::offset(e.value).col;
       const uint32_t word = uint32_t(words[col / word_bits][e]) >> P::origin().col;

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <vidrial/attention/decode/key_mask.cuh>
-#include <vidrial/attention/variants/alibi.cuh>
+#include <vidrial/attention/decode/key_mask_mod.cuh>
+#include <vidrial/attention/variants/score_mods.cuh>
 #include <vidrial/attention/variants/sinks.cuh>
-#include <vidrial/attention/variants/softcap.cuh>
 #include <vidrial/attention/variants/sources.cuh>
 #include <vidrial/core.cuh>
 
@@ -28,9 +28,9 @@ struct DecodeLayouts {
                RowMajorPartition<4, merged_cols, 4, warp_threads, merged_cols % 128 ? 2 : 4>>;
   static constexpr int parts_together = merged_cols <= 128 ? 16 : 8;
 
-  using Cap = conditional_t<Config::softcap, Softcap, NoCap>;
-  using Slopes = conditional_t<Config::alibi, Alibi, NoAlibi>;
-  using Mask = conditional_t<Config::masked, KeyMask, NoKeyMask>;
+  using Mask = conditional_t<!cuda::std::is_void_v<typename Config::mask_mod>,
+                             KeyMaskMod<typename Config::mask_mod>,
+                             conditional_t<Config::masked, KeyMask, NoKeyMask>>;
   using Sink = conditional_t<Config::sinks, Sinks, NoSinks>;
   using Source = SourceOf<Config>;
 

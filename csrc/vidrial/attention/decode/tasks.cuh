@@ -12,7 +12,7 @@ struct DecodeTask {
   Piece piece;
   int batch, key_head, queries;
   Range heads;
-  Range keys;  // from a multiple of the tile
+  Range keys;  // among those that the mask visits, from a multiple of the tile
   int first_seen;
   Band<true, true> band;
 };
@@ -56,13 +56,13 @@ struct DecodeTasks {
   static constexpr float keys_a_merged_row = 0.75f;
 
   struct Sequence {
-    int queries, first_seen;
+    int queries, first_seen, visited;
     Band<true, true> band;  // its columns end with the last key that is seen
 
     VIDRIAL_FN int origin() const { return first_seen & -L::key_tile; }
     // One with no key takes a tile that is wholly hidden, and so gets its zeros.
     VIDRIAL_FN unsigned steps() const {
-      return max(1u, unsigned(band.cols - origin() + L::key_tile - 1) / L::key_tile);
+      return max(1u, unsigned(visited - origin() + L::key_tile - 1) / L::key_tile);
     }
   };
 
@@ -72,7 +72,8 @@ struct DecodeTasks {
     const auto band = Band<true, true>::of(sequences, own, lower, upper);
     const Range seen = mask.narrow(batch, {band.begin(0), band.end(queries - 1)});
     const bool any = queries > 0 && seen.size() > 0;
-    return {queries, any ? seen.begin : 0, {any ? seen.end : 0, band.lower, band.upper}};
+    const int end = any ? seen.end : 0;
+    return {queries, any ? seen.begin : 0, mask.visited(batch, end), {end, band.lower, band.upper}};
   }
 };
 

@@ -76,10 +76,10 @@ class FusedConsumer : BackwardRows<Config> {
     const bool shifted = any_lane(shifts);
     if (lags()) sync_warpgroup(0);  // its piece has read the dS that this step replaces
     gemm_wait<1>(scores);
-    const auto capped = this->adjust_scores(work, step, shifted);
+    const auto modified = this->adjust_scores(work, step, shifted);
     this->weigh();
     gemm_wait(gradients);
-    Rows::differentiate(work, step, capped);
+    Rows::differentiate(work, step, modified);
     score_gradients = convert<T>(gradients), weights = convert<T>(scores);
     exchange.share(score_gradients);
     q.advance(), d_out.advance(), statistics.advance();

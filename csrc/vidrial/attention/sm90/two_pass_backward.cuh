@@ -88,12 +88,12 @@ class TwoPassConsumer : BackwardRows<Config> {
     this->scoring.mask.prefetch(work, step);
     gemm_wait<L::sums_scored>(scores);
     if constexpr (!L::sums_scored) scored.pop_unfenced();
-    const auto capped = this->adjust_scores(work, step, shifted);
+    const auto modified = this->adjust_scores(work, step, shifted);
     this->weigh();
 
     if constexpr (L::sums_scored) gemm_wait(gradients);
     if constexpr (!L::sums_valued) valued.pop_unfenced();
-    Rows::differentiate(work, step, capped);
+    Rows::differentiate(work, step, modified);
 
     // A sum also keeps its streamed tile, until the next step.
     if constexpr (L::sums_scored) score_gradients = convert<T>(gradients), scored.advance();

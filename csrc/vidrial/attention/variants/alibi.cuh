@@ -1,21 +1,15 @@
 // The ALiBi policy: a score loses its head's slope times its distance from the diagonal.
 #pragma once
 
-#include <vidrial/core/fragment.cuh>
-#include <vidrial/core/global.cuh>
+#include <vidrial/attention/score_mod.cuh>
 
 namespace vidrial::attention {
-
-// Where a row of scores belongs: its head, and the column of this tile at which its distance is 0.
-struct Diagonal {
-  int head, col;
-};
 
 struct NoAlibi {
   static VIDRIAL_FN NoAlibi assemble() { return {}; }
 
-  template <class Scores, class F>
-  VIDRIAL_FN void apply(Scores&, int /*batch*/, F&&) const {}
+  template <class Scores, class Tile>
+  VIDRIAL_FN void apply(Scores&, const Tile&) const {}
 };
 
 struct Alibi {
@@ -26,13 +20,14 @@ struct Alibi {
     return {slopes, unscale};
   }
 
-  template <class P, class F>
-  VIDRIAL_FN void apply(Fragment<float, P>& scores, int batch, F&& diagonal_of_row) const {
+  // As no score mod could, it converts only one distance a row to a float.
+  template <class P, bool RowsAreKeys>
+  VIDRIAL_FN void apply(Fragment<float, P>& scores, const ScoreTile<RowsAreKeys>& tile) const {
     PerRow<float, P> slope, distance;
     for_each_row<P>([&](Element e) {
-      const Diagonal diagonal = diagonal_of_row(place_of<P>(e).row);
-      slope[e] = -unscale * slopes.row(batch)[{0, diagonal.head}];
-      distance[e] = P::origin().col - diagonal.col;
+      const Position at = tile.template position<P>(e);
+      slope[e] = -unscale * slopes.row(at.batch)[{0, at.head}];
+      distance[e] = (RowsAreKeys ? at.query - at.key : at.key - at.query) - tile.shift;
     });
     for_each_element<P>([&](Element e) {
       scores[e] = fmaf(slope[e], fabsf(distance[e] + P::offset(e.value).col), scores[e]);

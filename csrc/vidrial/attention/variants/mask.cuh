@@ -10,17 +10,17 @@ namespace vidrial::attention {
 template <int Rows, int Cols>
 struct NoMask {
   using TileIterator = DenseTileIterator<Rows, Cols>;
-  using Tensor = BlockBits;
+  using Tensor = const BlockBits&;
   using Shared = NoPipeline;
 
   struct Loader {
-    VIDRIAL_FN Loader(Shared&, const Tensor&) {}
+    VIDRIAL_FN Loader(Shared&, const auto& /*tensor*/) {}
     VIDRIAL_FN void push(const Work&, Step) {}
   };
 
-  VIDRIAL_FN NoMask(Shared&, const Tensor&, float /*scale*/, int /*warpgroup*/) {}
+  VIDRIAL_FN NoMask(Shared&, const auto& /*tensor*/, float /*scale*/, int /*warpgroup*/) {}
   VIDRIAL_FN void prefetch(const Work&, Step) {}
-  VIDRIAL_FN void apply(Accumulator<Cols>&, Step) {}
+  VIDRIAL_FN void apply(Accumulator<Cols>&, Step, const auto& /*tile*/) {}
 };
 
 // A bool mask, as the bits of its summary. They go straight to registers.
@@ -42,7 +42,7 @@ class BitMask : public NoMask<Rows, Cols> {
     });
   }
 
-  VIDRIAL_FN void apply(Accumulator<Cols>& scores, Step step) {
+  VIDRIAL_FN void apply(Accumulator<Cols>& scores, Step step, const auto& /*tile*/) {
     if (!step.mixed()) return;
     // A tile may start inside a block, whose earlier columns have the low bits.
     const int skipped = Cols % mask_block ? step.col() % mask_block * word_bits / mask_block : 0;
@@ -58,6 +58,38 @@ class BitMask : public NoMask<Rows, Cols> {
   uint32_t words[blocks_under<Cols>];
 };
 
+// A traced mask_mod. A tile may span blocks of several kinds, which a BlockMask has set apart.
+template <int Rows, int Cols, class Function>
+class ComputedMask : public NoMask<Rows, Cols> {
+  using P = MmaPartition<mma_rows, Cols>;
+  static constexpr int group = cute::gcd(Cols, mask_block);  // of columns that share a block
+
+ public:
+  using TileIterator = SparseTileIterator<Rows, Cols>;
+  using Tensor = MaskMod<Function>;
+
+  VIDRIAL_FN ComputedMask(NoPipeline& shared, const Tensor& mod, float, int)
+      : NoMask<Rows, Cols>(shared, mod, 0, 0), mod(mod) {}
+
+  VIDRIAL_FN void prefetch(const Work& work, Step step) {
+    if (!step.mixed()) return;
+    const auto blocks = mod.kinds.matrix(work.batch, step.head);
+    unroll<Cols / group>([&](int i) {
+      kinds[i] =
+          blocks[{block_of(work.row, blocks.rows), block_of(step.col() + i * group, blocks.cols)}];
+    });
+  }
+
+  VIDRIAL_FN void apply(Accumulator<Cols>& scores, Step step, const auto& tile) {
+    if (!step.mixed()) return;
+    mod.hide(scores, tile, [&](Element e) { return kinds[P::offset(e.value).col / group]; });
+  }
+
+ private:
+  const Tensor& mod;
+  int kinds[Cols / group];
+};
+
 // A float mask, (batch, head, query, key), which comes through a pipeline of its own. It scales the
 // scores before it adds to them, so the softmax that follows has a scale of 1.
 template <class T, int Rows, int Cols, int Stages, bool RowsAreKeys, int LoadingWarps>
@@ -66,15 +98,15 @@ class Bias {
 
  public:
   using TileIterator = SparseTileIterator<Rows, Cols>;
-  using Tensor =
-      Tma<const T, 4, RowsAreKeys ? Cols : Rows, RowsAreKeys ? Rows : Cols, LoadingWarps>;
-  using Shared = PipelineFor<LoadingWarps, typename Tensor::Tile, Stages>;
+  using Map = Tma<const T, 4, RowsAreKeys ? Cols : Rows, RowsAreKeys ? Rows : Cols, LoadingWarps>;
+  using Tensor = const Map&;
+  using Shared = PipelineFor<LoadingWarps, typename Map::Tile, Stages>;
 
   struct Loader {
     PipelineProducer<Shared> tiles;
-    const Tensor& bias;
+    const Map& bias;
 
-    VIDRIAL_FN Loader(Shared& shared, const Tensor& bias) : tiles(shared), bias(bias) {}
+    VIDRIAL_FN Loader(Shared& shared, const Map& bias) : tiles(shared), bias(bias) {}
     VIDRIAL_FN void push(const Work& work, Step step) {
       const int query = RowsAreKeys ? step.col() : work.row;
       const int key = RowsAreKeys ? work.row : step.col();
@@ -82,12 +114,12 @@ class Bias {
     }
   };
 
-  VIDRIAL_FN Bias(Shared& shared, const Tensor&, float scale, int warpgroup)
+  VIDRIAL_FN Bias(Shared& shared, const Map&, float scale, int warpgroup)
       : tiles(shared), scale(scale), warpgroup(warpgroup) {}
 
   VIDRIAL_FN void prefetch(const Work&, Step) {}
 
-  VIDRIAL_FN void apply(Accumulator<Cols>& scores, Step step) {
+  VIDRIAL_FN void apply(Accumulator<Cols>& scores, Step step, const auto& tile) {
     if (!step.mixed()) {
       // Never fused with what follows: every pass must round a score alike, however it is tiled.
       return for_each_element<P>([&](Element e) { scores[e] = __fmul_rn(scores[e], scale); });
@@ -100,7 +132,8 @@ class Bias {
       load(part, tiles.tile().template row_group<mma_rows>(warpgroup));
     }
     const auto bias = convert<float>(part);
-    for_each_element<P>([&](Element e) { scores[e] = fmaf(scores[e], scale, bias[e]); });
+    modify(scores, tile,
+           [&](float score, Position at) { return Dual{fmaf(score, scale, bias[at.element]), 1}; });
     tiles.pop();
   }
 

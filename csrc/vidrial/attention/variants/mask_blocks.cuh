@@ -1,7 +1,7 @@
-// A mask's summary, as mask_summary.cuh writes it and the other kernels read it.
+// A mask's summary, as mask_summary.cuh or mask_mod_blocks.cuh writes it and other kernels read it.
 #pragma once
 
-#include <vidrial/core/global.cuh>
+#include <vidrial/attention/score_mod.cuh>
 
 namespace vidrial::attention {
 
@@ -34,5 +34,26 @@ VIDRIAL_FN int kind_of_tile(GlobalView<const unsigned char, 1> kinds, Place corn
   });
   return kind;
 }
+
+// A traced mask_mod, which decides only in mixed blocks.
+template <class Function>
+struct MaskMod {
+  const BlockKinds& kinds;
+  Function function;
+
+  static VIDRIAL_FN MaskMod assemble(const BlockKinds& kinds, Function function) {
+    return {kinds, function};
+  }
+
+  template <class P, class Tile, class F>
+  VIDRIAL_FN void hide(Fragment<float, P>& scores, const Tile& tile, F&& kind_of) const {
+    for_each_element<P>([&](Element e) {
+      const Position at = tile.template position<P>(e);
+      const bool kept = function(at.batch, at.head, at.query, at.key);
+      const float if_kept = kind_of(e) == alters ? -infinity : scores[e];
+      scores[e] = kept | (kind_of(e) == keeps) ? if_kept : -infinity;
+    });
+  }
+};
 
 }  // namespace vidrial::attention

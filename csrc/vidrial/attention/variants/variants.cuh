@@ -4,12 +4,11 @@
 
 #include <vidrial/attention/roles.cuh>
 #include <vidrial/attention/tile_scheduler.cuh>
-#include <vidrial/attention/variants/alibi.cuh>
 #include <vidrial/attention/variants/band.cuh>
 #include <vidrial/attention/variants/documents.cuh>
 #include <vidrial/attention/variants/dropout.cuh>
 #include <vidrial/attention/variants/mask.cuh>
-#include <vidrial/attention/variants/softcap.cuh>
+#include <vidrial/attention/variants/score_mods.cuh>
 
 namespace vidrial::attention {
 
@@ -31,38 +30,39 @@ struct Variants {
   static constexpr bool heads_innermost = Ordered && !Config::masked;
   using Limits = conditional_t<RowsAreKeys, Band<Config::causal, Config::windowed>,
                                Band<Config::windowed, Config::causal>>;
-  using Cap = conditional_t<Config::softcap, Softcap, NoCap>;
-  using Slopes = conditional_t<Config::alibi, Alibi, NoAlibi>;
   using Packing = conditional_t<Config::documents, Documents<RowsAreKeys>, NoDocuments>;
   // The narrowest tile is for when shared memory is short.
   static constexpr int bias_stages = Cols == 16 && !Config::mma_m ? 1 : 2;
+  using BoolMask =
+      conditional_t<cuda::std::is_void_v<typename Config::mask_mod>, BitMask<Rows, Cols>,
+                    ComputedMask<Rows, Cols, typename Config::mask_mod>>;
   using Mask = conditional_t<
       !Config::masked, NoMask<Rows, Cols>,
-      conditional_t<is_same_v<MaskType, bool>, BitMask<Rows, Cols>,
+      conditional_t<is_same_v<MaskType, bool>, BoolMask,
                     Bias<MaskType, Rows, Cols, bias_stages, RowsAreKeys, LoadingWarps>>>;
   using Drop = conditional_t<Config::dropout, Dropout<Cols, RowsAreKeys>, NoDropout<Cols>>;
 
   const BlockKinds& kinds;
-  const typename Mask::Tensor& mask;
+  typename Mask::Tensor mask;
   const Seeds& seeds;
   int lower, upper;  // of the band
   int shift;         // from a row to the column of its diagonal, unless the sequences are ragged
-  // A score is multiplied by cap_scale under a softcap, then by bias_scale under a bias, and last
-  // by exponent_scale, which includes log2(e). All are positive.
-  float cap_scale, bias_scale, exponent_scale;
+  // A score is multiplied by the scale of its mod, then by bias_scale under a bias, and last by
+  // exponent_scale, which includes log2(e). All are positive.
+  ScoreMods<Config> mods;
+  float bias_scale, exponent_scale;
   int dropout_threshold;
   float dropout_rescale;
-  Slopes alibi;
   Packing documents;
   Sequences sequences;
 
-  static VIDRIAL_FN Variants assemble(const BlockKinds& kinds, const typename Mask::Tensor& mask,
+  static VIDRIAL_FN Variants assemble(const BlockKinds& kinds, typename Mask::Tensor mask,
                                       const Seeds& seeds, int lower, int upper, int shift,
-                                      float cap_scale, float bias_scale, float exponent_scale,
-                                      int threshold, float rescale, Slopes alibi, Packing documents,
-                                      Sequences sequences) {
-    return {kinds,      mask,           seeds,     lower,   upper, shift,     cap_scale,
-            bias_scale, exponent_scale, threshold, rescale, alibi, documents, sequences};
+                                      ScoreMods<Config> mods, float bias_scale,
+                                      float exponent_scale, int threshold, float rescale,
+                                      Packing documents, Sequences sequences) {
+    return {kinds,      mask,           seeds,     lower,   upper,     shift,    mods,
+            bias_scale, exponent_scale, threshold, rescale, documents, sequences};
   }
 
   template <class W>
@@ -107,13 +107,11 @@ struct Variants {
     const Variants& variants;
     Limits band;
     conditional_t<Config::documents, Range, Absent> within_document;
-    const Cap cap;
     Mask mask;
     Drop dropout;
 
     VIDRIAL_FN Scoring(const Variants& variants, typename Mask::Shared& shared, int warpgroup)
         : variants(variants),
-          cap{variants.cap_scale},
           mask(shared, variants.mask, variants.bias_scale, warpgroup),
           dropout(variants.seeds, variants.dropout_threshold, variants.dropout_rescale) {}
 
@@ -123,17 +121,18 @@ struct Variants {
       dropout.begin(work);
     }
 
-    // From products to what the softmax takes. Returns what Cap::chain needs.
+    VIDRIAL_FN ScoreTile<RowsAreKeys> tile_of(const Work& work, Step step) const {
+      return {work.batch, step.head, {work.row, step.col()}, variants.shift_of(band)};
+    }
+
+    // From products to what the softmax takes. Returns what ScoreMods::chain needs.
     VIDRIAL_FN auto apply(Accumulator<Cols>& scores, const Work& work, Step step) {
-      const auto capped = cap.apply(scores);
-      const int shift = variants.shift_of(band);
-      variants.alibi.apply(scores, work.batch, [&](int row) {
-        return Diagonal{step.head, work.row + row + shift - step.col()};
-      });
-      mask.apply(scores, step);
-      band.hide_outside(scores, {work.row, step.col()});
-      variants.documents.hide_others(scores, within_document, work, step, shift);
-      return capped;
+      const auto tile = tile_of(work, step);
+      const auto modified = variants.mods.apply(scores, tile);
+      mask.apply(scores, step, tile);
+      band.hide_outside(scores, tile.corner);
+      variants.documents.hide_others(scores, within_document, work, step, tile.shift);
+      return modified;
     }
   };
 };

@@ -75,7 +75,7 @@ _example.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
 def gradient_pass(
     p: Params, output: Output, statistics: Tensor, of: str, heads: int
 ) -> Call[list[Tensor]]:
-    """The gradients that `of` names: "q", "qb" (with the bias's), "kv", "k", "v" or "qkv".
+    """The gradients that `of` names: "q", "qb" (with the bias's or a mod's), "kv", "k", "v" or "qkv".
 
     Those of keys and values have `heads` heads, and with more than k has they are partial sums.
     A queries' pass takes the forward's statistics, and also returns those that the others take.
@@ -92,6 +92,8 @@ def gradient_pass(
     if p.mask is not None and "b" in of:
         pairs = statistics.new_zeros((*p.mask.shape[:3], keys + keys % 2))
         found["b"], d_bias = pairs[..., :keys], pairs.expand(batch, query_heads, queries, -1)
+    elif p.mods is not None and "b" in of:
+        found["b"] = d_bias = p.mods.new_gradients(statistics)
     results = [*found.values(), *([] if by_keys else [deltas.new_statistics(statistics)])]
     if (reason := variants.unsupported_reason(p)) or jit.on_host(p.q):
         return Call(results, unsupported=reason)

@@ -13,6 +13,7 @@ from torch_vidrial.ops.attention.kernels import (
     configs,
     decode_configs,
     key_mask,
+    mods,
     sequences,
     variants,
 )
@@ -25,7 +26,7 @@ _SMALLEST_KEY_TILE = 64
 _LONGEST_UNSPLIT = 256
 _OPTIONS = (
     *("causal", "top_left", "scale", "return_lse", "mask", "left", "right", "softcap", "sinks"),
-    *("q_lengths", "kv_lengths", "page_table", "alibi_slopes"),
+    *("q_lengths", "kv_lengths", "page_table", "alibi_slopes", "mods"),
 )
 
 
@@ -77,13 +78,17 @@ def decode(p: Params) -> Call[list[Tensor]]:
     if p.mask is not None:
         decode.start_compiling(spec, p.q.get_device(), p)
         packed_mask = key_mask.pack(variants.unexpanded(p.mask).expand(-1, -1, -1, keys))
+    elif p.mods is not None and p.mods.kinds is not None:
+        decode.start_compiling(spec, p.q.get_device(), p)
+        kinds = p.mods.kinds
+        packed_mask = [key_mask.list_tiles(kinds), kinds, *mods.mask_arguments(p.mods)]
     k, v, source = sequences.source_arguments(p)
-    cap_scale, _, exponent_scale = variants.scale_arguments(p)
+    *score_mods, _, exponent_scale = variants.score_arguments(p)
     arguments = (
         *(variants.signed_queries(p), k, v, *(*results, None)[:2]),
         p.q.new_empty(partial_shape, dtype=torch.float32),
         None if p.sinks is None else p.sinks.float(),
-        *(cap_scale, exponent_scale, *variants.alibi_arguments(p)),
+        *(*score_mods, exponent_scale),
         *(key_heads, group, -(-group // most_heads), most_heads),
         *(*variants.band_arguments(p, ragged=True)[:2], batch, rows, keys),
         *sequences.ragged_arguments(p, counters=blocks),

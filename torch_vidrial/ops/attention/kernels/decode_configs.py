@@ -34,12 +34,12 @@ def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     fits = shared_bytes(spec, tuning) <= gpu.shared_bytes and (
         tuning.stages > 1 or not gpu.generation.has_tma
     )
-    return fits and registers <= _TILE_REGISTERS
+    return fits and registers <= _TILE_REGISTERS and (tuning.key_tile == 64 or not spec.mask_mod)
 
 
 def heuristic(spec: Spec, gpu: Target) -> Tuning:
     key_bytes = 2 * sum(spec.shared_sizes())
-    tile = 128 if key_bytes <= 256 and gpu.generation.has_tma else 64
+    tile = 128 if key_bytes <= 256 and gpu.generation.has_tma and not spec.mask_mod else 64
     most = min(_BEST_BYTES_IN_FLIGHT // (tile * key_bytes), 4)
     tunings = (Tuning(tile, stages) for stages in range(most, 0, -1))
     return next(tuning for tuning in tunings if valid(spec, tuning, gpu))

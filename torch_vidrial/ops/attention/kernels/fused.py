@@ -65,7 +65,7 @@ def arguments(p: Params, d_q: Tensor, heads: int) -> tuple[Any, ...]:
     """The parameters of QueryGradient::Tensors, for jobs of so many heads."""
     _, query_heads, rows, keys, head_size, _ = p.sizes
     banded = p.reach is not None or p.left is not None
-    if p.mask is not None or p.documents is not None or p.ragged or (banded and rows > keys):
+    if p.masked or p.documents is not None or p.ragged or (banded and rows > keys):
         d_q.zero_()  # some tile may have no job to write it
     queries = _padded_queries(p)
     lines = queries * (configs.fused_width(head_size) // _LINE)

@@ -1,4 +1,4 @@
-"""The pass over a bool mask before decode, csrc/vidrial/attention/decode/key_mask.cuh."""
+"""The passes over a mask before decode: key_mask.cuh and key_mask_mod.cuh, in its folder."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_vidrial.jit.call import Call
+from torch_vidrial.ops.attention.mods import KEEPS
 from torch_vidrial.ops.built_in import kernel
+from torch_vidrial.tuning.space import NoTuning
 
 _WORD_BITS = 32
 
@@ -47,3 +49,22 @@ def pack(mask: Tensor) -> Call[list[Tensor]]:
     return Call(
         [bits, spans], spec, (mask.view(torch.uint8), bits, spans), lambda tuning, gpu: batch
     )
+
+
+def _listed(kinds: Tensor) -> Tensor:
+    kept = (kinds & KEEPS).bool().any((1, 2))
+    first, tiles = kept.sort(stable=True, descending=True)
+    return torch.cat([kept.sum(1, keepdim=True), tiles * first], 1).int()
+
+
+@kernel(
+    "_attention_key_tiles",
+    "attention/decode/key_mask_mod.cuh",
+    "attention::ListKeyTiles",
+    reference=_listed,
+    example=lambda device: (torch.randint(1, 4, (3, 2, 1, 1500), device=device).byte(),),
+)
+def list_tiles(kinds: Tensor) -> Call[Tensor]:
+    """For each sequence, the number of tiles in which some head keeps a key, and those tiles."""
+    lists = kinds.new_empty((kinds.shape[0], 1 + kinds.shape[3]), dtype=torch.int32)
+    return Call(lists, NoTuning(), (kinds, lists), lambda tuning, gpu: kinds.shape[0])

@@ -15,6 +15,9 @@ Guesses = Iterator[tuple[Kernel, Any]]
 
 
 def after_forward(spec: configs.ForwardSpec, p: Params) -> Guesses:
+    if p.mods is not None:
+        yield from _passes(spec, p.for_backward, with_bias=p.mods.learns)
+        return
     yield from _passes(spec, p.for_backward)
     yield from _other_calls(spec, p)
     if p.for_backward:  # last, for only long calls need it
@@ -23,7 +26,7 @@ def after_forward(spec: configs.ForwardSpec, p: Params) -> Guesses:
 
 def after_backward(spec: configs.BackwardSpec, *inputs: Any) -> Guesses:
     """For when the forward was in the cache, as after inference."""
-    yield from _two_passes(spec)
+    yield from _two_passes(spec, spec.of_bias)
     yield from _fused(spec)
 
 
@@ -48,27 +51,28 @@ def _gradient_pass(spec: variants.Spec, of: str) -> tuple[Kernel, Any]:
     return KERNELS["attention_backward"], configs.BackwardSpec(**shared, **configs.pass_fields(of))
 
 
-def _two_passes(spec: variants.Spec) -> Guesses:
-    for of in ("q", *configs.key_passes(spec.head_size, spec.value_size)):
+def _two_passes(spec: variants.Spec, with_bias: bool) -> Guesses:
+    for of in ("q" + "b" * with_bias, *configs.key_passes(spec.head_size, spec.value_size)):
         yield _gradient_pass(spec, of)
     yield from _summaries(spec, by_keys=True)
 
 
 def _fused(spec: variants.Spec) -> Guesses:
-    yield _gradient_pass(spec, "qkv")
-    yield deltas.with_deltas, deltas.spec_of(spec.dtype, spec.value_size)
+    if not (spec.masked or spec.documents or spec.ragged or spec.score_mod):
+        yield _gradient_pass(spec, "qkv")
+        yield deltas.with_deltas, deltas.spec_of(spec.dtype, spec.value_size)
 
 
-def _passes(spec: Any, training: bool) -> Guesses:
+def _passes(spec: Any, training: bool, with_bias: bool = False) -> Guesses:
     yield KERNELS["attention"], spec
     if training:
-        yield from _two_passes(spec)
+        yield from _two_passes(spec, with_bias)
     yield from _summaries(spec, by_keys=False)
 
 
 def _summaries(spec: variants.Spec, by_keys: bool) -> Guesses:
     """The length decides whether a mask is read in vectors."""
     is_bool = spec.mask_type == torch.bool
-    for vector in (1, 16 // spec.mask_type.itemsize) if spec.masked else ():
+    for vector in (1, 16 // spec.mask_type.itemsize) if spec.masked and not spec.mask_mod else ():
         dtype = torch.uint8 if is_bool else spec.mask_type
         yield mask_summary.summarize, mask_summary.Spec(dtype, vector, by_keys and is_bool)

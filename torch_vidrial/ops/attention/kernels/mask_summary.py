@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_vidrial.jit.call import Call
+from torch_vidrial.ops.attention.mods import ALTERS, BLOCK, KEEPS
 from torch_vidrial.ops.attention.params import MASK_DTYPES
 from torch_vidrial.ops.built_in import kernel
 
-BLOCK = 64
 _WORDS = BLOCK * BLOCK // 32
-_KEEPS, _ALTERS = 1, 2
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,10 @@ def reference(mask: Tensor, by_keys: bool = False) -> list[Tensor]:
 
     boolean = mask.dtype == torch.bool
     kept, altered = map(blocks, (mask, ~mask) if boolean else (mask != -math.inf, mask != 0))
-    kinds = (kept.any((4, 5)) * _KEEPS + altered.any((4, 5)) * _ALTERS).byte()
+    kinds = (kept.any((4, 5)) * KEEPS + altered.any((4, 5)) * ALTERS).byte()
     if not boolean:
         return [kinds]
-    kept = (kept.mT if by_keys else kept) | (kinds == _KEEPS)[..., None, None]
+    kept = (kept.mT if by_keys else kept) | (kinds == KEEPS)[..., None, None]
     # From rows and columns to the threads and values of an accumulator.
     kept = kept.reshape(-1, 4, 2, 8, 8, 4, 2).permute(0, 1, 3, 5, 4, 2, 6)
     bits = kept.reshape(*kinds.shape, _WORDS, 32).long() << torch.arange(32, device=mask.device)

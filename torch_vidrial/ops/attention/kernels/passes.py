@@ -59,8 +59,8 @@ def _query_pass(
     """Its gradients, and the statistics."""
     q, bias = p.q, p.mask
     if bias is None or not with_bias:
-        d_q, statistics = gradient_pass(p, output, saved, "q", q.shape[1])
-        return {"q": d_q}, statistics
+        *found, statistics = gradient_pass(p, output, saved, "qb" if with_bias else "q", q.shape[1])
+        return dict(zip(("q", "mask"), found, strict=False)), statistics
     # Where the bias is broadcast, blocks add to its gradient in any order.
     leading = q.shape[:3] if torch.are_deterministic_algorithms_enabled() else bias.shape[:3]
     p = p._replace(mask=bias.expand(*leading, p.k.shape[2]))

@@ -36,7 +36,7 @@ def arguments(
     """Those, or the last of DenseSequences: a counter, if the tile scheduler is to be dynamic."""
     if p.ragged:
         return ragged_arguments(p, by_keys)
-    hides = p.mask is not None or p.documents is not None
+    hides = p.masked or p.documents is not None
     uneven = hides or (p.reach is not None and rows <= _MOST_DYNAMIC_CAUSAL_ROWS)
     dynamic = in_order or (uneven and problems * rows >= _LEAST_DYNAMIC_ROWS)
     return (live_sizes.new_counters(p.q, 1) if dynamic else None,)

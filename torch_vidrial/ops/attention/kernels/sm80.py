@@ -46,7 +46,7 @@ def promising(spec: Any, tuning: Any, could: Any, larger_tiles: int) -> bool:
 
 
 def fusing_pays(spec: Any, steps: int, rounds: int, gpu: Target) -> bool:
-    plain = not (spec.softcap or spec.dropout)
+    plain = not (spec.softcap or spec.dropout or spec.score_mod)
     return plain and steps >= (32 if spec.causal else 4) and rounds >= 3
 
 

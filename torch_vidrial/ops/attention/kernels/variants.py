@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from torch_vidrial import jit
+from torch_vidrial.jit.program import VOID, CppType
 from torch_vidrial.ops import built_in
 from torch_vidrial.ops.attention import dropout
-from torch_vidrial.ops.attention.kernels import mask_summary
+from torch_vidrial.ops.attention.kernels import mask_summary, mods
 from torch_vidrial.ops.attention.params import Params, Sizes
 
 ROWS_PER_WARPGROUP = 64
@@ -35,6 +36,8 @@ class Spec:
     ragged: bool = False  # whether the device says where the sequences lie
     alibi: bool = False
     documents: bool = False
+    score_mod: CppType = VOID
+    mask_mod: CppType = VOID
 
     def shared_sizes(self) -> tuple[int, int]:
         """The head and value sizes, as shared tiles pad them."""
@@ -51,7 +54,7 @@ class Spec:
 
     def tile_registers(self, tuning: Any) -> int:
         """Of a consumer thread. Here, what the policies add."""
-        return self.masked * 8 + self.dropout * 24 + self.alibi * 8
+        return self.masked * 8 + self.dropout * 24 + (self.alibi or bool(self.score_mod)) * 8
 
 
 AnySpec = TypeVar("AnySpec", bound=Spec)
@@ -65,7 +68,7 @@ def spec_of(kind: type[AnySpec], p: Params, **own: Any) -> AnySpec:
         "value_size": -(-int(p.v.shape[3]) // unit) * unit,
         "causal": p.reach is not None,
         "windowed": p.left is not None,
-        "masked": p.mask is not None,
+        "masked": p.masked,
         "mask_type": torch.bool if p.mask is None else p.mask.dtype,
         "softcap": p.softcap is not None,
         "dropout": p.seeds is not None,
@@ -73,6 +76,8 @@ def spec_of(kind: type[AnySpec], p: Params, **own: Any) -> AnySpec:
         "alibi": p.alibi_slopes is not None,
         "documents": p.documents is not None,
     }
+    if p.mods is not None:
+        fields |= mods.spec_fields(p.mods)
     return kind(p.q.dtype, **fields | own)
 
 
@@ -132,9 +137,14 @@ def unexpanded(mask: Tensor) -> Tensor:
     return mask.detach().as_strided(sizes, mask.stride())
 
 
-def _mask_arguments(mask: Tensor, shape: tuple[int, ...], by_keys: bool) -> tuple[Tensor, Tensor]:
-    """The kinds of the mask's blocks, and its bits or its values."""
-    mask = unexpanded(mask)
+def _mask_arguments(p: Params, by_keys: bool) -> tuple[Any, ...]:
+    """The kinds of the mask's blocks, and its bits, its values or its function."""
+    if p.mods is not None and p.mods.kinds is not None:
+        kinds = p.mods.kinds.mT if by_keys else p.mods.kinds
+        return kinds, kinds, *mods.mask_arguments(p.mods)
+    if p.mask is None:
+        return None, None
+    mask, shape = unexpanded(p.mask), p.sizes[:4]
     one_block = [mask_summary.BLOCK if size == 1 else size for size in mask.shape[2:]]
     kinds, *bits = mask_summary.summarize(mask.expand(-1, -1, *one_block), by_keys)
     if by_keys:
@@ -155,32 +165,30 @@ def band_arguments(p: Params, ragged: bool, by_keys: bool = False) -> tuple[int,
     return (-upper, -lower, -shift) if by_keys else (lower, upper, shift)
 
 
-def scale_arguments(p: Params) -> tuple[float, float, float]:
-    """Those of the softcap, of the bias and of the exponent."""
-    scale, cap_scale, bias_scale = abs(p.softmax_scale) or 1.0, 0.0, 0.0
-    if p.softcap is not None:
-        cap_scale, scale = min(scale / p.softcap, _FLOAT32.max), p.softcap
+def score_arguments(p: Params) -> tuple[Any, ...]:
+    """The parameters of ScoreMods, then the scales of the bias and of the exponent."""
+    scale, bias_scale = abs(p.softmax_scale) or 1.0, 0.0
+    own: tuple[Any, ...] = (0.0,)
+    if p.mods is not None and p.mods.score is not None:
+        own, scale = (scale, *mods.score_arguments(p.mods)), 1.0
+    elif p.softcap is not None:
+        own, scale = (min(scale / p.softcap, _FLOAT32.max),), p.softcap
+    if p.alibi_slopes is not None:
+        own += p.alibi_slopes, min(1 / scale, _FLOAT32.max)
     if p.mask is not None and p.mask.dtype != torch.bool:
         bias_scale, scale = scale, 1.0
-    return cap_scale, bias_scale, max(scale * _LOG2_E, _FLOAT32.tiny)
-
-
-def alibi_arguments(p: Params) -> tuple[Any, ...]:
-    if p.alibi_slopes is None:
-        return ()
-    return p.alibi_slopes, min(1 / (p.softcap or abs(p.softmax_scale) or 1.0), _FLOAT32.max)
+    return *own, bias_scale, max(scale * _LOG2_E, _FLOAT32.tiny)
 
 
 def arguments(p: Params, by_keys: bool = False) -> tuple[Any, ...]:
     """The parameters of Variants, and the first three of its sequences."""
-    _, _, rows, keys, *_ = sizes = p.sizes
+    _, _, rows, keys, *_ = p.sizes
     return (
-        *((None, None) if p.mask is None else _mask_arguments(p.mask, sizes[:4], by_keys)),
+        *_mask_arguments(p, by_keys),
         p.seeds,
         *band_arguments(p, p.ragged, by_keys),
-        *scale_arguments(p),
+        *score_arguments(p),
         *(dropout.threshold(p.dropout_p), dropout.rescale(p.dropout_p)),
-        *alibi_arguments(p),
         *(() if p.documents is None else (p.documents,)),
         *((p.sequences, keys, rows) if by_keys else (p.sequences, rows, keys)),
     )

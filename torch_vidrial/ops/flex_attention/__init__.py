@@ -1,0 +1,1 @@
+"""FlexAttention's API, on the kernels of attention."""
