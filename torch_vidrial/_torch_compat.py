@@ -129,6 +129,12 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return importlib.import_module("torch._decomp").decomposition_table
 
 
+def prepare_to_trace_on_a_thread() -> None:
+    """With no GPU, tracing installs a device guard that lives only as long as its first thread."""
+    if not torch.cuda.is_available():
+        _C._ensureCUDADeviceGuardSet()
+
+
 def no_graph_breaks() -> Any:
     """A context, within code that Dynamo is tracing."""
     return torch._dynamo.error_on_graph_break(True)

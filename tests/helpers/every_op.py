@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import torch_vidrial as tv
 from torch_vidrial.cli.naming import BUILT_IN
 from torch_vidrial.jit.call import leaves
 
@@ -64,6 +65,12 @@ def inputs_of(name, device):
         return _of_backward(name, "power_retention", device)
     if name == "_attention_backward":
         return _of_backward(name, "attention", device)
+    if name == "_flex_attention_backward":
+        return _of_backward(name, "_flex_attention", device)
+    if name in ("_flex_attention", "_flex_block_kinds"):
+        q, k, v = (random(1, 2, 8, 32) for _ in "qkv")
+        mods = {"score_mod": lambda x, *at: x.tanh(), "mask_mod": lambda b, h, i, j: i >= j}
+        return _first_call(name, lambda: tv.flex_attention(q, k, v, **mods))
     if name == "dropout_seeds":
         return [2, random(0)]
     if name == "_dual_gradients":

@@ -18,6 +18,7 @@ FORMS = {
     "attention_backward": [{"of": "q"}, {"of": "kv"}],
     "attention_decode": [{"length": 2, "keys": 700}],
     "attention_kvcache": [{"length": 3, "keys": 20}],
+    "attention_mask_mod_blocks": [{"length": 1100, "document": 300}],
     "attention_mask_summary": [{"keys": 333}],
     "matmul_dual": [{"for_backward": True}],
     "matmul_grouped": [{}, {"along_k": True}],

@@ -43,6 +43,20 @@ def test_ops():
         compat.assert_async(torch.tensor(False), "said")
 
 
+@covers("decompositions no_graph_breaks prepare_to_trace_on_a_thread")
+def test_tracing():
+    compat.prepare_to_trace_on_a_thread()
+    assert compat.decompositions()[torch.ops.aten.gelu_backward.default]
+
+    def broken(x):
+        with compat.no_graph_breaks():
+            torch._dynamo.graph_break()
+        return x
+
+    with pytest.raises(Exception, match="graph_break"):
+        torch.compile(broken, backend="eager")(torch.ones(1))
+
+
 @covers("OpOverload schema_of destroy_library")
 def test_libraries():
     library = torch.library.Library("compat", "FRAGMENT")
@@ -239,7 +253,8 @@ def names_in(tree):
 
 
 def test_no_other_module_uses_one():
-    others = {"_asdict", "_getframe", "_replace"}  # Python's, and then those of transformers
+    others = {"_asdict", "_field_defaults", "_fields", "_getframe", "_replace"}  # Python's
+    # Those of transformers.
     others |= {"_attn_implementation", "_preprocess_mask_arguments", "_apply_gate"}
     others |= {"_apply_post_expert_norm", "_infer_max_block_table_length"}
     for path in (ROOT / "torch_vidrial").rglob("*.py"):

@@ -30,7 +30,8 @@ def members(printer: Printer) -> str:
             "  using Interval = pointwise::Interval;",
             _values(printer, "query", of_queries),
             _values(printer, "key", of_keys),
-            "  VIDRIAL_FN Interval bounds(const Interval* of_queries, const Interval* of_keys) const {",
+            "  VIDRIAL_FN Interval bounds(const Interval* of_queries,",
+            "                             const Interval* of_keys) const {",
             *lines,
             f"    return v{graph.value};\n  }}\n",
         ]

@@ -120,9 +120,9 @@ class Traced(NamedTuple):
     """A graph, and the values of one call."""
 
     text: str
-    tensors: Sequence[Tensor]
-    integers: Sequence[int]
-    reals: Sequence[float]
+    tensors: list[Tensor]
+    integers: list[int]
+    reals: list[float]
 
     @property
     def graph(self) -> Graph:

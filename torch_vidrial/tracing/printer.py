@@ -13,7 +13,7 @@ import torch
 from torch_vidrial.jit.program import CPP_TYPES, CppType
 from torch_vidrial.tracing import ranges
 from torch_vidrial.tracing.graph import Graph, Traced
-from torch_vidrial.tracing.primitives import PRIMITIVES
+from torch_vidrial.tracing.primitives import DIVISIONS, PRIMITIVES
 
 Layout = tuple[torch.dtype, int, bool]  # with the rank, and whether the last stride is 1
 _INT32 = ranges.of_dtype(torch.int32)
@@ -95,7 +95,7 @@ class Printer:
             ]
             start = " + ".join(earlier) or "0"
             returned = f"tensor{node.number}.offset({start}, {self._indices(load)})"
-            function = self.function("int64_t gradient_offset", node.operands, returned)
+            function = self.function("int gradient_offset", node.operands, returned)
             functions.append(f"  template <int I> requires(I == {i})\n{function}")
             masks.append(str(sum(1 << x for x in graph.dependencies[load])))
         listed = ", ".join([*masks, "0"])
@@ -164,6 +164,8 @@ class Printer:
         if dtype != torch.int64 or node.op.startswith("shift"):
             return CPP_TYPES[dtype]
         narrow = all(ranges.within(self._range(p), _INT32) for p in (place, *node.operands))
+        if node.op in DIVISIONS and all(self._range(p)[0] >= 0 for p in node.operands):
+            return "uint32_t" if narrow else "uint64_t"  # which needs no rounding fixed
         return "int" if narrow else "int64_t"
 
 

@@ -9,11 +9,13 @@ import linecache
 import numbers
 import operator
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
+import torch.fx.traceback
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -27,6 +29,7 @@ _TAKE_NUMBERS = {
 # A constant integer makes these far cheaper, so only torch.compile's dynamic ones are arguments.
 _PREFER_CONSTANTS = {"mul", "div", "floordiv", "floor_divide", "mod", "remainder"}
 _LIBRARIES = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep
+_LINE = re.compile(r'File "(.*)", line (\d+)')
 _OPTIONS = str, torch.dtype, torch.device, torch.layout, torch.memory_format
 _MOST_DIMENSIONS = 5
 
@@ -40,6 +43,10 @@ class TraceError(ValueError):
 
 
 def users_line() -> tuple[str, int]:
+    if stack := torch.fx.traceback.get_current_meta().get("stack_trace"):  # from Dynamo's graph
+        lines = [x for x in _LINE.findall(stack) if not x[0].startswith(_LIBRARIES)]
+        if lines:
+            return lines[-1][0], int(lines[-1][1])
     frame: Any = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
@@ -124,12 +131,15 @@ class Recording:
             if not (x.is_cpu and self.device.type != "cpu" and not x.requires_grad):
                 return self.load(x, [0] * x.dim())
             x = x.item()
+        if type(x) is torch.SymFloat:  # torch.compile may drop a guard on its value
+            held = torch.full((), x, dtype=torch.float64, device=self.device)
+            return self._add("load", self.capture(held), float, False, ())
         if isinstance(x, (bool, torch.SymBool)):
             return bool, bool(x)
         if isinstance(x, (int, torch.SymInt, numbers.Integral)):
             x = x if isinstance(x, torch.SymInt) and lifted else int(x)
             return self._integer(x) if type(x) in lifted else (int, x)
-        if isinstance(x, (float, torch.SymFloat, numbers.Real)):
+        if isinstance(x, (float, numbers.Real)):
             return self._real(float(x)) if float in lifted else (float, repr(float(x)))
         if isinstance(x, Tensor | Subtensor):
             self.refuse(f"works on scalars: give each dimension of {tuple(x.shape)} an index")

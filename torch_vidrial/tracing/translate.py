@@ -52,6 +52,7 @@ def _explained(recording: Recording, function: Callable[[], T]) -> T:
 
 def _isolated(function: Callable[[], T]) -> T:
     """A new thread has none of the caller's modes, transforms, hooks or autocast."""
+    _torch_compat.prepare_to_trace_on_a_thread()
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(function).result()
 
@@ -96,6 +97,10 @@ def _decompositions() -> dict[Any, Any]:
     return {op: f for op, f in usual.items() if getattr(op, "overloadpacket", op) not in kept} | {
         aten.floor_divide.default: floor_divide,
         aten.div.Tensor_mode: div,
+        **dict.fromkeys((aten.__lshift__.Scalar, aten.__lshift__.Tensor), torch.bitwise_left_shift),
+        **dict.fromkeys(
+            (aten.__rshift__.Scalar, aten.__rshift__.Tensor), torch.bitwise_right_shift
+        ),
         **dict.fromkeys((aten.clamp.default, aten.clamp.Tensor), _clamp),
         **dict.fromkeys((aten.clamp_min.default, aten.clamp_min.Tensor), _clamp),
         **dict.fromkeys(
@@ -117,7 +122,8 @@ class _Translation:
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self._steps = steps
-        self._nodes: dict[tuple[Node, str], int] = {}
+        self._nodes: list[Node] = []
+        self._places: dict[tuple[Node, str], int] = {}
         self.values: list[Tensor] = []
         for place, step in enumerate(steps):
             self.values.append(
@@ -139,7 +145,7 @@ class _Translation:
         value, derivative, partials = self._converted(places[last], dtype), None, []
         if differentiate:
             loads = [p for p, step in enumerate(steps) if step[0] == "load" and step[3]]
-            found = self._derivatives(last, places, loads)
+            found = self._all_derivatives(last, places, loads)
             derivative = found.get(0, self._constant(0.0, dtype))
             pairs: dict[int, int] = {}
             for load in filter(found.__contains__, loads):  # equal loads are one node
@@ -152,39 +158,55 @@ class _Translation:
         inputs = "".join(step[2] for step in steps if step[0] == "input")
         integers = tuple(step[2] for step in steps if step[0] == "integer")
         reals = sum(step[0] == "real" for step in steps)
-        nodes = tuple(node for node, _ in self._nodes)
+        nodes = tuple(self._nodes)
         return Graph(inputs, nodes, value, derivative, tuple(partials), tensors, integers, reals)
 
-    def _derivatives(self, last: int, places: Sequence[int], loads: list[int]) -> dict[int, int]:
+    def _all_derivatives(self, last: int, places: list[int], loads: list[int]) -> dict[int, int]:
         """By the float32 input and the loads that need gradients."""
-        steps, found = self._steps, {}
+        steps = self._steps
+        calls = [p for p in range(last + 1) if not _is_source(steps[p])]
         leaves = [0] * (steps[0] == ("input", 0, "f")) + loads
-        sources = [p for p, step in enumerate(steps) if _is_source(step)]
+        try:
+            return self._derivatives(calls, last, leaves, places)
+        except _Refused:
+            for place in calls:  # alone, to find the one that is to blame
+                reals = [p for p in _operands(steps[place]) if self.values[p].is_floating_point()]
+                self._derivatives([place], place, reals, places)
+            raise
+
+    def _derivatives(
+        self, calls: list[int], last: int, leaves: list[int], places: list[int]
+    ) -> dict[int, int]:
+        found: dict[int, Tensor] = {}
 
         def derivatives(given: dict[int, Tensor]) -> list[Tensor]:
             values = given | {p: given[p].requires_grad_() for p in leaves}
-            for place in range(len(steps)):
-                values[place] = values[place] if place in values else self._run(place, values)
+            for place in calls:
+                values[place] = self._run(place, values)
             if values[last].requires_grad:
                 seed, inputs = torch.ones_like(values[last]), [values[p] for p in leaves]
-                every = torch.autograd.grad(values[last], inputs, seed, allow_unused=True)
+                try:
+                    every = torch.autograd.grad(values[last], inputs, seed, allow_unused=True)
+                except RuntimeError as error:
+                    raise _Refused(last, f"cannot be differentiated: {error}") from error
                 found.update({p: x for p, x in zip(leaves, every, strict=True) if x is not None})
             return list(found.values())
 
-        nodes = self._traced(last, places, derivatives, sources, "the derivative of ")
+        operands = {last, *leaves}.union(*(_operands(self._steps[p]) for p in calls)) - {*calls}
+        nodes = self._traced(last, places, derivatives, sorted(operands), "the derivative of ")
         return dict(zip(found, nodes, strict=True))
 
     def _source(self, place: int) -> Tensor:
         source, *facts = self._steps[place]
         if source == "input":
             return _empty(1, torch.float32 if facts[1] == "f" else torch.int64)
-        if source == "load":
+        if source == "load" and facts[1] is not float:
             for index in facts[3]:
                 if (dtype := self.values[index].dtype) not in (torch.int32, torch.int64):
                     raise _Refused(place, f"needs int32 or int64 indices, not {dtype}")
             wide = torch.promote_types(facts[1], torch.float32)
             return _empty(1, wide if facts[1].is_floating_point else facts[1])
-        kind = facts[0][0] if source == "constant" else float if source == "real" else int
+        kind = facts[0][0] if source == "constant" else int if source == "integer" else float
         dtype = {bool: torch.bool, int: torch.int64, float: torch.float32}[kind]
         if kind is float:  # it has the precision of the values that it meets
             user = next((s for s in self._steps[place:] if place in _operands(s)), ("",))
@@ -243,7 +265,6 @@ class _Translation:
             own = places[next(given)] if node.op == "placeholder" else self._primitive(node, found)
             if own is None:
                 name = getattr(self._steps[place][0], "__name__", "its result")
-                name = "its result" if prefix else name
                 raise _Refused(place, f"cannot be translated: {prefix}{name} needs {node.target}")
             found[node] = own
         raise AssertionError("a graph ends with its output")
@@ -260,9 +281,14 @@ class _Translation:
             return None
         if name in _IDENTITIES:
             return self._converted(found[args[0]], value.dtype)
+        if name == "copy_":  # later nodes use this one in place of its first operand
+            return self._converted(found[args[1]], value.dtype)
         if name in _FILLS:
             return self._constant(args[_FILLS[name]], value.dtype)
-        if name not in PRIMITIVES:
+        if name.startswith("empty"):  # which is only ever filled
+            return self._constant(0, value.dtype)
+        of_bits = name.startswith(("bitwise", "shift"))
+        if name not in PRIMITIVES or (of_bits and value.is_floating_point()):
             return None
         if name == "convert_element_type":
             return self._converted(found[args[0]], value.dtype)
@@ -273,14 +299,13 @@ class _Translation:
             self._converted(found[x], dtype) if x in found else self._constant(x, dtype)
             for x, dtype in zip(args, dtypes, strict=True)
         ]
-        one = self._nodes.get((Node("constant", common, (), 1), repr(1.0)))
+        one = self._places.get((Node("constant", common, (), 1), repr(1.0)))
         if name == "mul" and one in operands:  # as a derivative starts
             return operands[1 - operands.index(one)]
         return self._node(name, value.dtype, *operands)
 
     def _converted(self, place: int, dtype: torch.dtype) -> int:
-        node = list(self._nodes)[place][0]
-        if node.dtype == dtype:
+        if self._nodes[place].dtype == dtype:
             return place
         return self._node("convert_element_type", dtype, place)
 
@@ -291,7 +316,10 @@ class _Translation:
     def _node(self, op: str, dtype: torch.dtype, *operands: int, number: Any = 0) -> int:
         """Equal nodes are one. The `repr` keeps 0.0 and -0.0 apart."""
         key = Node(op, dtype, operands, number), repr(number)
-        return self._nodes.setdefault(key, len(self._nodes))
+        if key not in self._places:
+            self._places[key] = len(self._nodes)
+            self._nodes.append(key[0])
+        return self._places[key]
 
 
 def _is_source(step: Step) -> bool:

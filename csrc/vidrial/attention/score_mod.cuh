@@ -23,11 +23,19 @@ struct ScoreTile {
   Place corner;
   int shift;  // from a row to the column of its diagonal
   unsigned fold = 1;
+  uint32_t thread = threadIdx.x;
+
+  // Or the compiler keeps what a mod derives from each of a thread's columns, and spills.
+  VIDRIAL_FN void find_positions_anew() { arch::pin(thread); }
 
   template <class P>
   VIDRIAL_FN Position position(Element e) const {
-    const auto [member, within] = unravel(place_of<P>(e).row, fold);
-    const int row = corner.row + within, col = corner.col + place_of<P>(e).col;
+    const Place origin = P::origin(thread % P::threads), offset = P::offset(e.value);
+    const auto [member, within] = unravel(origin.row + offset.row, fold);
+    // The corner is aligned anyway. Knowing it, the compiler divides a whole tile's indices at
+    // once.
+    const int row = (corner.row & -P::rows) + within;
+    const int col = (corner.col & -(P::cols & -P::cols)) + origin.col + offset.col;
     return {batch, head + member, RowsAreKeys ? col : row, RowsAreKeys ? row : col, e};
   }
 };

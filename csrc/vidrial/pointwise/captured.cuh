@@ -19,7 +19,10 @@ template <class I>
 struct SignedIndex {
   I value;
 
-  VIDRIAL_FN Index<I> wrapped(int size) const { return {value < 0 ? value + size : value}; }
+  VIDRIAL_FN Index<I> wrapped(int size) const {
+    const typename Index<I>::Unsigned bits = value;
+    return {I(min(bits, arch::opaque(bits + size)))};
+  }
   VIDRIAL_FN bool within(int size) const { return wrapped(size).within(size); }
   VIDRIAL_FN unsigned clamped(int size) const { return wrapped(size).clamped(size); }
 };
@@ -45,21 +48,22 @@ struct Captured {
     using Value = conditional_t<is_half<T>, float, T>;
     const Stored* at = static_cast<const Stored*>(raw.data);
     int dim = 0;
-    ((at += index.clamped(raw.shape[dim]) * stride(dim), ++dim), ...);
+    // Opaque, or each element would multiply out the address of its row again.
+    ((at = arch::opaque(at) + index.clamped(raw.shape[dim]) * stride(dim), ++dim), ...);
     const Value found = read(at);
     return contains(index...) ? found : cuda::std::numeric_limits<Value>::quiet_NaN();
   }
 
-  VIDRIAL_FN int64_t count() const {
-    int64_t product = 1;
+  VIDRIAL_FN int count() const {
+    int product = 1;
     unroll<Rank>([&](int dim) { product *= raw.shape[dim]; });
     return product;
   }
 
-  // In a contiguous copy that begins at `start`, or -1.
+  // In a contiguous copy that begins at `start` and ends before 2^31, or -1.
   template <class... I>
-  VIDRIAL_FN int64_t offset(int64_t start, I... index) const {
-    int64_t place = 0;
+  VIDRIAL_FN int offset(int start, I... index) const {
+    int place = 0;
     int dim = 0;
     ((place = place * raw.shape[dim] + index.clamped(raw.shape[dim]), ++dim), ...);
     return contains(index...) ? start + place : -1;

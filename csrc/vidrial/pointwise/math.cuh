@@ -2,6 +2,7 @@
 // by zero gives zero, for a tile's padding may do it.
 #pragma once
 
+#include <cuda/std/bit>
 #include <vidrial/core/layout.cuh>
 
 namespace vidrial::pointwise {
@@ -58,6 +59,7 @@ VIDRIAL_FN T remainder(T a, T b) {
 
 template <class T>
 VIDRIAL_FN T floor_divide(T a, T b) {
+  if (is_power_of_two(b)) return a >> cuda::std::countr_zero(uint64_t(b));
   if (b > 0) return a < 0 ? ~(~a / b) : a / b;
   return pointwise::div(a, b) - (pointwise::fmod(a, b) > 0);
 }

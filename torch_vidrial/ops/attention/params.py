@@ -97,12 +97,19 @@ class Params(NamedTuple):
         return all(x is None if default is None else x == default for x, default in others)
 
 
-_defaults = *Params._field_defaults.values(), None
-_fields: Any = collections.namedtuple("_fields", (*Params._fields, "mods"), defaults=_defaults)
+_new_tuple: Any = collections.namedtuple
+_OneMore: Any = _new_tuple(
+    "_OneMore", (*Params._fields, "mods"), defaults=(*Params._field_defaults.values(), None)
+)
 
 
-class ParamsWithMods(_fields, Params):
-    """What flex attention gives the kernels. No schema of an op could hold the last field."""
+class _WithMods(_OneMore, Params):
+    pass
+
+
+def with_mods(p: Params, mods: Mods) -> Params:
+    """What flex attention gives the kernels. No op's schema could hold this last field."""
+    return _WithMods(*p, mods)  # type: ignore[call-arg]
 
 
 def check(p: Params) -> None:

@@ -196,7 +196,7 @@ def unrounded_attention(p: Params) -> tuple[Tensor, Tensor]:
 
 
 def gradients(p: Params, d_out: Tensor, deltas: Tensor, groups: int) -> dict[str, Tensor]:
-    """Those of q, k, v, and as "mask" a float mask's or a mod's. Keys and values get `groups` heads.
+    """Those of q, k, v, and as "mask" a bias's or a mod's. Keys and values get `groups` heads.
 
     As in any formula computed in q's dtype, the weights and their gradients are rounded to it.
     """

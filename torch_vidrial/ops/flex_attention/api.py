@@ -65,19 +65,10 @@ def flex_attention(
             raise ValueError("pass block_mask or mask_mod, not both")
         mask_mod, lists = block_masks.unpacked(block_mask, query, key)
 
-    def attend(function: Mod | None, with_lse: bool) -> list[Tensor]:
-        score, mask = None, None
-        in_cpp: tuple[Any, ...] = ()
-        if function is not None:
-            first = function.tensors if isinstance(function, ScoreMod) else ()
-            score = tracing.trace(function, "score_mod", "fiiii", torch.float32, query, first)
-        if isinstance(function, ScoreMod):
-            in_cpp = function.header, function.struct, len(function.tensors)
-        if mask_mod is not None:
-            mask = tracing.trace(mask_mod, "mask_mod", "iiii", torch.bool, query)
-        return _attend((score, mask), query, key, value, scale, with_lse, tuple(lists), in_cpp)
-
-    out, *lse = attend(score_mod, return_lse or (return_aux is not None and return_aux.lse))
+    common = query, key, value, scale, mask_mod, tuple(lists)
+    out, *lse = _traced(
+        score_mod, return_lse or (return_aux is not None and return_aux.lse), *common
+    )
     if return_aux is None:
         return (out, lse[0]) if return_lse else out
 
@@ -87,7 +78,7 @@ def flex_attention(
         return (score if score_mod is None else score_mod(score, *at)) * _SHARPNESS
 
     with torch.no_grad():  # the kernels' own running maximum lags
-        top = attend(sharpened, True)[1] / _SHARPNESS if return_aux.max_scores else None
+        top = _traced(sharpened, True, *common)[1] / _SHARPNESS if return_aux.max_scores else None
     return out, AuxOutput(lse[0] if lse else None, top)
 
 
@@ -105,26 +96,43 @@ def _checked(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor,
     return k, v
 
 
+def _traced(
+    score_mod: Mod | None, return_lse: bool, q: Tensor, k: Tensor, v: Tensor, scale: float | None,
+    mask_mod: Mod | None, lists: tuple[Any, ...],
+) -> list[Tensor]:  # fmt: skip
+    score, mask = None, None
+    first, in_cpp = [], []
+    if isinstance(score_mod, ScoreMod):
+        first, in_cpp = list(score_mod.tensors), [score_mod.header, score_mod.struct]
+    if score_mod is not None:
+        score = tracing.trace(score_mod, "score_mod", "fiiii", torch.float32, q, first)
+    if mask_mod is not None:
+        mask = tracing.trace(mask_mod, "mask_mod", "iiii", torch.bool, q)
+    return _attend((score, mask), q, k, v, scale, return_lse, lists, in_cpp, len(first))
+
+
 @tracing.takes_traced
 def _attend(
     functions: tuple[Traced | None, Traced | None], q: Tensor, k: Tensor, v: Tensor,
-    scale: float | None, return_lse: bool, lists: tuple[Any, ...], in_cpp: tuple[Any, ...],
+    scale: float | None, return_lse: bool, lists: tuple[Any, ...], in_cpp: list[str], arguments: int,
 ) -> list[Tensor]:  # fmt: skip
     score, mask = functions
     extents = ("b", q.shape[0]), ("h", q.shape[1]), ("q_idx", q.shape[2]), ("kv_idx", k.shape[2])
     texts = [None if x is None else x.text for x in functions]
-    p = Params(
-        q, k, v, scale, return_lse, texts[0], texts[1], None, [], [], [], *(in_cpp if score else ())
-    )
-    p = op.autocast(p)
+    p = op.autocast(Params(q, k, v, scale, return_lse, texts[0], texts[1], None, [], [], []))
+    if score is not None and score.graph.partials:
+        if in_cpp:
+            raise NotImplementedError("the tensors of a ScoreMod get no gradient: detach them")
+        if sum(score.tensors[i].numel() for i in score.graph.differentiable_tensors) >= 1 << 31:
+            raise ValueError("the tensors that score_mod learns have 2^31 elements or more")
+    if score is not None and in_cpp:
+        p = p._replace(header=in_cpp[0], struct=in_cpp[1], arguments=arguments)
     for name, traced in ("score_mod", score), ("mask_mod", mask):
         if traced is not None:
             traced.check(name, extents, q.device)
             p.captured.extend(traced.tensors)
             p.integers.extend(traced.integers)
             p.reals.extend(traced.reals)
-    if score is not None and in_cpp and score.graph.partials:
-        raise NotImplementedError("the tensors of a ScoreMod get no gradient: detach them")
     if mask is not None:
         params.check(params.Params(p.q, p.k, p.v, scale=scale))  # before the first launch
         p = p._replace(kinds=block_masks.kinds_of(mask, block_masks.Lists(*lists), q, k))

@@ -86,5 +86,5 @@ def kinds_of(mask: Traced, lists: Lists, q: Tensor, k: Tensor) -> Tensor:
     )
     sizes = [batch, heads, q.shape[2], k.shape[2]]
     with torch.no_grad():
-        kinds: Tensor = block_kinds.op.dispatch(block_kinds.Params(q, sizes, *mask, *lists))
+        kinds: Tensor = block_kinds.op(q, sizes, *mask, *lists)
     return kinds

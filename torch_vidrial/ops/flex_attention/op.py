@@ -50,7 +50,7 @@ class Params(NamedTuple):
             mask = Traced(self.mask_mod, *own)
         mods = Mods(score, mask, self.kinds, self.header, self.struct, self.arguments)
         options = {name: getattr(self, name) for name in ("scale", "return_lse", "for_backward")}
-        return params.ParamsWithMods(self.q, self.k, self.v, mods=mods, **options)
+        return params.with_mods(params.Params(self.q, self.k, self.v, **options), mods)
 
 
 def _on_kernels(p: Params) -> Any:

@@ -29,6 +29,10 @@ namespace arch {
 inline float approximate_sqrt(float x) { return sqrtf(emulator::flushed(x)); }
 inline float approximate_reciprocal(float x) { return emulator::flushed(1 / emulator::flushed(x)); }
 inline float approximate_tanh(float x) { return tanhf(x); }
+template <class T>
+T opaque(T x) {
+  return x;
+}
 
 inline void add_pair(float* to, float first, float second) {
   if (Arch::compute_capability >= 90) emulator::check_write(to, 2 * sizeof(float));

@@ -60,6 +60,14 @@ VIDRIAL_FN uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t else
   return bits;
 }
 
+// The same value, whose making the compiler can no longer merge with what follows.
+template <class T>
+VIDRIAL_FN T opaque(T x) {
+  if constexpr (sizeof(T) == 8) asm("" : "+l"(x));
+  else asm("" : "+r"(x));
+  return x;
+}
+
 VIDRIAL_FN uint64_t join_words(uint32_t low, uint32_t high) {
   uint64_t bits;
   asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "r"(low), "r"(high));

@@ -82,7 +82,12 @@ struct KeyMaskMod {
                         const Tile& tile) const {
     int all = 0;
     for_each_row<P>([&](Element e) { all |= kinds[e]; });
-    if (any_lane(all & alters)) mod.hide(scores, tile, [&](Element e) { return kinds[e]; });
+    if (!any_lane(all & alters)) return;
+    for_each_element<P>([&](Element e) {
+      const bool kept =
+          kinds[e] == keeps | (kinds[e] != alters & mod(tile.template position<P>(e)));
+      scores[e] = kept ? scores[e] : -infinity;
+    });
   }
 };
 

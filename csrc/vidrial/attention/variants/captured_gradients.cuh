@@ -31,37 +31,52 @@ class CapturedGradient {
     });
   }
 
-  // Follows a thread's diagonals, along which a relative bias stays the same. Far from the main
-  // one, a bucket usually holds the whole tile.
+  // A relative bias stays the same along a diagonal, and a bucket often holds a whole tile.
   template <class P, class Offsets>
   VIDRIAL_FN void add_by_diagonals(const Fragment<float, P>& terms, Offsets&& offset_of) {
-    int64_t place = -1;
-    float total = 0;
-    const auto take = [&](int value) {
-      if (value < 0 || value >= P::values) return;
-      const Element e{value, P::slot_of(value)};
-      const int64_t offset = offset_of(e);
-      if (offset != place) add(place, total), total = 0;
-      place = offset, total += terms[e];
+    const auto element = [](int value) { return Element{value, P::slot_of(value)}; };
+    const int first = uniform(offset_of(element(0)));
+    float at_first = 0;
+    const auto take = [&](int offset, float term) {
+      if (any_lane(offset != first)) add_along_diagonal(offset, term);
+      else at_first += term;
     };
-    unroll<P::values / next_col + 1>([&](int group) {
-      unroll<next_row>(
-          [&](int i) { take((group - 1) * next_col + i), take(group * next_col + next_row + i); });
+    for_each_element<P>([&](Element e) {
+      const int next = e.value + next_row + next_col;
+      if (e.slot == 0 && next < P::values) {
+        const int offset = offset_of(e), other = offset_of(element(next));
+        take(offset, terms[e] + (offset == other ? terms[element(next)] : 0));
+        if (offset != other) add(other, terms[element(next)]);
+      } else if (e.slot == 0 || e.value < next_col) {
+        take(offset_of(e), terms[e]);
+      }
     });
-    add_in_warp(place, total);
+    add_in_warp(first, at_first);
   }
 
  private:
   static constexpr int next_row = 2, next_col = 4;  // how many values on, 8 rows or columns lie
+  static constexpr int next_on_diagonal = 9;        // how many lanes on, two rows and columns lie
 
-  VIDRIAL_FN void add(int64_t offset, float term) {
+  VIDRIAL_FN void add(int offset, float term) {
     if (offset >= 0 && term != 0) atomicAdd(sums + offset, term);
   }
 
-  VIDRIAL_FN void add_in_warp(int64_t offset, float term) {
-    if (any_lane(offset != __shfl_sync(~0u, offset, 0))) return add(offset, term);
+  VIDRIAL_FN void add_in_warp(int offset, float term) {
+    if (any_lane(offset != uniform(offset))) return add(offset, term);
     term = sum_lanes(term);
     add(offset, lane_index() ? 0 : term);
+  }
+
+  VIDRIAL_FN void add_along_diagonal(int offset, float term) {
+    unroll<2>([&](int bit) {
+      const bool gives = lane_index() >> bit & 1;
+      const unsigned partner = lane_index() + (gives ? -1 : 1) * (next_on_diagonal << bit);
+      const float other = __shfl_sync(~0u, term, partner % warp_threads);
+      if (__shfl_sync(~0u, offset, partner % warp_threads) == offset && partner < warp_threads)
+        term = gives ? 0 : term + other;
+    });
+    add(offset, term);
   }
 
   float* sums;

@@ -63,6 +63,7 @@ template <int Rows, int Cols, class Function>
 class ComputedMask : public NoMask<Rows, Cols> {
   using P = MmaPartition<mma_rows, Cols>;
   static constexpr int group = cute::gcd(Cols, mask_block);  // of columns that share a block
+  static constexpr int group_values = P::values * group / Cols;
 
  public:
   using TileIterator = SparseTileIterator<Rows, Cols>;
@@ -82,7 +83,13 @@ class ComputedMask : public NoMask<Rows, Cols> {
 
   VIDRIAL_FN void apply(Accumulator<Cols>& scores, Step step, const auto& tile) {
     if (!step.mixed()) return;
-    mod.hide(scores, tile, [&](Element e) { return kinds[P::offset(e.value).col / group]; });
+    unroll<Cols / group>([&](int i) {
+      if (kinds[i] == keeps) return;
+      unroll<group_values>([&](int j) {
+        const Element e{i * group_values + j, P::slot_of(j)};
+        scores[e] = kinds[i] != alters & mod(tile.template position<P>(e)) ? scores[e] : -infinity;
+      });
+    });
   }
 
  private:

@@ -45,14 +45,8 @@ struct MaskMod {
     return {kinds, function};
   }
 
-  template <class P, class Tile, class F>
-  VIDRIAL_FN void hide(Fragment<float, P>& scores, const Tile& tile, F&& kind_of) const {
-    for_each_element<P>([&](Element e) {
-      const Position at = tile.template position<P>(e);
-      const bool kept = function(at.batch, at.head, at.query, at.key);
-      const float if_kept = kind_of(e) == alters ? -infinity : scores[e];
-      scores[e] = kept | (kind_of(e) == keeps) ? if_kept : -infinity;
-    });
+  VIDRIAL_FN bool operator()(Position at) const {
+    return function(at.batch, at.head, at.query, at.key);
   }
 };
 

@@ -33,9 +33,9 @@ struct Variants {
   using Packing = conditional_t<Config::documents, Documents<RowsAreKeys>, NoDocuments>;
   // The narrowest tile is for when shared memory is short.
   static constexpr int bias_stages = Cols == 16 && !Config::mma_m ? 1 : 2;
-  using BoolMask =
-      conditional_t<cuda::std::is_void_v<typename Config::mask_mod>, BitMask<Rows, Cols>,
-                    ComputedMask<Rows, Cols, typename Config::mask_mod>>;
+  static constexpr bool has_mask_mod = !cuda::std::is_void_v<typename Config::mask_mod>;
+  using BoolMask = conditional_t<!has_mask_mod, BitMask<Rows, Cols>,
+                                 ComputedMask<Rows, Cols, typename Config::mask_mod>>;
   using Mask = conditional_t<
       !Config::masked, NoMask<Rows, Cols>,
       conditional_t<is_same_v<MaskType, bool>, BoolMask,
@@ -122,7 +122,10 @@ struct Variants {
     }
 
     VIDRIAL_FN ScoreTile<RowsAreKeys> tile_of(const Work& work, Step step) const {
-      return {work.batch, step.head, {work.row, step.col()}, variants.shift_of(band)};
+      ScoreTile<RowsAreKeys> tile{
+          work.batch, step.head, {work.row, step.col()}, variants.shift_of(band)};
+      if constexpr (ScoreMods<Config>::of_user || has_mask_mod) tile.find_positions_anew();
+      return tile;
     }
 
     // From products to what the softmax takes. Returns what ScoreMods::chain needs.

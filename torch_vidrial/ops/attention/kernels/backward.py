@@ -75,7 +75,7 @@ _example.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
 def gradient_pass(
     p: Params, output: Output, statistics: Tensor, of: str, heads: int
 ) -> Call[list[Tensor]]:
-    """The gradients that `of` names: "q", "qb" (with the bias's or a mod's), "kv", "k", "v" or "qkv".
+    """The gradients that `of` names: "q", "qb" (and a bias's or mod's), "kv", "k", "v" or "qkv".
 
     Those of keys and values have `heads` heads, and with more than k has they are partial sums.
     A queries' pass takes the forward's statistics, and also returns those that the others take.

@@ -107,7 +107,7 @@ class BackwardSpec(Spec):
     def tile_registers(self, tuning: BackwardTuning) -> int:
         scored, valued = self.sums_scored, self.of_values
         floats = scored * self.head_size + valued * self.value_size
-        floats += tuning.tile * (1 + scored + scored * (self.softcap or bool(self.score_mod)))
+        floats += tuning.tile * (1 + scored + scored * (self.softcap or not self.linear))
         halves = (not scored) * tuning.tile
         halves += tuning.resident_in_registers * (self.head_size + scored * self.value_size)
         return floats // 2 + halves // 4 + super().tile_registers(tuning)

@@ -14,12 +14,17 @@ def _score_mod(function: CppType) -> CppType:
     return CppType("ScoreMod", function.header, f"{function.definition}\n{alias}")
 
 
-def spec_fields(mods: Mods) -> dict[str, CppType]:
-    fields = {} if mods.mask is None else {"mask_mod": printer.struct(mods.mask)}
-    if mods.header:
-        fields["score_mod"] = CppType(mods.struct, mods.header)
-    elif mods.score is not None:
-        fields["score_mod"] = _score_mod(printer.struct(mods.score))
+def spec_fields(mods: Mods) -> dict[str, Any]:
+    fields: dict[str, Any] = {} if mods.mask is None else {"mask_mod": printer.struct(mods.mask)}
+    if mods.score is not None:
+        graph = mods.score.graph
+        own = (
+            CppType(mods.struct, mods.header)
+            if mods.header
+            else _score_mod(printer.struct(mods.score))
+        )
+        linear = graph.derivative is None or not graph.dependencies[graph.derivative]
+        fields |= {"score_mod": own, "linear": linear}
     return fields
 
 

@@ -38,6 +38,7 @@ class Spec:
     documents: bool = False
     score_mod: CppType = VOID
     mask_mod: CppType = VOID
+    linear: bool = True  # whether the derivative of the score mod is a constant
 
     def shared_sizes(self) -> tuple[int, int]:
         """The head and value sizes, as shared tiles pad them."""
@@ -54,7 +55,7 @@ class Spec:
 
     def tile_registers(self, tuning: Any) -> int:
         """Of a consumer thread. Here, what the policies add."""
-        return self.masked * 8 + self.dropout * 24 + (self.alibi or bool(self.score_mod)) * 8
+        return self.masked * 8 + self.dropout * 24 + self.alibi * 8
 
 
 AnySpec = TypeVar("AnySpec", bound=Spec)
