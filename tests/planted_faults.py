@@ -49,7 +49,7 @@ FAULTS = [
     Fault("a wrong swizzle for ldmatrix", "core/shared_tile.cuh",
           "(first ^ within) + (bytes - within)", "first + bytes", "attention_values"),
     Fault("an edge tile not masked", "attention/decode/decode.cuh",
-          "task.band.hide_outside(scores, {0, col}, task.heads.size());", "", "attention_decode"),
+          "task.band.hide_outside(scores, tile.corner, tile.fold);", "", "attention_decode"),
     Fault("the tail past a live length not zeroed", "matmul/operands.cuh",
           "zero_from_column(slice(a, last), live), zero_from_column(slice(b, last), live);", "",
           "matmul"),

@@ -29,7 +29,7 @@ def formula(q, k, v, score_mod=None, mask_mod=None, scale=None, return_lse=False
 
 
 def check_training(q, k, v, score_mod=None, mask_mod=None, block_mask=None, **learned):
-    """`score_mod` takes the learned tensors last. With a `block_mask`, only the judge has the mod."""
+    """`score_mod` takes the learned tensors last. A `block_mask` replaces our `mask_mod`."""
 
     def run(attend, **options):
         def function(q, k, v, **own):

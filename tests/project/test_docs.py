@@ -102,6 +102,12 @@ def test_the_record_opens(tmp_path):
     assert records.read(tmp_path / "shown.json")[0].kernel == "examples::softmax"
 
 
+def test_the_flex_attention_example_runs():
+    names = {}
+    exec(blocks("flex_attention.md", "python")[0], names)
+    assert names["slopes"].grad.count_nonzero() == 8
+
+
 def test_the_op_example_runs():
     names = {}
     exec(blocks("ops.md", "python")[0], names)

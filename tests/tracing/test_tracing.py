@@ -152,6 +152,7 @@ BIAS = torch.zeros(4, 9)
         (lambda x, b, h, q, kv: x + BIAS[h, x], "int32 or int64"),
         (lambda x, b, h, q, kv: x.expand(3).sum(), "scalars"),
         (lambda x, b, h, q, kv: x.add_(1), "in place"),
+        (lambda x, b, h, q, kv: torch.no_grad()(torch.exp)(x), "no_grad"),
         (lambda x, b, h, q, kv: x & q, "and"),
     ],
 )

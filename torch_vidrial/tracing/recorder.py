@@ -12,7 +12,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.fx.traceback
@@ -66,6 +66,7 @@ class Recording:
         self.tensors: list[Tensor] = []
         self.integers: list[int] = []
         self.reals: list[float] = []
+        self._differentiated = "f" in inputs and torch.is_grad_enabled()
 
     def refuse(self, reason: str) -> NoReturn:
         raise error_at(users_line(), self.what, reason)
@@ -79,6 +80,8 @@ class Recording:
         mutates = name[-1] == "_" != name[-2] and function not in (operator.and_, operator.or_)
         if mutates or named.get("inplace") or named.get("out") is not None:
             self.refuse(f"cannot call {name} in place")
+        if self._differentiated and not torch.is_grad_enabled():
+            self.refuse("cannot use no_grad or an autograd.Function: use .detach()")
         name = name.strip("_")
         lifted: tuple[type, ...] = (torch.SymInt, float) if name in _PREFER_CONSTANTS else ()
         lifted = (torch.SymInt, float, int) if name in _TAKE_NUMBERS else lifted
@@ -132,7 +135,7 @@ class Recording:
                 return self.load(x, [0] * x.dim())
             x = x.item()
         if type(x) is torch.SymFloat:  # torch.compile may drop a guard on its value
-            held = torch.full((), x, dtype=torch.float64, device=self.device)
+            held = torch.full((), cast(float, x), dtype=torch.float64, device=self.device)
             return self._add("load", self.capture(held), float, False, ())
         if isinstance(x, (bool, torch.SymBool)):
             return bool, bool(x)

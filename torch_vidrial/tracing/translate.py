@@ -1,6 +1,7 @@
 """From a recording to a graph. PyTorch traces the steps, decomposes and differentiates them."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ _IDENTITIES = {
     *("squeeze", "sum", "view", "view_of", "device_put"),
 }
 _FILLS = {"full": 1, "full_like": 1, "fill": 1, "scalar_tensor": 0}  # where each has its value
+_tracing = threading.Lock()  # make_fx has global state
 
 
 class _Refused(Exception):
@@ -53,7 +55,7 @@ def _explained(recording: Recording, function: Callable[[], T]) -> T:
 def _isolated(function: Callable[[], T]) -> T:
     """A new thread has none of the caller's modes, transforms, hooks or autocast."""
     _torch_compat.prepare_to_trace_on_a_thread()
-    with ThreadPoolExecutor(1) as thread:
+    with _tracing, ThreadPoolExecutor(1) as thread:
         return thread.submit(function).result()
 
 

@@ -65,8 +65,8 @@ def _contenders(name: str, train: bool) -> tuple[dict[str, Any], Variant, list[T
     score_mod, mask_mod, learned = variant = variants(heads, length, "cuda")[name]
     mask = create_block_mask(mask_mod, None, None, length, length)
     torch.compiler.reset()
-    compiled = torch.compile(flex_attention, dynamic=False)
-    mods = {"score_mod": score_mod, "block_mask": mask}
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
+    mods: dict[str, Any] = {"score_mod": score_mod, "block_mask": mask}
     functions: dict[str, Any] = {
         OURS: functools.partial(tv.flex_attention, **mods),
         f"{OURS} mask_mod": functools.partial(
@@ -112,7 +112,7 @@ def finding_row(length: int, contest: Contest) -> Row:
     (p,) = block_kinds.find_kinds.definition.example_inputs("cuda", {"length": length})
     contest.enter(
         {
-            OURS: lambda: tv.flex_attention(*inputs[:3], mask_mod=mask_mod),
+            OURS: lambda: tv.flex_attention(inputs[0], inputs[1], inputs[2], mask_mod=mask_mod),
             f"{OURS} blocks alone": lambda: block_kinds.find_kinds(p),
         }
     )

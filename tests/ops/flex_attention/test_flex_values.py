@@ -10,6 +10,9 @@ from support import ROOT, assert_trains_alike, kernels_launched, qkv, results_an
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 import torch_vidrial as tv
+from torch_vidrial.runtime import replay
+from torch_vidrial.tuning import selection
+from torch_vidrial.tuning.space import every_tuning
 
 NAMES = list(variants(1, 1, "cpu"))
 
@@ -194,3 +197,21 @@ def test_as_many_tensors_as_may_be_captured():
         return sum(x[q] * (i + 1.0) for i, x in enumerate(flags)) > kv
 
     check_training(*qkv("cuda"), lambda s, b, h, q, kv: s * sum(x[q] for x in reals), mask_mod)
+
+
+@pytest.mark.kernels
+@pytest.mark.emulates(0)
+@pytest.mark.parametrize("tile", [80, 48, 32])
+def test_tiles_that_cut_across_the_blocks(device, tile, monkeypatch):
+    def choose(kernel, call, gpu, choices, usual=selection.best_fit):
+        fitting = [t for t in every_tuning(kernel.tuning) if getattr(t, "tile", 0) == tile]
+        fitting = [t for t in fitting if kernel.can_run(call.spec, t, gpu)]
+        if not fitting:
+            return usual(kernel, call, gpu, choices)
+        return selection.Choice(max(fitting, key=lambda t: t.warpgroups), "the test")
+
+    monkeypatch.setattr(selection, "best_fit", choose)
+    replay.forget_all()
+    score_mod, mask_mod, learned = variants(4, 330, device)["all"]
+    check_training(*qkv(device, rows=330, key_heads=2), score_mod, mask_mod, **learned)
+    replay.forget_all()

@@ -114,7 +114,8 @@ def _traced(
 @tracing.takes_traced
 def _attend(
     functions: tuple[Traced | None, Traced | None], q: Tensor, k: Tensor, v: Tensor,
-    scale: float | None, return_lse: bool, lists: tuple[Any, ...], in_cpp: list[str], arguments: int,
+    scale: float | None, return_lse: bool, lists: tuple[Any, ...], in_cpp: list[str],
+    arguments: int,
 ) -> list[Tensor]:  # fmt: skip
     score, mask = functions
     extents = ("b", q.shape[0]), ("h", q.shape[1]), ("q_idx", q.shape[2]), ("kv_idx", k.shape[2])
