@@ -135,6 +135,13 @@ def prepare_to_trace_on_a_thread() -> None:
         _C._ensureCUDADeviceGuardSet()
 
 
+def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """Dynamo then lets it enter a mode, even within a checkpoint."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+        function, *args
+    )
+
+
 def no_graph_breaks() -> Any:
     """A context, within code that Dynamo is tracing."""
     return torch._dynamo.error_on_graph_break(True)

@@ -172,8 +172,9 @@ def test_a_training_forward_foresees_fine_tuning_and_generation(no_records, firs
         needed |= programs_of("attention_decode", head_size=64, padded=False, **batch)
         for of in ("q", "kv"):
             needed |= programs_of("attention_backward", of=of, **model, **batch)
-    needed |= programs_of("attention_backward", of="qkv", **model, **first)
-    needed |= programs_of("attention_deltas", value_size=64)
+    if not first:  # a masked call is never fused
+        needed |= programs_of("attention_backward", of="qkv", **model)
+        needed |= programs_of("attention_deltas", value_size=64)
     for keys in (4096, 4095):
         needed |= programs_of("attention_key_mask", keys=keys)
         for by_keys in (False, True):

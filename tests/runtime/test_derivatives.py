@@ -66,7 +66,11 @@ def test_a_result_that_depends_on_an_input_has_a_derivative_or_raises(name):
         op, inputs = EXAMPLES[name][0].op, [torch.randn(shape) for shape in EXAMPLES[name][1]]
     else:
         op, inputs = every_op.op_named(name), every_op.inputs_of(name, "cpu")
-    of_backward = name in ("_attention_backward", "_power_retention_backward")
+    of_backward = name in (
+        "_attention_backward",
+        "_flex_attention_backward",
+        "_power_retention_backward",
+    )
     for position, (x, parameter) in enumerate(zip(inputs, op._schema.arguments, strict=False)):
         floating = torch.is_tensor(x) and x.is_floating_point()
         if not floating or (of_backward and parameter.name in FORWARD_RESULTS):

@@ -10,7 +10,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import torch_vidrial as tv
 
 pytestmark = pytest.mark.emulates(0)
-WITHOUT_PRODUCTS = "_dual_gradients", "nvfp4_quantize", "nvfp4_dequantize", "dropout_seeds"
+WITHOUT_PRODUCTS = (
+    "_dual_gradients",
+    "nvfp4_quantize",
+    "nvfp4_dequantize",
+    "dropout_seeds",
+    "_flex_block_kinds",
+)
 
 
 def flops(function, *inputs, trains=False):

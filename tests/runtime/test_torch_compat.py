@@ -43,14 +43,14 @@ def test_ops():
         compat.assert_async(torch.tensor(False), "said")
 
 
-@covers("decompositions no_graph_breaks prepare_to_trace_on_a_thread")
+@covers("decompositions no_graph_breaks prepare_to_trace_on_a_thread with_side_effects")
 def test_tracing():
     compat.prepare_to_trace_on_a_thread()
     assert compat.decompositions()[torch.ops.aten.gelu_backward.default]
 
     def broken(x):
         with compat.no_graph_breaks():
-            torch._dynamo.graph_break()
+            compat.with_side_effects(torch._dynamo.graph_break)
         return x
 
     with pytest.raises(Exception, match="graph_break"):

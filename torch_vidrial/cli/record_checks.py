@@ -11,6 +11,7 @@ import torch
 
 from torch_vidrial import jit
 from torch_vidrial.cli import naming
+from torch_vidrial.jit.program import CppType
 from torch_vidrial.tuning import selection, space
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.records import Record
@@ -69,6 +70,8 @@ def why_unused(record: Record) -> str | None:
     fields, known = record.with_defaults(example).spec, space.fields_of(example)
     if odd := sorted(fields.keys() ^ known.keys()):
         return f"its spec {'lacks' if odd[0] in known else 'has the unknown field'} {odd[0]}"
+    # Of a type in C++, a record has only a digest.
+    fields = {n: x for n, x in fields.items() if not isinstance(getattr(example, n), CppType)}
     values = {n: vars(torch).get(x) if isinstance(x, str) else x for n, x in fields.items()}
     for name, value in values.items():
         if type(value) is not (expected := type(getattr(example, name))):

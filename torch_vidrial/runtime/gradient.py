@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -193,7 +194,7 @@ class KernelGradient(Gradient):
             return fallback.filled(op.name, fake(b), listed(reference)(b))
 
         backward_op = _BackwardOp(
-            op.name.replace("::", "::_") + "_backward",
+            re.sub("::_?", "::_", op.name) + "_backward",
             _backward_params(op),
             returns=list[Tensor],
             fake=fake,

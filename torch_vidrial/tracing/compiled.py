@@ -62,6 +62,11 @@ class _ScalarIndices(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _with_scalar_indices(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+    with _ScalarIndices():
+        return function(*inputs)
+
+
 def trace(
     function: Callable[..., Any],
     what: str,
@@ -83,8 +88,7 @@ def trace(
     # A symbol cannot pass from one graph to the next.
     with _torch_compat.no_graph_breaks():
         symbols = _inputs(what, inputs, like, first)
-        with _ScalarIndices():
-            result = function(*symbols)
+        result = _torch_compat.with_side_effects(_with_scalar_indices, function, symbols)
         return _finished(symbols[0], result, dtype)
 
 

@@ -93,8 +93,12 @@ def test_compiled_alone_with_a_block_mask_and_changing_floats(device):
 def test_exported_and_checkpointed():
     layer, inputs = Layer(), qkv("cpu")
     right = trained(layer, layer, inputs)
-    again = trained(lambda *x: checkpoint(layer, *x, use_reentrant=False), layer, inputs)
-    torch.testing.assert_close(again, right)
+
+    def checkpointed(*x):
+        return checkpoint(layer, *x, use_reentrant=False)
+
+    for function in checkpointed, torch.compile(checkpointed, fullgraph=True, backend="aot_eager"):
+        torch.testing.assert_close(trained(function, layer, inputs), right)
     exported = torch.export.export(layer, tuple(inputs)).module()
     torch.testing.assert_close(trained(exported, exported, inputs), right)
 
