@@ -69,7 +69,7 @@ def inputs_of(name, device):
         return _of_backward(name, "_flex_attention", device)
     if name in ("_flex_attention", "_flex_block_kinds"):
         q, k, v = (random(1, 2, 8, 32) for _ in "qkv")
-        mods = {"score_mod": lambda x, *at: x.tanh(), "mask_mod": lambda b, h, i, j: i >= j}
+        mods = {"score_mod": lambda x, *at: x.tanh(), "mask_mod": lambda b, h, i, j: i != j}
         return _first_call(name, lambda: tv.flex_attention(q, k, v, **mods))
     if name == "dropout_seeds":
         return [2, random(0)]

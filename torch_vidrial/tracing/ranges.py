@@ -1,5 +1,6 @@
 """The range of each integer node, so that PyTorch's 64 bits shrink to 32 where they fit."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -29,6 +30,7 @@ def within(inner: Range, outer: Range) -> bool:
     return outer[0] <= inner[0] and inner[1] <= outer[1]
 
 
+@functools.lru_cache(1024)
 def of_nodes(graph: Graph) -> dict[int, Range]:
     """Only of those that cannot overflow their dtype."""
     found: dict[int, Range] = {}

@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from devices import by_device, on_kernels
-from mods import by_head, check_training, indices, random_mask, variants
+from mods import by_head, check_training, formula, indices, random_mask, variants
 from support import peak_bytes, qkv
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, noop_mask
 
 import torch_vidrial as tv
 from torch_vidrial import tracing
-from torch_vidrial.ops.flex_attention import block_mask
+from torch_vidrial.ops.flex_attention import bands, block_mask
 
 
 def check_kinds(mask_mod, shape, device):
@@ -25,6 +25,7 @@ def check_kinds(mask_mod, shape, device):
     return found
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("seed", range(3))
 def test_random_masks(device, seed):
     length = by_device(device, 2100, 400)
@@ -108,3 +109,31 @@ def test_no_tensor_has_the_size_of_the_scores():
     assert peak_bytes(run) < 1.2 * q.nbytes
     last = [x[:, :, -(length % 1000) :] for x in (q, k, v, run())]
     torch.testing.assert_close(last[3], tv.attention(*last[:3], causal=True), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "band"),
+    [
+        (lambda b, h, q, kv: q >= kv, (True, None, 0)),
+        (lambda b, h, q, kv: kv < q + 41, (True, None, 40)),
+        (lambda b, h, q, kv: (q - kv).abs() < 9, (True, 8, 8)),
+        (lambda b, h, q, kv: abs(kv - q - 3) <= 9, (True, 6, 12)),
+        (lambda b, h, q, kv: (q + 40 >= kv) & (q + 40 - kv < 7), (False, 6, 0)),
+        (
+            and_masks(lambda b, h, q, kv: -kv > -q - 5, lambda b, h, q, kv: kv <= q + 9),
+            (True, None, 4),
+        ),
+        (noop_mask, (True, None, None)),
+        (lambda b, h, q, kv: q > kv, None),
+        (lambda b, h, q, kv: (q - kv).abs() > 9, None),
+        (lambda b, h, q, kv: q + kv < 70, None),
+        (lambda b, h, q, kv: q + h >= kv, None),
+        (lambda b, h, q, kv: (q >= kv) | (kv < 4), None),
+        (lambda b, h, q, kv: q.to(torch.int8) * 3 >= kv, None),
+    ],
+)
+def test_a_band_is_recognised(mask_mod, band):
+    q, k, v = qkv("cpu", rows=60, keys=100)
+    assert bands.of(tracing.trace(mask_mod, "mask_mod", "iiii", torch.bool, q), 60, 100) == band
+    right = formula(q.float(), k.float(), v.float(), None, lambda *at: mask_mod(*at) | (at[0] < 0))
+    torch.testing.assert_close(tv.flex_attention(q, k, v, mask_mod=mask_mod), right.bfloat16())

@@ -83,7 +83,8 @@ def test_random_expressions(device, seed, size, dtype):
 @pytest.mark.kernels
 @pytest.mark.emulates(0)
 def test_the_fused_backward(device, fused_backward):
-    score_mod, mask_mod, _ = variants(4, 330, device)["softcap"]
+    every = variants(4, 330, device)
+    score_mod, mask_mod = every["softcap"][0], every["prefix"][1]
     check_training(*qkv(device, rows=330, key_heads=2), score_mod, mask_mod)
 
 

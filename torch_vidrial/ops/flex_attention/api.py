@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torch_vidrial import tracing
 from torch_vidrial.ops.attention import params
+from torch_vidrial.ops.flex_attention import bands
 from torch_vidrial.ops.flex_attention import block_mask as block_masks
 from torch_vidrial.ops.flex_attention.op import Params, op
 from torch_vidrial.tracing import Traced
@@ -118,9 +119,13 @@ def _attend(
     arguments: int,
 ) -> list[Tensor]:  # fmt: skip
     score, mask = functions
+    band = None if mask is None or lists[0] is not None else bands.of(mask, q.shape[2], k.shape[2])
+    mask = None if band else mask
     extents = ("b", q.shape[0]), ("h", q.shape[1]), ("q_idx", q.shape[2]), ("kv_idx", k.shape[2])
-    texts = [None if x is None else x.text for x in functions]
-    p = op.autocast(Params(q, k, v, scale, return_lse, texts[0], texts[1], None, [], [], []))
+    texts = [None if x is None else x.text for x in (score, mask)]
+    p = op.autocast(
+        Params(q, k, v, scale, return_lse, texts[0], texts[1], None, [], [], [], *(band or ()))
+    )
     if score is not None and score.graph.partials:
         if in_cpp:
             raise NotImplementedError("the tensors of a ScoreMod get no gradient: detach them")

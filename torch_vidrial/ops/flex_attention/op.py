@@ -17,6 +17,8 @@ from torch_vidrial.runtime.op import Op
 from torch_vidrial.runtime.roles import Role
 from torch_vidrial.tracing import Graph, Traced
 
+_OF_ATTENTION = "scale", "return_lse", "top_left", "left", "right", "for_backward"
+
 
 class Params(NamedTuple):
     """The lists have the score mod's values, then the mask mod's."""
@@ -32,6 +34,9 @@ class Params(NamedTuple):
     captured: Annotated[list[Tensor], Role(grad=True)]
     integers: list[int]
     reals: list[float]
+    top_left: bool = False
+    left: int | None = None
+    right: int | None = None
     header: str = ""
     struct: str = ""
     arguments: int = 0
@@ -49,7 +54,7 @@ class Params(NamedTuple):
             own = self.captured[tensors:], self.integers[integers:], self.reals[reals:]
             mask = Traced(self.mask_mod, *own)
         mods = Mods(score, mask, self.kinds, self.header, self.struct, self.arguments)
-        options = {name: getattr(self, name) for name in ("scale", "return_lse", "for_backward")}
+        options = {name: getattr(self, name) for name in _OF_ATTENTION}
         return params.with_mods(params.Params(self.q, self.k, self.v, **options), mods)
 
 

@@ -80,7 +80,8 @@ def blocks_per_sm(spec: Any, tuning: Any, gpu: Target) -> int:
 
 def preferred(spec: Any, gpu: Target) -> list[Any]:
     if isinstance(spec, configs.ForwardSpec):
-        return [
+        only_a_mask_mod = spec.mask_mod and not spec.score_mod and spec.head_size == 128
+        return [ForwardTuning(queries_in_registers=True)] * bool(only_a_mask_mod) + [
             ForwardTuning(key_tile=n, staged_output=x) for n in configs.TILES for x in (True, False)
         ]
     if spec.fused:
@@ -91,6 +92,8 @@ def preferred(spec: Any, gpu: Target) -> list[Any]:
         ]
     usual = BackwardTuning(tile=64, value_stages=2 + spec.of_values)
     first = [replace(usual, resident_in_registers=True)] * (spec.of_queries and spec.head_size > 64)
+    if spec.of_queries and not spec.of_bias and (spec.score_mod or spec.mask_mod):
+        first = [BackwardTuning(tile=128, stages=2)] * (spec.head_size > 64) + first
     return first + [
         BackwardTuning(warpgroups, tile, *stages, resident_stages, False, staged)
         for warpgroups in (2, 1)
