@@ -33,7 +33,11 @@ def test_the_fastest_right_config_wins_and_is_used(monkeypatch):
     add_one(x)
     choices, choose = [], selection.best_fit
     monkeypatch.setattr(selection, "best_fit", lambda *a: choices.append(choose(*a)) or choices[-1])
-    with pytest.warns(tv.TuningWarning, match="3 configs .* are wrong"), tv.autotune() as session:
+    with (
+        pytest.warns(tv.TuningWarning, match="3 configs .* are wrong"),
+        pytest.warns(tv.TuningWarning, match="1 configs .* do not compile"),
+        tv.autotune() as session,
+    ):
         assert torch.equal(add_one(x), x + 1)
         add_one(x[:900])  # the same bucket
     (record,) = session.records

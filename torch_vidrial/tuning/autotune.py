@@ -18,7 +18,7 @@ from torch_vidrial.tuning.sweep import sweep, undisturbed
 
 
 class TuningWarning(UserWarning):
-    """A config was wrong, or a call was left untuned."""
+    """A config failed, or a call was left untuned."""
 
 
 def _warn(message: str) -> None:
@@ -68,10 +68,11 @@ class Session:
         title = f"{kernel.name} {space.label(call.sizes)}"
         with ProgressBar(title, self._progress) as bar, undisturbed(device):
             result = sweep(kernel, inputs, bar, deadline=until)
-        wrong = [outcome for outcome in result.outcomes if outcome.status == "wrong"]
-        if wrong:
-            listed = "".join(f"\n  {space.label(o.tuning)}: {o.detail}" for o in wrong)
-            _warn(f"{len(wrong)} configs of {title} are wrong, and were not chosen:{listed}")
+        wrong = [o for o in result.outcomes if o.status == "wrong"]
+        broken = [o for o in result.outcomes if o.status.startswith("does not")]
+        for failed, words in (wrong, "are wrong"), (broken, "do not compile or launch"):
+            if listed := "".join(f"\n  {space.label(o.tuning)}: {o.detail}" for o in failed):
+                _warn(f"{len(failed)} configs of {title} {words}, and were not chosen:{listed}")
         if result.record is None:
             first = result.outcomes[0]
             raise RuntimeError(
