@@ -107,8 +107,9 @@ def test_importing_touches_neither_the_gpu_nor_the_compilers():
         print(torch.cuda.is_initialized())
         print("torch._dynamo" in sys.modules, "matplotlib" in sys.modules)
         print("torch.distributed.tensor" in sys.modules)
+        print("triton" in sys.modules, "cutlass" in sys.modules)
     """
-    assert run_python("-c", script).split()[-4:] == ["False"] * 4
+    assert run_python("-c", script).split()[-6:] == ["False"] * 6
 
 
 @pytest.mark.slow

@@ -198,6 +198,9 @@ def tuning_with(*field, frozen=True):
         ({"tuning": tuning_with("tile", int, 1, frozen=False)}, "frozen dataclass"),
         ({"tuning": tuning_with("tile", int)}, "tile needs values"),
         ({"tuning": tuning_with("tile", int, tv.choices(1, 2.5))}, "tile must be all int"),
+        ({"struct": None}, "either a body, or a header and a struct"),
+        ({"body": print}, "either a body, or a header and a struct"),
+        ({"body": print, "header": None, "struct": None}, "a @triton.jit or a @cute.jit function"),
         ({"mutates": ["y"]}, "y"),
     ],
 )

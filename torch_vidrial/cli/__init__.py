@@ -8,7 +8,10 @@ from torch_vidrial.cli import compare, doctor, explain, precompile, records, tun
 from torch_vidrial.cli.naming import UsageError
 from torch_vidrial.jit import CompileError
 from torch_vidrial.jit.toolchain import ToolchainError
+from torch_vidrial.tuning.definition import NoTemplateError
 from torch_vidrial.tuning.records import RecordError
+
+_WITHOUT_TRACEBACK = UsageError, CompileError, NoTemplateError, ToolchainError, RecordError, OSError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,6 +25,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))
-    except (UsageError, CompileError, ToolchainError, RecordError, OSError) as error:
+    except _WITHOUT_TRACEBACK as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -1,4 +1,4 @@
-"""From a header and a config to a launch. Nothing here knows any particular kernel."""
+"""From a kernel's body and a config to a launch. Nothing here knows any particular kernel."""
 
 try:
     from torch_vidrial._launcher import LaunchError
@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
 from torch_vidrial.emulator.context import emulate
 from torch_vidrial.emulator.reports import EmulatorError
 from torch_vidrial.jit.binary import Binary
+from torch_vidrial.jit.bodies.interface import Body, Runnable
 from torch_vidrial.jit.build import CompileError, build, build_many
 from torch_vidrial.jit.devices import on_gpu, on_host, target_of
 from torch_vidrial.jit.launch import Launcher, Runner, aligned
@@ -19,11 +20,13 @@ from torch_vidrial.jit.target import Target, target_named
 
 __all__ = [
     "Binary",
+    "Body",
     "CompileError",
     "EmulatorError",
     "LaunchError",
     "Launcher",
     "Program",
+    "Runnable",
     "Runner",
     "Target",
     "Template",

@@ -28,11 +28,11 @@ def _stray_character(log: str) -> str:
 
 
 class CompileError(RuntimeError):
-    def __init__(self, program: Program, log: str) -> None:
+    def __init__(self, name: str, config: str, log: str, first_error: str = "") -> None:
         log = log.strip() + _stray_character(log)
-        super().__init__(f"{program.name} did not compile with\n{program.config}\n\n{log}")
+        super().__init__(f"{name} did not compile with\n{config}\n\n{log}")
         lines = log.splitlines()
-        self.first_error = next((line for line in lines if "error" in line), lines[0])
+        self.first_error = first_error or next((x for x in lines if "error" in x), lines[0])
 
 
 def _build_with(compiler: _Compiler, program: Program) -> Binary:
@@ -43,7 +43,7 @@ def _build_with(compiler: _Compiler, program: Program) -> Binary:
     if binary is None:
         cubin, ptx, log = compiler(sources.files(), program.options())
         if not cubin:
-            raise CompileError(program, log)
+            raise CompileError(program.name, program.config, log)
         binary = Binary(program.name, cubin, log)
         if keep_dir:
             keep.write(keep_dir / f"{program.name}-{key}", program, binary, ptx)

@@ -20,13 +20,18 @@ class Call(Generic[Result]):
     spec: Any = None
     """A frozen dataclass of what is computed. Each distinct Spec is compiled separately."""
     arguments: tuple[Any, ...] = ()
-    """One for each parameter of the kernel's `run`."""
+    """One for each parameter of the kernel's `run`, or for the first ones of a body in Python."""
     grid: Callable[[Any, Target], int | tuple[int, ...]] = lambda tuning, gpu: 1
     """The number of blocks, in up to three dimensions."""
     sizes: Mapping[str, int] = field(default_factory=dict)
     """The sizes that decide which Tuning is fastest. Records group them by powers of two."""
     unsupported: str | None = None
     """Why the kernel cannot run this call. The reference then fills in the result."""
+
+    def grid_of(self, tuning: Any, gpu: Target) -> tuple[int, ...]:
+        """With all three sizes."""
+        grid = self.grid(tuning, gpu)
+        return (*grid, *(1,) * (3 - len(grid))) if isinstance(grid, tuple | list) else (grid, 1, 1)
 
     def bucket(self) -> dict[str, int]:
         return {

@@ -113,11 +113,14 @@ class Runner:
         self._binary = binary
         self._usable_gpus: dict[int, Target] = {}  # by device, for two of one model may differ
 
+    @property
+    def slowdowns(self) -> list[str]:
+        return self._binary.slowdowns
+
     def grid_of(self, call: Call[Any], device: int) -> tuple[int, ...]:
         if (gpu := self._usable_gpus.get(device)) is None:
             gpu = self._usable_gpus[device] = self._usable_gpu(device)
-        grid = call.grid(self._tuning, gpu)
-        return (*grid, *(1,) * (3 - len(grid))) if isinstance(grid, tuple | list) else (grid, 1, 1)
+        return call.grid_of(self._tuning, gpu)
 
     def __call__(self, call: Call[Any], device: int) -> Any:
         if all(grid := self.grid_of(call, device)):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch_vidrial import jit
-from torch_vidrial.jit import ahead, toolchain
+from torch_vidrial.jit import ahead
 from torch_vidrial.jit.call import Call, first_tensor
 from torch_vidrial.runtime import fallback, replay
 from torch_vidrial.runtime.symbols import guarded
@@ -25,9 +25,9 @@ class Kernel:
             replay.Replayed(self.plan_and_run) if definition.repeatable else self.plan_and_run
         )
         self._candidates: dict[Any, list[selection.Choice]] = {}  # by bucket
-        self._runners: dict[Any, jit.Runner] = {}
+        self._runners: dict[Any, jit.Runnable] = {}
         self._started: set[tuple[Any, int]] = set()
-        self._unsupported_on = functools.cache(self._find_unsupported)
+        self._unsupported_on = functools.cache(definition.unsupported_on)
 
     def __call__(self, *inputs: Any) -> Any:
         return self._run(inputs)
@@ -41,7 +41,7 @@ class Kernel:
             raise ValueError(f"{self.definition.name} cannot run this call: {reason}")
         if call.spec is None:
             return call.result
-        return self._runner(call.spec, tuning, jit.target_of(device), inputs)(call, device)
+        return self._runner(call, tuning, jit.target_of(device), inputs)(call, device)
 
     def device_gap(self, device: int) -> str | None:
         """Why the GPU of a tensor's `get_device()` is unsupported, if it is."""
@@ -84,24 +84,23 @@ class Kernel:
             raise NotRepeatable(self.definition.name)
         device = first.get_device()
         runner = self._choose(call, device, inputs)
+        assert isinstance(runner, jit.Runner)  # no other body is repeatable
         first.trace.launch(runner.launcher, runner.grid_of(call, device), call.arguments)
 
-    def _choose(self, call: Call[Any], device: int, inputs: tuple[Any, ...]) -> jit.Runner:
+    def _choose(self, call: Call[Any], device: int, inputs: tuple[Any, ...]) -> jit.Runnable:
         kernel, gpu = self.definition, jit.target_of(device)
         bucket = (gpu, call.spec, *call.bucket().values())
         if (choices := self._candidates.get(bucket)) is None:
             choices = self._candidates[bucket] = selection.candidates(kernel, call, gpu)
         tuning = selection.best_fit(kernel, call, gpu, choices).tuning
-        return self._runner(call.spec, tuning, gpu, inputs)
+        return self._runner(call, tuning, gpu, inputs)
 
     def _runner(
-        self, spec: Any, tuning: Any, gpu: jit.Target, inputs: tuple[Any, ...]
-    ) -> jit.Runner:
-        if (runner := self._runners.get((spec, tuning, gpu))) is None:
-            program = self.definition.template.program(gpu, spec, tuning)
-            guesses = self._guesses(spec, gpu, inputs)
-            binary = jit.build(program) if gpu.emulated else ahead.build_with(program, guesses)
-            runner = self._runners[spec, tuning, gpu] = jit.Runner(binary, tuning, gpu)
+        self, call: Call[Any], tuning: Any, gpu: jit.Target, inputs: tuple[Any, ...]
+    ) -> jit.Runnable:
+        if (runner := self._runners.get(key := (call.spec, tuning, gpu))) is None:
+            body, guesses = self.definition.implementation, self._guesses(call.spec, gpu, inputs)
+            runner = self._runners[key] = body.build(call, tuning, gpu, guesses)
         return runner
 
     def _guesses(
@@ -114,15 +113,8 @@ class Kernel:
                 yield from kernel._programs(its_spec, gpu)
 
     def _programs(self, spec: Any, gpu: jit.Target) -> Iterator[jit.Program]:
-        for tuning in selection.reachable(self.definition, spec, gpu):
-            yield self.definition.template.program(gpu, spec, tuning)
-
-    def _find_unsupported(self, gpu: jit.Target) -> str | None:
-        if not self.definition.covers(gpu):
-            return f"it has no kernel for {gpu.model} ({gpu.arch})"
-        if gpu.emulated:
-            return None
-        return toolchain.unsupported_reason(gpu.real_capability or gpu.capability)
+        tunings = selection.reachable(self.definition, spec, gpu)
+        yield from self.definition.implementation.programs(spec, tunings, gpu)
 
 
 def _fields(spec: Any) -> list[tuple[str, Any]]:

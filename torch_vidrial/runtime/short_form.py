@@ -16,7 +16,7 @@ from torch_vidrial.tuning.definition import Definition, KernelOptions
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class kernel(KernelOptions):
-    """Makes a tuned PyTorch op from a CUDA header and the decorated function, which plans a call.
+    """Makes a tuned PyTorch op from a kernel's body and the decorated function, which plans a call.
 
     docs/kernels.md explains the options. Those below concern the op, and not its kernel.
     """

@@ -10,10 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from torch_vidrial import jit
-from torch_vidrial.jit import headers
+from torch_vidrial.jit import bodies
+from torch_vidrial.jit.bodies.cpp import CppBody
 from torch_vidrial.jit.call import Call, leaves
 from torch_vidrial.tuning import space
 from torch_vidrial.tuning.accuracy import input_scale
+
+
+class NoTemplateError(TypeError):
+    """What was asked for is done only for a body in C++."""
 
 
 def check_name(name: str) -> list[str]:
@@ -29,8 +34,9 @@ class KernelOptions:
 
     name: str
     _: KW_ONLY
-    header: str | os.PathLike[str]
-    struct: str
+    header: str | os.PathLike[str] | None = None
+    struct: str | None = None
+    body: Any = None
     tuning: type
     reference: Callable[..., Any]
     valid: Callable[[Any, Any, jit.Target], bool] = lambda spec, tuning, gpu: True
@@ -57,13 +63,11 @@ class KernelOptions:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Definition(KernelOptions):
     plan: Callable[..., Call[Any]]
-    header: Path
+    implementation: jit.Body = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         check_name(self.name)
-        object.__setattr__(self, "header", Path(self.header).resolve())
-        if not self.header.is_file():
-            raise FileNotFoundError(f"the header of {self.name}, {self.header}, does not exist")
+        object.__setattr__(self, "implementation", self._implementation())
         if not (dataclasses.is_dataclass(self.tuning) and issubclass(self.tuning, Hashable)):
             raise TypeError(f"the tuning of {self.name} must be a frozen dataclass")
         if self.repeatable and self.mutates:
@@ -78,10 +82,27 @@ class Definition(KernelOptions):
                     f"the Tuning field {each.name} must be all int, all bool or all float"
                 )
 
-    @functools.cached_property
-    def template(self) -> jit.Template:
+    def _implementation(self) -> jit.Body:
+        if self.body is not None and self.header is None and self.struct is None:
+            if self.repeatable:
+                raise ValueError(f"{self.name} has a body in Python, and so cannot be repeatable")
+            return bodies.in_python(self.name, self.body)
+        if self.body is not None or self.header is None or self.struct is None:
+            raise TypeError(f"{self.name} needs either a body, or a header and a struct")
+        object.__setattr__(self, "header", header := Path(self.header).resolve())
+        if not header.is_file():
+            raise FileNotFoundError(f"the header of {self.name}, {header}, does not exist")
         name = self.name.removeprefix("vidrial::").lstrip("_").replace("::", "_")
-        return jit.Template(name, self.header, self.struct)
+        return CppBody(jit.Template(name, header, self.struct))
+
+    @property
+    def template(self) -> jit.Template:
+        if not isinstance(self.implementation, CppBody):
+            raise NoTemplateError(
+                f"{self.name} is written in {self.implementation.language}, which compiles at "
+                "the first call: only a kernel in C++ can be explained or precompiled"
+            )
+        return self.implementation.template
 
     @functools.cached_property
     def defaults(self) -> tuple[Any, ...]:
@@ -107,10 +128,10 @@ class Definition(KernelOptions):
         return (*inputs, *self.defaults[len(inputs) :])
 
     def current_revision(self) -> str:
-        """The author's number, or else a digest of the author's own headers."""
+        """The author's number, or else a digest of the author's own source."""
         if self.revision is not None:
             return str(self.revision)
-        return headers.local_digest(self.header)[:16]
+        return self.implementation.digest()[:16]
 
     def can_run(self, spec: Any, tuning: Any, gpu: jit.Target) -> bool:
         """Whether the GPU has such clusters, if the config asks for any, and it is `valid`."""
@@ -143,6 +164,11 @@ class Definition(KernelOptions):
 
     def covers(self, gpu: jit.Target) -> bool:
         return gpu.capability in self.capabilities if self.capabilities else gpu.capability >= 80
+
+    def unsupported_on(self, gpu: jit.Target) -> str | None:
+        if not self.covers(gpu):
+            return f"it has no kernel for {gpu.model} ({gpu.arch})"
+        return self.implementation.unsupported_reason(gpu)
 
     def example_inputs(self, device: str, case: Mapping[str, Any]) -> tuple[Any, ...]:
         if self.example is None:

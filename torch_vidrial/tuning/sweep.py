@@ -10,7 +10,6 @@ from typing import Any, Literal
 import torch
 
 from torch_vidrial import jit
-from torch_vidrial.jit import Runner
 from torch_vidrial.tuning import selection, space
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.records import Record, now
@@ -85,16 +84,15 @@ def _running(tuning: Any, watcher: Watcher, gpu: jit.Target) -> Iterator[None]:
 
 def checked_configs(
     trial: Trial, tunings: Sequence[Any], watcher: Watcher
-) -> Iterator[tuple[Any, Outcome, Runner | None]]:
-    """Compiles on all cores, and checks each config as it arrives. Only right ones get a Runner."""
-    programs = [trial.kernel.template.program(trial.gpu, trial.call.spec, t) for t in tunings]
-    with contextlib.closing(jit.build_many(programs)) as binaries:
-        for tuning, binary in zip(tunings, binaries, strict=True):
+) -> Iterator[tuple[Any, Outcome, jit.Runnable | None]]:
+    """Checks each config as it is compiled. Only right ones get a runner."""
+    built = trial.kernel.implementation.build_many(trial.call, tunings, trial.gpu)
+    with contextlib.closing(built) as runners:
+        for tuning, runner in zip(tunings, runners, strict=True):
             fields = space.fields_of(tuning)
-            if isinstance(binary, jit.CompileError):
-                yield tuning, Outcome(fields, "does not compile", binary.first_error), None
+            if isinstance(runner, jit.CompileError):
+                yield tuning, Outcome(fields, "does not compile", runner.first_error), None
                 continue
-            runner = Runner(binary, tuning, trial.gpu)
             try:
                 fault = trial.fault(runner, _running(tuning, watcher, trial.gpu))
             except jit.EmulatorError as error:
@@ -104,8 +102,8 @@ def checked_configs(
                 watcher.running(None)
                 yield tuning, Outcome(fields, "does not launch", str(error)), None
             else:
-                status: Status = "wrong" if fault else "spills" if binary.slowdowns else "ok"
-                detail = fault or "; ".join(binary.slowdowns)
+                status: Status = "wrong" if fault else "spills" if runner.slowdowns else "ok"
+                detail = fault or "; ".join(runner.slowdowns)
                 yield tuning, Outcome(fields, status, detail), None if fault else runner
 
 

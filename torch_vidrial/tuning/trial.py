@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_vidrial import jit
-from torch_vidrial.jit import Runner
+from torch_vidrial.jit import Runnable
 from torch_vidrial.jit.call import first_tensor, leaves, map_leaves, tensors_in
 from torch_vidrial.tuning.accuracy import Bound
 from torch_vidrial.tuning.definition import Definition
@@ -61,6 +61,8 @@ class Trial:
         if self.call.spec is None or not kernel.covers(self.gpu):
             reason = self.call.unsupported or f"it launches no kernel on {self.gpu.model}"
             raise ValueError(f"this call of {kernel.name} has no configs to try: {reason}")
+        if gap := kernel.unsupported_on(self.gpu):
+            raise ValueError(f"configs of {kernel.name} cannot be tried here: {gap}")
 
         def run_reference(convert: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor]:
             copies = _map_tensors(convert, self._inputs)
@@ -83,7 +85,7 @@ class Trial:
         return checked + tensors_in(leaves(self.kernel.named(self.kernel.mutates, inputs)))
 
     def fault(
-        self, runner: Runner, watch: AbstractContextManager[None] | None = None
+        self, runner: Runnable, watch: AbstractContextManager[None] | None = None
     ) -> str | None:
         """What is wrong with this config's result, if anything. The launch runs inside `watch`."""
         memory = GuardedMemory()
@@ -96,7 +98,7 @@ class Trial:
             return "it wrote outside its tensors"
         return self._violation(effects)
 
-    def workload(self, runner: Runner) -> Callable[[], object]:
+    def workload(self, runner: Runnable) -> Callable[[], object]:
         return lambda: runner(self.call, self.device)
 
     def peer_workload(self, peer: Callable[..., Any]) -> Callable[[], object]:
