@@ -1,4 +1,4 @@
-"""Softmax over each row of a matrix. docs/tutorial.md builds it step by step."""
+"""Softmax over each row of a matrix. docs/tutorial.md explains it."""
 
 import math
 from dataclasses import dataclass

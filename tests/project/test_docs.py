@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 import shlex
+import shutil
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ import torch_vidrial as tv
 from torch_vidrial import jit
 from torch_vidrial.tuning import records
 
+EXAMPLES = ROOT / "examples/kernels"
+
 
 def blocks(page, language):
     text = (ROOT / "docs" / page).read_text()
@@ -22,8 +25,9 @@ def blocks(page, language):
 
 @pytest.fixture
 def tutorial_folder(tmp_path, monkeypatch):
+    (tmp_path / "triton_softmax.py").write_text("\n\n".join(blocks("tutorial.md", "python")[:2]))
     (tmp_path / "softmax.cuh").write_text(blocks("tutorial.md", "cpp")[0])
-    (tmp_path / "softmax.py").write_text("\n\n".join(blocks("tutorial.md", "python")[:2]))
+    shutil.copy(EXAMPLES / "softmax.py", tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -33,17 +37,23 @@ def run_line(line):
 
 
 def test_the_tutorial_builds_the_example(tutorial_folder):
-    for name in ("softmax.cuh", "softmax.py"):
-        assert (tutorial_folder / name).read_text() in (
-            ROOT / "examples/kernels" / name
-        ).read_text()
-    tree, difference, drawing = map(run_line, blocks("tutorial.md", "sh")[0].splitlines())
+    for name in ("triton_softmax.py", "softmax.cuh"):
+        assert (tutorial_folder / name).read_text() in (EXAMPLES / name).read_text()
+    for excerpt in blocks("tutorial.md", "python")[3:5]:
+        assert excerpt in (EXAMPLES / "cute_gemv.py").read_text()
+    tree, difference, drawing = map(run_line, blocks("tutorial.md", "sh")[1].splitlines())
     assert "1 x 4096 float16" in tree and "Tuning / lanes" in difference and "T1v0" in drawing
 
 
 def test_the_tutorial_with_no_gpu(capsys):
-    exec(blocks("tutorial.md", "python")[3], {})  # which imports the finished example
+    exec(blocks("tutorial.md", "python")[5], {})  # which imports the finished example
     assert "9 configs are right" in capsys.readouterr().out
+
+
+def test_the_tutorial_in_triton_s_interpreter():
+    pytest.importorskip("triton")
+    script = blocks("tutorial.md", "python")[5].replace("from softmax", "from triton_softmax")
+    assert "9 configs are right" in run_python("-c", script, TRITON_INTERPRET="1")
 
 
 def test_the_emulator_example_runs():
@@ -56,7 +66,7 @@ def test_the_emulator_example_runs():
 @pytest.mark.slow
 def test_the_tutorial_on_a_gpu(tutorial_folder, no_records):
     assert "9 configs are right" in run_python("-c", blocks("tutorial.md", "python")[2])
-    assert "9 configs in" in run_line(blocks("tutorial.md", "sh")[1])
+    assert "9 configs in" in run_line(blocks("tutorial.md", "sh")[0])
     assert [record.bucket for record in records.stored()] == [{"rows": 1024}]
 
 
