@@ -13,6 +13,15 @@ def choices(default: T, *others: T) -> T:
     return dataclasses.field(default=default, metadata={"choices": (default, *others)})
 
 
+def unrecorded(default: T) -> T:
+    """A field of a Spec that records leave out, so that one serves all its values."""
+    return dataclasses.field(default=default, metadata={"recorded": False})
+
+
+def _recorded_fields(config: Any) -> list[dataclasses.Field[Any]]:
+    return [f for f in dataclasses.fields(config) if f.metadata.get("recorded", True)]
+
+
 @dataclasses.dataclass(frozen=True)
 class NoTuning:
     """For a kernel with one config."""
@@ -40,7 +49,7 @@ def is_largest(tuning: Any, name: str, valid: Callable[[Any], bool]) -> bool:
 def fields_of(config: Any) -> dict[str, Any]:
     """A Spec, a Tuning or a mapping, as JSON values."""
     if not isinstance(config, Mapping):
-        config = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+        config = {field.name: getattr(config, field.name) for field in _recorded_fields(config)}
     return {
         name: value if isinstance(value, int | float) else str(value).removeprefix("torch.")
         for name, value in config.items()
@@ -55,7 +64,7 @@ def tuning_from(tuning_type: type, fields: Mapping[str, Any]) -> Any:
 
 def defaults_of(config: Any) -> dict[str, Any]:
     """The fields that have defaults, as JSON values."""
-    fields = dataclasses.fields(config)
+    fields = _recorded_fields(config)
     return fields_of({f.name: f.default for f in fields if f.default is not dataclasses.MISSING})
 
 
