@@ -18,13 +18,22 @@ def rule(op: "Op[Any]", info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tu
         for name, x, dim in zip(op.names, inputs, in_dims, strict=False)
         if isinstance(dim, int)
     }
+    lists = {
+        name: list(zip(x, dims, strict=True))
+        for name, x, dims in zip(op.names, inputs, in_dims, strict=False)
+        if isinstance(dims, list) and any(dim is not None for dim in dims)
+    }
 
     def one(index: int) -> Any:
-        return op.params(*(given | {name: x[index] for name, x in mapped.items()}).values())
+        own: dict[str, Any] = {name: x[index] for name, x in mapped.items()}
+        for name, pairs in lists.items():
+            own[name] = [x if dim is None else x.select(dim, index) for x, dim in pairs]
+        return op.params(*(given | own).values())
 
     op.check(first := one(0))
     dims, result_dims = op.dims_of(first)
-    if not all(own.startswith("b") for own in (*result_dims, *map(dims.__getitem__, mapped))):
+    needed = *result_dims, *map(dims.__getitem__, mapped)
+    if lists or not all(own.startswith("b") for own in needed):
         results = [op.dispatch(one(index)) for index in range(count)]
         if isinstance(results[0], Tensor):
             return torch.stack(results), 0

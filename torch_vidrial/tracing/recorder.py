@@ -19,6 +19,7 @@ import torch.fx.traceback
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_vidrial import _torch_compat
 from torch_vidrial.tracing import graph
 
 # The numbers that these take are run-time arguments, so a new window or offset compiles nothing.
@@ -56,6 +57,11 @@ def users_line() -> tuple[str, int]:
 def error_at(line: tuple[str, int], what: str, reason: str) -> TraceError:
     source = linecache.getline(*line).strip()
     return TraceError(f'{what} {reason}\n  File "{line[0]}", line {line[1]}\n    {source}')
+
+
+def may_require_grad(x: Tensor) -> bool:
+    """Under torch.vmap, a tensor does not tell."""
+    return x.requires_grad or (_torch_compat.is_transform_wrapper(x) and x.is_floating_point())
 
 
 class Recording:
@@ -96,7 +102,7 @@ class Recording:
         if tensor.dtype not in graph.DTYPES.values() or tensor.dim() > _MOST_DIMENSIONS:
             self.refuse(f"cannot capture a tensor of {tensor.dtype} with {tensor.dim()} dimensions")
         places = tuple([self.step_of(x) for x in indices])
-        needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
+        needs_gradient = may_require_grad(tensor) and torch.is_grad_enabled()
         return self._add("load", self.capture(tensor), tensor.dtype, needs_gradient, places)
 
     def capture(self, tensor: Tensor, again: bool = False) -> int:
