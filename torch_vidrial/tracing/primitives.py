@@ -20,7 +20,8 @@ def _div(a: Tensor, b: Tensor) -> Tensor:
 _MATH = "acos acosh asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor log log10"
 _MATH += " log1p log2 sin sinh sqrt tan tanh trunc"
 _APPROXIMATE = {
-    "exp": "__expf({0})",
+    "erf": "pointwise::approximate_erf({0})",
+    "exp": "fast_exp2({0} * 1.44269504f)",
     "exp2": "fast_exp2({0})",
     "log": "__logf({0})",
     "log2": "__log2f({0})",
@@ -30,7 +31,7 @@ _APPROXIMATE = {
 _OPERATORS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _OPERATORS |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _OWN_UNARY = "abs bitwise_not isfinite sign signbit"
-_OWN_BINARY = "add sub mul floor_divide fmod remainder pow maximum minimum"
+_OWN_BINARY = "add sub mul floor_divide fmod remainder pow"
 
 PRIMITIVES: dict[str, Primitive] = {
     **{
@@ -41,6 +42,10 @@ PRIMITIVES: dict[str, Primitive] = {
     **{
         n: Primitive(getattr(torch, n), f"pointwise::{n}({{0}}, {{1}})")
         for n in _OWN_BINARY.split()
+    },
+    **{
+        n: Primitive(getattr(torch, n), *(f"{x}::{n}({{0}}, {{1}})" for x in ("pointwise", "arch")))
+        for n in ("maximum", "minimum")
     },
     **{n: Primitive(getattr(torch, n), f"::{n}({{0}}, {{1}})") for n in ("atan2", "hypot")},
     "convert_element_type": Primitive(lambda x: x, "{0}"),

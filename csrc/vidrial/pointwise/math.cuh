@@ -109,6 +109,16 @@ VIDRIAL_FN T minimum(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
+// Within 3e-5 of its value, in half the instructions of erff. The polynomial is a minimax fit to
+// log2(erfc(x)) / x. Near zero the difference would cancel.
+VIDRIAL_FN float approximate_erf(float x) {
+  const float size = fabsf(x);
+  float slope = fmaf(size, -0.00272214835f, 0.0290030606f);
+  slope = fmaf(size, fmaf(size, fmaf(size, slope, -0.148244003f), -0.918570708f), -1.62789667f);
+  const float small = 1.12837917f * x, large = copysignf(1 - fast_exp2(size * slope), x);
+  return size < 0x1p-7f ? small : large;
+}
+
 template <class T>
 VIDRIAL_FN T bitwise_not(T x) {
   if constexpr (is_same_v<T, bool>) return !x;

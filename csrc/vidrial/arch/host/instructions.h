@@ -29,6 +29,8 @@ namespace arch {
 inline float approximate_sqrt(float x) { return sqrtf(emulator::flushed(x)); }
 inline float approximate_reciprocal(float x) { return emulator::flushed(1 / emulator::flushed(x)); }
 inline float approximate_tanh(float x) { return tanhf(x); }
+inline float minimum(float a, float b) { return a < b || a != a ? a : b; }
+inline float maximum(float a, float b) { return a > b || a != a ? a : b; }
 template <class T>
 T opaque(T x) {
   return x;

@@ -32,6 +32,19 @@ VIDRIAL_FN float approximate_tanh(float x) {
   return result;
 }
 
+// Unlike fminf and fmaxf, these pass a NaN on.
+VIDRIAL_FN float minimum(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+VIDRIAL_FN float maximum(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
 // Rounds two floats into one register of 16-bit values.
 template <class T>
 VIDRIAL_FN uint32_t pack(float low, float high) {
