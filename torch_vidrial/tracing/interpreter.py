@@ -39,7 +39,7 @@ class Values:
         """To those of the captured tensors, by their places."""
         for load, partial in self._graph.partials:
             total = sums[self._graph.nodes[load].number]
-            offsets, inside = self._offsets(load)
+            offsets, inside = self.offsets(load)
             terms = (d_result * self[partial]).where(inside & (d_result != 0), 0)
             offsets = offsets.view((1,) * (terms.dim() - offsets.dim()) + offsets.shape)
             terms = terms.sum_to_size(offsets.shape).to(total.dtype)
@@ -55,7 +55,7 @@ class Values:
         if op == "input":
             return self._guarded(self._inputs[number])
         if op == "load":
-            offsets, inside = self._offsets(place)
+            offsets, inside = self.offsets(place)
             tensor = traced.tensors[number]
             found = torch.take(tensor if tensor.numel() else tensor.new_zeros(1), offsets)
             return self._guarded(
@@ -76,7 +76,7 @@ class Values:
     def _guarded(self, x: Tensor) -> Tensor:
         return x.where(self._live, x.detach()) if self._live is not None and x.requires_grad else x
 
-    def _offsets(self, load: int) -> tuple[Tensor, Tensor]:
+    def offsets(self, load: int) -> tuple[Tensor, Tensor]:
         """Into the flattened tensor, and whether the indices are within it."""
         node = self._graph.nodes[load]
         offsets = self._inputs[0].new_zeros((), dtype=torch.int64)
