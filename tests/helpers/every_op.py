@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torch_vidrial as tv
 from torch_vidrial.cli.naming import BUILT_IN
 from torch_vidrial.jit.call import leaves
+from torch_vidrial.ops.matmul import activations
+from torch_vidrial.ops.matmul.kernels import cases
 
 NAMES = sorted(
     name.removeprefix("vidrial::")
@@ -74,7 +76,13 @@ def inputs_of(name, device):
     if name == "dropout_seeds":
         return [2, random(0)]
     if name == "_dual_gradients":
-        return [random(8, 16), random(2, 8, 16), "silu"]
+        return [random(8, 16), random(2, 8, 16), "silu", *activations.traced("silu")]
+    if name == "_fused_dual_matmul":
+        return [random(8, 32), *random(2, 32, 16), *activations.traced("silu")]
+    if name == "_fused_matmul":
+        return [random(8, 32), b := random(32, 16), None, None, None, *cases.bias_and_gelu(b, 16)]
+    if name == "_epilogue_gradients":
+        return [*(x := random(2, 8, 16)), None, None, *cases.bias_and_gelu(x, 16)]
     kernel = _KERNELS[name]
     known = inspect.signature(kernel.example).parameters
     case = {key: value for key, value in _SMALL.items() if key in known}

@@ -78,12 +78,16 @@ def variations():
     def random(*shape):
         return torch.randn(shape, device="cuda").bfloat16()
 
+    def fused(a, b, residual):
+        return tv.matmul(a, b, epilogue=lambda x, i, j: x * residual[0, j] + residual[i, j])
+
     weight = tv.nvfp4.quantize(random(333, 2096))
     falling = integers([-1, 70, 3, 199, 9999], "cuda")  # their results are NaN
     trained(tv.grouped_matmul, random(200, 264), random(5, 264, 328), offs=falling)
     return [
         *trained(tv.grouped_matmul, random(200, 264), random(5, 264, 328), offs=falling.sort()[0]),
         tv.matmul(random(3, 2056), random(2056, 1000)),
+        *trained(fused, random(200, 264), random(264, 328), random(200, 328)),
         *trained(tv.dual_matmul, random(200, 264), *random(2, 264, 328)),
         *(tv.nvfp4.matmul(random(rows, 2096), *weight) for rows in (3, 300)),
         tv.nvfp4.dequantize(*weight),

@@ -53,6 +53,7 @@ SAMPLE = [
     *((f"retention_{name}", {}) for name in ("first_queries", "last_keys")),
     *((f"retention_{name}", {}) for name in ("centers", "repair_forward", "repair_backward")),
     *((f"attention_{name}", {}) for name in ("key_tiles", "mask_mod_blocks")),
+    ("matmul_epilogue_gradients", {}),
 ]
 
 

@@ -17,6 +17,7 @@ WITHOUT_PRODUCTS = (
     "dropout_seeds",
     "_flex_block_kinds",
 )
+WITHOUT_PRODUCTS += ("_epilogue_gradients",)
 
 
 def flops(function, *inputs, trains=False):

@@ -2,7 +2,6 @@
 // finds both, and a thread holds the same elements of each.
 #pragma once
 
-#include <vidrial/matmul/activation.cuh>
 #include <vidrial/matmul/gemm.cuh>
 
 namespace vidrial::matmul {
@@ -46,10 +45,12 @@ template <class Config>
 struct Gated : ByRows<Config> {
   using Plain = ByRows<Config>;
   using Tensor = typename Plain::Writer::Tensor;
+  using Function = typename Config::function;
   Plain kept;  // the two products, for the backward
+  Function activation;
 
-  static VIDRIAL_FN Gated assemble(const Tensor& out, const Tensor& kept) {
-    return {{out}, {kept}};
+  static VIDRIAL_FN Gated assemble(const Tensor& out, const Tensor& kept, Function activation) {
+    return {{out}, {kept}, activation};
   }
 
   template <class P>
@@ -62,7 +63,7 @@ struct Gated : ByRows<Config> {
     this->template write_groups<groups>(task, shared, warpgroup, [&](int index) {
       auto gate = group(0, index), up = group(1, index);
       for_each_element<typename decltype(up)::Partition>(
-          [&](Element e) { up[e] *= Activated<Config::activation>(gate[e]).value; });
+          [&](Element e) { up[e] *= activation(gate[e]).value; });
       return up;
     });
     unroll<Config::keeps_products ? 2 : 0>([&](int half) {

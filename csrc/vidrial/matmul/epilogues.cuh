@@ -121,13 +121,14 @@ struct Biased : Plain {
 template <class Config, int Power = 0>
 struct ByElements {
   using T = typename Config::dtype;
+  using Tensor = Global<T, 3>;
   using Shared = Absent;
-  const Global<T, 3>& out;
+  static constexpr int group_cols = 32;
+  const Tensor& out;
   const Global<const float, 1>& factor;
   float loaded;
 
-  static VIDRIAL_FN ByElements assemble(const Global<T, 3>& out,
-                                        const Global<const float, 1>& factor) {
+  static VIDRIAL_FN ByElements assemble(const Tensor& out, const Global<const float, 1>& factor) {
     return {out, factor};
   }
   VIDRIAL_FN auto global() const { return out; }
@@ -141,14 +142,18 @@ struct ByElements {
   }
 };
 
+template <class P>
+VIDRIAL_FN void zero_past_live(const Task& task, Fragment<float, P>& x) {
+  const Place live = task.live();
+  fill_from_column(x, 0.f, [&](int row) { return row < live.row ? live.col : 0; });
+}
+
 // Writes the sums, with zeros in place of those past a live size.
 template <class Products, class P>
 VIDRIAL_FN void write_live(const auto& epilogue, const Task& task, Fragment<float, P>& sums,
                            auto& shared, int warpgroup) {
   const Place live = task.live();
-  if (Products::pads && (live.row < P::rows || live.col < P::cols)) {
-    fill_from_column(sums, 0.f, [&](int row) { return row < live.row ? live.col : 0; });
-  }
+  if (Products::pads && (live.row < P::rows || live.col < P::cols)) zero_past_live(task, sums);
   epilogue.write(task, sums, shared, warpgroup);
   __syncwarp();
 }
@@ -159,6 +164,8 @@ VIDRIAL_FN void write_the_rest(const auto& epilogue, const Products& products, W
   constexpr bool biased = requires { epilogue.bias; };
   if constexpr (biased && !Products::stacked) epilogue.write_empty_products(products, worker);
   else clear_the_rest<Config>(products, epilogue.global(), worker);
+  if constexpr (requires { requires Config::keeps_sums; })
+    clear_the_rest<Config>(products, epilogue.kept.global(), worker);
 }
 
 }  // namespace vidrial::matmul

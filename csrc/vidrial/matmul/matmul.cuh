@@ -1,6 +1,7 @@
 // The variations of the GEMM that only choose among its policies.
 #pragma once
 
+#include <vidrial/matmul/fused.cuh>
 #include <vidrial/matmul/gemm.cuh>
 
 namespace vidrial::matmul {
@@ -10,12 +11,20 @@ using MatmulScheduler =
     conditional_t<C::split_by_cluster && C::blocks_per_cluster != 1, ClusterScheduler<C>,
                   SplitKScheduler<C, C::split && !C::split_by_cluster>>;
 
+template <class C, class Plain>
+using MaybeFused = conditional_t<C::fused, Fused<C, Plain>, Plain>;
+
 template <class C>
-using Matmul = GemmFor<C, TwoMatrices<C>, ByRows<C>, Batch, MatmulScheduler<C>>;
+using BatchFor = conditional_t<C::fused_with_live_sizes, BatchWithSomeK, Batch>;
+
+template <class C>
+using Matmul =
+    GemmFor<C, TwoMatrices<C>, MaybeFused<C, ByRows<C>>, BatchFor<C>, MatmulScheduler<C>>;
 
 // The long operand is `a`, so that the other is the tensor cores' narrow side.
 template <class C>
-using Skinny = Gemm<C, TwoMatrices<C>, ByElements<C>, Batch, StreamKScheduler<C>, true>;
+using Skinny =
+    Gemm<C, TwoMatrices<C>, MaybeFused<C, ByElements<C>>, BatchFor<C>, StreamKScheduler<C>, true>;
 
 template <class C>
 using GroupedRows =

@@ -50,6 +50,15 @@ struct Batch : Capacities {
   }
 };
 
+// For an epilogue that must see a sum of no terms. Such a product has one term, for it to discard.
+struct BatchWithSomeK : Batch {
+  static VIDRIAL_FN BatchWithSomeK assemble(Batch batch) { return {batch}; }
+  VIDRIAL_FN Product operator[](int i) const {
+    Product product = Batch::operator[](i);
+    return product.k.end = max(product.k.end, 1), product;
+  }
+};
+
 // Each has a stretch of the rows, or of K. If their ends fall, all are empty and the output is NaN.
 template <bool AlongK>
 struct Groups : Capacities {

@@ -10,6 +10,8 @@ from products import ODD_LAYOUTS, assert_same_training, operands
 from support import kernels_launched, peak_bytes
 
 import torch_vidrial as tv
+from torch_vidrial.ops.matmul import activations
+from torch_vidrial.tracing.interpreter import Values
 
 ACTIVATIONS = {
     "silu": F.silu,
@@ -19,7 +21,7 @@ ACTIVATIONS = {
 
 
 def formula(a, b_gate, b_up, activation="silu"):
-    return ACTIVATIONS[activation](a @ b_gate) * (a @ b_up)
+    return ACTIVATIONS.get(activation, activation)(a @ b_gate) * (a @ b_up)
 
 
 def tensors(device, m=200, n=328, k=264, orders="rc", **options):
@@ -44,6 +46,40 @@ def check_training(given, **options):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_values_and_gradients(device, activation):
     check_training(tensors(device), activation=activation)
+
+
+def swish(multiply, beta, **given):
+    return multiply(**given, activation=lambda x: x * torch.sigmoid(1.5 * beta * x))
+
+
+@pytest.mark.emulates(0)
+def test_a_function_and_the_gradient_of_what_it_captures(device):
+    given = tensors(device) | {"beta": torch.tensor(0.7, device=device)}
+    assert_same_training(*(functools.partial(swish, f) for f in (tv.dual_matmul, formula)), given)
+
+
+def test_a_function_compiles():
+    torch.compiler.reset()
+    given = tensors("cpu", 6, 5, 4) | {"beta": torch.tensor(0.7)}
+    ours, plain = (functools.partial(swish, f) for f in (tv.dual_matmul, formula))
+    assert_same_training(torch.compile(ours, backend="aot_eager", fullgraph=True), plain, given)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_a_shipped_graph_is_that_of_its_function(name):
+    """By their values, for the releases of PyTorch may decompose a function differently."""
+    x = torch.linspace(-30, 30, 601, dtype=torch.float64)
+    shipped, fresh = (
+        [Values(traced, [x])[node] for node in (traced.graph.value, traced.graph.derivative)]
+        for traced in (activations.traced(name), activations.trace(name))
+    )
+    torch.testing.assert_close(shipped, fresh, rtol=1e-9, atol=1e-12)
+
+
+def test_a_named_activation_is_not_traced(device, monkeypatch):
+    activations.traced.cache_clear()
+    monkeypatch.setattr(tv.tracing, "trace", None)
+    check_training(tensors(device))
 
 
 def test_training_changes_no_bit_of_the_output(device):
@@ -116,7 +152,7 @@ def test_the_op_finds_the_products_again_if_it_has_not_kept_them(device):
     assert_same_training(op, formula, tensors(device))
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, torch.tanh])
 def test_second_and_forward_derivatives(activation):
     leaves = [x.requires_grad_() for x in tensors("cpu", 3, 4, 5, dtype=torch.float64).values()]
     function = functools.partial(tv.dual_matmul, activation=activation)

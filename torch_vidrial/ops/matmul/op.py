@@ -9,7 +9,14 @@ from torch import Tensor
 from torch_vidrial.ops.matmul import params, reference
 from torch_vidrial.ops.matmul.kernels import dual, dual_gradients, grouped, product, skinny
 from torch_vidrial.ops.matmul.kernels.planning import is_transposed
-from torch_vidrial.ops.matmul.params import DualGradientParams, DualParams, GroupedParams, Params
+from torch_vidrial.ops.matmul.params import (
+    DualGradientParams,
+    DualParams,
+    FusedDualParams,
+    FusedParams,
+    GroupedParams,
+    Params,
+)
 from torch_vidrial.runtime.gradient import Gradient, Tensors
 from torch_vidrial.runtime.op import Op
 from torch_vidrial.runtime.roles import Role
@@ -25,14 +32,16 @@ def _like(weight: Tensor | None, multiply: Callable[..., Tensor], x: Tensor, y: 
     return multiply(y.mT, x.mT).mT if transposed else multiply(x, y)
 
 
-def _save_operands(p: Any, results: Tensors, wanted: Sequence[str]) -> tuple[Any, Tensors]:
+def save_operands(p: Any, results: Tensors, wanted: Sequence[str]) -> tuple[Any, Tensors]:
     """Each is needed for the other's gradient. Grouped weights also give their own its order."""
     weights = [name for name in "ab" if type(p) is GroupedParams and getattr(p, name).dim() == 3]
     unneeded = (name for name, other in ("ab", "ba") if other not in wanted and name not in weights)
     return p._replace(**dict.fromkeys(unneeded)), ()
 
 
-def _backward(p: Params, results: Tensors, d_results: Tensors, wanted: Sequence[str]) -> Any:
+def product_backward(
+    p: Params | FusedParams, results: Tensors, d_results: Tensors, wanted: Sequence[str]
+) -> Any:
     (d_out,), found = d_results, {}
     if "a" in wanted:
         found["a"] = _product(d_out, p.b.mT, p.m, p.k, p.n)
@@ -49,7 +58,7 @@ matmul: Op[Params] = Op(
     fake=product.new_result,
     reference=reference.product,
     kernels=[skinny.if_preferred, product.product],
-    gradient=Gradient(_backward, _save_operands),
+    gradient=Gradient(product_backward, save_operands),
     flops=lambda p: 2 * p.a.numel() * p.b.shape[-1],
     repeatable=True,
 )
@@ -61,15 +70,16 @@ dual_gradient: Op[DualGradientParams] = Op(
     fake=lambda p: p.products.new_empty(p.products.shape),
     reference=reference.dual_gradients,
     kernels=[dual_gradients.of_products],
+    repeatable=True,
 )
 
 
-def _dual_backward(
-    p: DualParams, results: Tensors, d_results: Tensors, wanted: Sequence[str]
+def dual_backward(
+    p: DualParams | FusedDualParams, results: Tensors, d_results: Tensors, wanted: Sequence[str]
 ) -> Any:
     (products,), (d_out, d_products) = results, d_results  # only a second derivative has the last
     if d_out is not None:
-        through_out = dual_gradient(d_out, products, p.activation)
+        through_out = dual_gradient(d_out, products, p.activation, *p.traced)
         d_products = through_out if d_products is None else through_out + d_products
     (d_gate, d_up), found = d_products, {}
     if "a" in wanted:
@@ -80,6 +90,13 @@ def _dual_backward(
     return found
 
 
+DUAL_GRADIENT = Gradient(
+    dual_backward,
+    save=lambda p, results, wanted: (p, results[1:]),
+    for_backward=lambda p: p._replace(for_backward=True),
+    visible=lambda p, results: results[: 1 + p.for_backward],
+)
+
 dual_matmul: Op[DualParams] = Op(
     "vidrial::dual_matmul",
     DualParams,
@@ -89,12 +106,7 @@ dual_matmul: Op[DualParams] = Op(
     fake=dual.new_results,
     reference=reference.dual_matmul,
     kernels=[dual.dual],
-    gradient=Gradient(
-        _dual_backward,
-        save=lambda p, results, wanted: (p, results[1:]),
-        for_backward=lambda p: p._replace(for_backward=True),
-        visible=lambda p, results: results[: 1 + p.for_backward],
-    ),
+    gradient=DUAL_GRADIENT,
     flops=lambda p: 4 * p.a.numel() * p.b_gate.shape[-1],
     repeatable=True,
 )
@@ -161,7 +173,7 @@ grouped_matmul: Op[GroupedParams] = Op(
     fake=grouped.new_result,
     reference=reference.grouped_matmul,
     kernels=[grouped.grouped],
-    gradient=Gradient(_grouped_backward, _save_operands),
+    gradient=Gradient(_grouped_backward, save_operands),
     dims=_grouped_dims,
     # In each form the groups divide one dimension of a single product.
     flops=lambda p: 2 * p.a.shape[-2] * p.a.shape[-1] * p.b.shape[-1],

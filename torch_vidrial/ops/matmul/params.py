@@ -1,16 +1,15 @@
 """The parameters of the matrix products, and their one validation."""
 
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_vidrial.ops import live_sizes
+from torch_vidrial.ops.matmul import activations, derivatives
 from torch_vidrial.runtime.roles import Role
-
-# In the order of csrc/vidrial/matmul/activation.cuh.
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+from torch_vidrial.tracing import Traced
 
 
 def _operand(dims: str) -> Role:
@@ -31,6 +30,51 @@ class Params(NamedTuple):
     k: Annotated[Tensor | None, _live_size("k")] = None
 
 
+def _traced(p: Any) -> Traced:
+    return Traced(p.function, p.captured, p.integers, p.reals)
+
+
+class FusedParams(NamedTuple):
+    """Those of the plain product, and a traced function of each sum, its row and its column."""
+
+    a: Annotated[Tensor, _operand("b--")]
+    b: Annotated[Tensor, _operand("b--")]
+    m: Annotated[Tensor | None, Role("b")]
+    n: Annotated[Tensor | None, Role("b")]
+    k: Annotated[Tensor | None, Role("b")]
+    function: str
+    captured: Annotated[list[Tensor], Role(grad=True)]
+    integers: list[int]
+    reals: list[float]
+    matrix_rows: int = 0  # if a batch is folded into the rows, which then count from 0 in each
+    for_backward: bool = False
+
+    @property
+    def traced(self) -> Traced:
+        return _traced(self)
+
+    @property
+    def keeps_sums(self) -> bool:
+        """Whether it also returns them, rounded."""
+        return self.for_backward and derivatives.of(self.function).need_sums
+
+
+class EpilogueGradientParams(NamedTuple):
+    d_out: Annotated[Tensor, Role("b--")]
+    sums: Annotated[Tensor | None, Role("b--")]
+    m: Annotated[Tensor | None, Role("b")]
+    n: Annotated[Tensor | None, Role("b")]
+    function: str
+    captured: list[Tensor]
+    integers: list[int]
+    reals: list[float]
+    matrix_rows: int = 0
+
+    @property
+    def traced(self) -> Traced:
+        return _traced(self)
+
+
 class DualParams(NamedTuple):
     """K is never split, for the activation needs whole sums."""
 
@@ -40,11 +84,44 @@ class DualParams(NamedTuple):
     activation: str = "silu"
     for_backward: bool = False  # also returns the two products, stacked
 
+    @property
+    def traced(self) -> Traced:
+        return activations.traced(self.activation)
+
+
+class FusedDualParams(NamedTuple):
+    """With a traced function as the activation."""
+
+    a: Annotated[Tensor, _operand("m-")]
+    b_gate: Annotated[Tensor, _operand("-n")]
+    b_up: Annotated[Tensor, _operand("-n")]
+    function: str
+    captured: Annotated[list[Tensor], Role(grad=True)]
+    integers: list[int]
+    reals: list[float]
+    for_backward: bool = False
+
+    @property
+    def activation(self) -> None:
+        """It has no name."""
+
+    @property
+    def traced(self) -> Traced:
+        return _traced(self)
+
 
 class DualGradientParams(NamedTuple):
     d_out: Annotated[Tensor, Role("mn")]
     products: Annotated[Tensor, Role("-mn")]
-    activation: str
+    activation: str | None  # its name, if it has one
+    function: str
+    captured: list[Tensor]
+    integers: list[int]
+    reals: list[float]
+
+    @property
+    def traced(self) -> Traced:
+        return _traced(self)
 
 
 class GroupedParams(NamedTuple):
@@ -89,8 +166,8 @@ def check_sizes(sizes: Sequence[Tensor | None], a: Tensor, batch: tuple[int, ...
                 )
 
 
-def check(p: Params) -> None:
-    a, b, *sizes = p
+def check(p: Params | FusedParams) -> None:
+    a, b, *sizes = p[:5]
     check_operands(a, b)
     if a.dim() > 3 or a.shape[:-2] != b.shape[:-2]:
         raise ValueError(
@@ -99,13 +176,32 @@ def check(p: Params) -> None:
     check_sizes(sizes, a, tuple(a.shape[:-2]))
 
 
-def check_dual_matrix(p: DualParams) -> None:
+def check_fused(p: FusedParams) -> None:
+    check(p)
+    if any(map(_is_dtensor, (p.a, p.b, *p.captured))):
+        raise TypeError("an epilogue takes no DTensors: call tv.matmul on their local parts")
+    extents = ("row", p.matrix_rows or p.a.shape[-2]), ("col", p.b.shape[-1])
+    p.traced.check("epilogue", extents, p.a.device)
+
+
+def check_fused_dual(p: FusedDualParams) -> None:
+    check_dual_matrix(p)
+    if p.captured and any(map(_is_dtensor, (p.a, p.b_gate, p.b_up, *p.captured))):
+        raise TypeError("with DTensors, an activation cannot capture a tensor")
+    p.traced.check("activation", (), p.a.device)
+
+
+def _is_dtensor(x: Tensor) -> bool:
+    return hasattr(x, "placements")
+
+
+def check_dual_matrix(p: DualParams | FusedDualParams) -> None:
     check_dual(p.a, p.b_gate, p.b_up, p.activation)
     if p.a.dim() != 2:
         raise ValueError(f"the op takes a matrix as a, not {tuple(p.a.shape)}")
 
 
-def check_dual(a: Tensor, b_gate: Tensor, b_up: Tensor, activation: str) -> None:
+def check_dual(a: Tensor, b_gate: Tensor, b_up: Tensor, activation: str | None) -> None:
     check_operands(a, b_gate, "b_gate")
     check_operands(a, b_up, "b_up")
     if b_gate.dim() != 2 or b_gate.shape != b_up.shape:
@@ -113,8 +209,11 @@ def check_dual(a: Tensor, b_gate: Tensor, b_up: Tensor, activation: str) -> None
             "b_gate and b_up must be matrices of one shape, but have shapes "
             f"{tuple(b_gate.shape)} and {tuple(b_up.shape)}"
         )
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+    if activation is not None and activation not in activations.NAMES:
+        raise ValueError(
+            f"activation must be a function or one of {', '.join(activations.NAMES)}, "
+            f"not {activation!r}"
+        )
 
 
 def check_grouped(p: GroupedParams) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +10,19 @@ from torch import Tensor
 
 from torch_vidrial.ops import live_sizes
 from torch_vidrial.ops.built_in import without_autocast
+from torch_vidrial.ops.matmul import derivatives
+from torch_vidrial.ops.matmul.derivatives import Sum
 from torch_vidrial.ops.matmul.params import (
     DualGradientParams,
     DualParams,
+    EpilogueGradientParams,
+    FusedDualParams,
+    FusedParams,
     GroupedParams,
     Params,
     sums_dtype,
 )
+from torch_vidrial.tracing.interpreter import Values
 
 
 class Activation(NamedTuple):
@@ -56,19 +62,63 @@ def matmul(
         return _zero_past(_zero_past(a, m, k) @ _zero_past(b, k, n), m, n)
 
 
-def product(p: Params) -> Tensor:
-    return matmul(*p)
+def product(p: Params | FusedParams) -> Any:
+    if isinstance(p, Params):
+        return matmul(*p)
+    wide = sums_dtype(p.a)
+    sums = matmul(p.a.to(wide), p.b.to(wide), p.m, p.n, p.k)
+    values, live = _epilogue_values(p, sums)
+    return [x.to(p.a.dtype) for x in (values.result.where(live, 0), sums)[: 1 + p.keeps_sums]]
 
 
-def dual_matmul(p: DualParams) -> list[Tensor]:
+def _epilogue_values(
+    p: FusedParams | EpilogueGradientParams, sums: Tensor
+) -> tuple[Values, Tensor]:
+    """And which elements are live."""
+    row, col = (torch.arange(size, device=sums.device) for size in sums.shape[-2:])
+    row = row % p.matrix_rows if p.matrix_rows else row
+    live = _zero_past(torch.ones_like(sums), p.m, p.n) != 0
+    return Values(p.traced, (sums, row[:, None], col), live), live
+
+
+def epilogue_gradients(p: EpilogueGradientParams) -> list[Tensor]:
+    d_out, graph = p.d_out.to(sums_dtype(p.d_out)), p.traced.graph
+    sums = torch.zeros_like(d_out) if p.sums is None else p.sums.to(d_out.dtype)
+    values, live = _epilogue_values(p, sums)
+
+    def terms(derivative: int) -> Tensor:
+        return (d_out.where(live, 0) * values[derivative].where(live, 0)).where(live, 0)
+
+    def summed(x: Tensor, by: Sum) -> Tensor:
+        if by is Sum.NONE:
+            return x
+        x, size = (x.mT, derivatives.TILE_ROWS) if by is Sum.ROWS else (x, derivatives.TILE_COLS)
+        x = F.pad(x, (0, -x.shape[-1] % size))
+        x = x.unflatten(-1, (x.shape[-1] // size, size)).sum(-1)
+        return x.mT if by is Sum.ROWS else x
+
+    by = derivatives.of(p.function).summed
+    d_sums = [] if graph.derivative is None else [terms(graph.derivative).to(p.d_out.dtype)]
+    return d_sums + [summed(terms(partial), by[load]) for load, partial in graph.partials]
+
+
+def dual_matmul(p: DualParams | FusedDualParams) -> list[Tensor]:
     gate, up = matmul(p.a, p.b_gate), matmul(p.a, p.b_up)
-    out = ACTIVATIONS[p.activation].forward(gate) * up
+    if p.activation is None:
+        out = (Values(p.traced, [gate.to(sums_dtype(gate))]).result * up).to(up.dtype)
+    else:
+        out = ACTIVATIONS[p.activation].forward(gate) * up
     return [out, torch.stack([gate, up])] if p.for_backward else [out]
 
 
 def dual_gradients(p: DualGradientParams) -> Tensor:
-    (gate, up), (activated, pull_back) = p.products, ACTIVATIONS[p.activation]
-    return torch.stack([pull_back(p.d_out * up, gate), p.d_out * activated(gate)])
+    gate, up = p.products
+    if p.activation is not None:
+        activated, pull_back = ACTIVATIONS[p.activation]
+        return torch.stack([pull_back(p.d_out * up, gate), p.d_out * activated(gate)])
+    wide, derivative = sums_dtype(gate), p.traced.graph.derivative
+    values, d_out = Values(p.traced, [gate.to(wide)]), p.d_out.to(wide)
+    return torch.stack([d_out * up * values[derivative], d_out * values.result]).to(up.dtype)
 
 
 def grouped_matmul(p: GroupedParams) -> Tensor:

@@ -1,9 +1,23 @@
 """Inputs for the command line, and the shapes that the shipped table is measured on."""
 
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from torch_vidrial import tracing
 from torch_vidrial.ops.matmul.params import DualParams, GroupedParams, Params
+
+
+def bias_and_gelu(like: Tensor, cols: int) -> Any:
+    """A traced epilogue."""
+    bias = like.new_empty(cols).normal_().requires_grad_()
+    with torch.enable_grad():
+        traced = tracing.trace(
+            lambda x, row, col: F.gelu(x + bias[col]), "epilogue", "fii", torch.float32, like
+        )
+    return traced._replace(tensors=[bias.detach()])
 
 
 def example(

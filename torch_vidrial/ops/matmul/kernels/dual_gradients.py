@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from torch_vidrial.jit.call import Call
+from torch_vidrial.jit.program import VOID, CppType
 from torch_vidrial.ops.built_in import kernel
-from torch_vidrial.ops.matmul import reference
+from torch_vidrial.ops.matmul import activations, reference
 from torch_vidrial.ops.matmul.kernels import planning
-from torch_vidrial.ops.matmul.params import ACTIVATIONS, DualGradientParams
+from torch_vidrial.ops.matmul.params import DualGradientParams
+from torch_vidrial.tracing import printer
+from torch_vidrial.tuning.space import unrecorded
 
 _COLS_A_BLOCK = 1024
 
@@ -18,8 +21,8 @@ _COLS_A_BLOCK = 1024
 @dataclass(frozen=True)
 class Spec:
     dtype: torch.dtype
-    activation: int
     aligned: bool
+    function: CppType = unrecorded(VOID)
 
 
 def _example(
@@ -30,7 +33,8 @@ def _example(
     n: int = 14336,
 ) -> tuple[Any, ...]:
     tensors = torch.randn(3, m, n, device=device, dtype=dtype)
-    return (DualGradientParams(tensors[0], tensors[1:], activation),)
+    traced: Any = activations.traced(activation)
+    return (DualGradientParams(tensors[0], tensors[1:], activation, *traced),)
 
 
 @kernel(
@@ -42,10 +46,11 @@ def _example(
     example=_example,
 )
 def of_products(p: DualGradientParams) -> Call[Tensor]:
-    d_out, products, activation = p
+    d_out, products = p.d_out, p.products
     d_products, (rows, cols) = products.new_empty(products.shape), d_out.shape
     if call := planning.without_launch(d_products, d_out, 1, rows, cols, 1):
         return call
-    spec = Spec(d_out.dtype, ACTIVATIONS.index(activation), cols % 8 == 0)
+    spec = Spec(d_out.dtype, cols % 8 == 0, printer.struct(p.traced))
+    arguments = d_out, products, d_products, *printer.arguments(p.traced)
     blocks = rows * -(-cols // _COLS_A_BLOCK)
-    return Call(d_products, spec, (d_out, products, d_products), lambda tuning, gpu: blocks)
+    return Call(d_products, spec, arguments, lambda tuning, gpu: blocks)

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from torch_vidrial.jit import Target
-from torch_vidrial.ops.matmul.kernels import configs
-from torch_vidrial.ops.matmul.kernels.configs import Spec
+from torch_vidrial.ops.matmul.kernels import configs, fused
 from torch_vidrial.tuning.space import choices
 
 # The workspace of a split product is planned for tiles of up to these rows and columns.
@@ -29,6 +28,11 @@ _CLUSTER_PARTS = {
     (128, 128): (2, 3),
     (192, 192): (2,),
 }
+
+
+@dataclass(frozen=True)
+class Spec(fused.Spec, configs.Spec):
+    pass
 
 
 @dataclass(frozen=True)

@@ -2,24 +2,24 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from torch_vidrial.jit.call import Call
+from torch_vidrial.jit.call import Call, tensors_in
 from torch_vidrial.ops import built_in
 from torch_vidrial.ops.built_in import example_of, kernel
 from torch_vidrial.ops.matmul import reference
-from torch_vidrial.ops.matmul.kernels import cases, narrow_configs, planning
+from torch_vidrial.ops.matmul.kernels import cases, fused, narrow_configs, planning
 from torch_vidrial.ops.matmul.kernels.product import new_result
-from torch_vidrial.ops.matmul.params import Params
+from torch_vidrial.ops.matmul.params import FusedParams, Params
 
 _COLS = (16, 32)
 _LEAST_K = 256
 
 
 @dataclass(frozen=True)
-class Spec:
+class Spec(fused.Spec):
     dtype: torch.dtype
     transposed_a: bool  # whether K is not the contiguous dimension of the long operand
     cols: int  # the lines of the narrow one in a tile
@@ -33,7 +33,7 @@ SPACE = narrow_configs.Space(
 )
 
 
-def if_preferred(p: Params) -> Tensor | None:
+def if_preferred(p: Params | FusedParams) -> Any:
     """The op's result, or None if the plain kernel is to give it."""
     (*batch, rows, depth), cols = p.a.shape, p.b.shape[-1]
     preferred = (
@@ -45,8 +45,7 @@ def if_preferred(p: Params) -> Tensor | None:
         )
         and not skinny.device_gap(p.a.get_device())
     )
-    out: Tensor | None = skinny(p) if preferred else None
-    return out
+    return skinny(p) if preferred else None
 
 
 @kernel(
@@ -60,27 +59,31 @@ def if_preferred(p: Params) -> Tensor | None:
     cases=cases.SKINNY_CASES,
     peers=cases.PEERS,
 )
-def skinny(p: Params) -> Call[Tensor]:
-    (a, b, m, n, k), out = p, new_result(p)
-    long, narrow, written = a, b.mT, out
-    if a.shape[-2] < b.shape[-1]:
-        long, narrow, written, m, n = narrow, long, out.mT, n, m
+def skinny(p: Params | FusedParams) -> Call[Any]:
+    (a, b, m, n, k), result = p[:5], new_result(p)
+    long, narrow = a, b.mT
+    if transposed := bool(a.shape[-2] < b.shape[-1]):
+        long, narrow, m, n = narrow, long, n, m
     count, (rows, depth), cols = (
         a.shape[0] if a.dim() == 3 else 1,
         long.shape[-2:],
         narrow.shape[-2],
     )
-    if call := planning.without_launch(out, a, count, rows, cols, depth):
+    if call := planning.without_launch(result, a, count, rows, cols, depth):
         return call
 
-    spec = Spec(a.dtype, planning.is_transposed(long), narrow_configs.tile_cols(cols, _COLS))
+    outputs = [(planning.as_stored(x, transposed), None) for x in tensors_in(result)]
+    fields, written = fused.epilogue(p, outputs, narrow=True, transposed=transposed)
+    spec = Spec(
+        a.dtype, planning.is_transposed(long), narrow_configs.tile_cols(cols, _COLS), **fields
+    )
     arguments = (
         planning.as_stored(long, spec.transposed_a),
-        *(planning.as_stored(x, False) for x in (narrow, written)),
-        None,
+        planning.as_stored(narrow, False),
+        *written,
         *planning.sizes_of_batch(m, n, k),
         *(count, rows, cols, depth),
-        *narrow_configs.new_scratch(out, torch.sym_min(cols, spec.cols)),
+        *narrow_configs.new_scratch(a, torch.sym_min(cols, spec.cols)),
     )
     sizes = {"lines": count * rows, "k": depth}
-    return Call(out, spec, arguments, planning.every_multiprocessor, sizes)
+    return Call(result, spec, arguments, planning.every_multiprocessor, sizes)
