@@ -6,7 +6,7 @@ from functools import partial
 
 from harness.machine import prepare
 from harness.tables import Table, add_arguments, chosen_rows, publish, race
-from ops.matmul import experts, mlp, narrow
+from ops.matmul import epilogues, experts, mlp, narrow
 
 TABLES = {
     "skinny": Table("skinny", narrow.SKINNY, narrow.skinny_row),
@@ -17,6 +17,8 @@ TABLES = {
     "nvfp4": Table("nvfp4", narrow.NVFP4, narrow.nvfp4_row),
     "dual": Table("dual", mlp.SHAPES, partial(mlp.row, train=False)),
     "dual, training": Table("dual", mlp.TRAINED, partial(mlp.row, train=True)),
+    "epilogues": Table("epilogue", epilogues.SHAPES, epilogues.row),
+    "epilogues, training": Table("epilogue", epilogues.TRAINED, partial(epilogues.row, train=True)),
     "grouped": Table("grouped", experts.SHAPES, partial(experts.row, weight_gradient=False)),
     "grouped, weight gradient": Table(
         "grouped", experts.SHAPES, partial(experts.row, weight_gradient=True)
@@ -27,7 +29,7 @@ PEERS = ("cuBLAS", "torch.compile", "eager", "F.grouped_mm")
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser, ["skinny", "nvfp4", "dual", "grouped"], PEERS)
+    add_arguments(parser, ["skinny", "nvfp4", "dual", "epilogue", "grouped"], PEERS)
     options = parser.parse_args()
     if not chosen_rows(TABLES, options) or options.rounds < 1:
         parser.error("--shapes must match a row, and --rounds must be positive")
