@@ -188,3 +188,27 @@ def test_errors_name_their_cause():
         with pytest.raises(error, match=message):
             tv.flex_attention(**{"query": q, "key": k, "value": v} | arguments)
     assert formula(q, k, v).allclose(tv.flex_attention(q, k, v), atol=0.03)
+
+
+def test_vmap_and_its_gradients():
+    inputs, biases = torch.randn(3, 1, 2, 20, 16).bfloat16(), torch.randn(3, 20)
+
+    def run(attend):
+        def loss(x, bias):
+            out = attend(
+                x,
+                x,
+                x,
+                lambda s, b, h, q, kv: s + bias[kv],
+                mask_mod=lambda b, h, q, kv: bias[kv] > -q,
+            )
+            return out.float().square().sum()
+
+        leaves = [x.clone().requires_grad_() for x in (inputs, biases)]
+        by_autograd = torch.autograd.grad(torch.vmap(loss)(*leaves).sum(), leaves)
+        return by_autograd, torch.vmap(torch.func.grad(loss, (0, 1)))(inputs, biases)
+
+    def wide(q, k, v, *mods, **named):
+        return formula(q.float(), k.float(), v.float(), *mods, **named)
+
+    torch.testing.assert_close(run(tv.flex_attention), run(wide), rtol=0.05, atol=0.1)

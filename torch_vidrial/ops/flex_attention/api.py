@@ -86,8 +86,8 @@ def flex_attention(
 def _checked(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor]:
     """The keys and the values, which a batch may share. The op checks the rest."""
     for name, x in ("query", q), ("key", k), ("value", v):
-        if not isinstance(x, Tensor) or x.is_nested:
-            raise TypeError(f"{name} must be a dense tensor: use a mask_mod to pack sequences")
+        if not isinstance(x, Tensor) or x.is_nested or hasattr(x, "placements"):
+            raise TypeError(f"{name} must be a tensor, and neither a nested one nor a DTensor")
         if x.dim() != 4:
             raise ValueError(f"{name} must be (batch, heads, length, head size), not {x.dim()}-D")
     if not enable_gqa and q.shape[1] != k.shape[1]:
@@ -136,6 +136,8 @@ def _attend(
     for name, traced in ("score_mod", score), ("mask_mod", mask):
         if traced is not None:
             traced.check(name, extents, q.device)
+            if any(hasattr(x, "placements") for x in traced.tensors):
+                raise TypeError(f"{name} captures a DTensor: give it the local part")
             p.captured.extend(traced.tensors)
             p.integers.extend(traced.integers)
             p.reals.extend(traced.reals)

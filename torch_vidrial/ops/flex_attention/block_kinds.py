@@ -1,7 +1,7 @@
 """torch.ops.vidrial._flex_block_kinds: which blocks a mask_mod and a BlockMask hide or keep."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch_vidrial.ops.attention import mods
 from torch_vidrial.ops.attention.mods import ALTERS, BLOCK, KEEPS
 from torch_vidrial.ops.built_in import example_of, kernel
 from torch_vidrial.runtime.op import Op
+from torch_vidrial.runtime.roles import Role
 from torch_vidrial.tracing import bounds, printer
 from torch_vidrial.tracing.interpreter import Values
 
@@ -21,7 +22,7 @@ _MOST_ELEMENTS = 1 << 24  # that the reference evaluates at once
 
 
 class Params(NamedTuple):
-    like: Tensor  # for the device
+    like: Annotated[Tensor, Role("-")]  # for the device
     sizes: list[int]  # the batch and the heads, or 1 where the mask is shared; the queries and keys
     function: str
     captured: list[Tensor]

@@ -21,11 +21,14 @@ _OF_ATTENTION = "scale", "return_lse", "top_left", "left", "right", "for_backwar
 
 
 class Params(NamedTuple):
-    """The lists have the score mod's values, then the mask mod's."""
+    """The lists have the score mod's values, then the mask mod's.
 
-    q: Annotated[Tensor, Role(grad=True, autocast=True)]
-    k: Annotated[Tensor, Role(grad=True, autocast=True)]
-    v: Annotated[Tensor, Role(grad=True, autocast=True)]
+    A mod may read any index, so no dimension can be split, and vmap loops.
+    """
+
+    q: Annotated[Tensor, Role("----", grad=True, autocast=True)]
+    k: Annotated[Tensor, Role("----", grad=True, autocast=True)]
+    v: Annotated[Tensor, Role("----", grad=True, autocast=True)]
     scale: float | None
     return_lse: bool
     score_mod: str | None
