@@ -4,6 +4,7 @@
 #include <vidrial/core/cluster.cuh>
 #include <vidrial/core/copy.cuh>
 #include <vidrial/core/counter.cuh>
+#include <vidrial/core/diagnostics.cuh>
 #include <vidrial/core/facts.cuh>
 #include <vidrial/core/gemm.cuh>
 #include <vidrial/core/multicast_tma.cuh>

@@ -12,7 +12,8 @@ from torch_vidrial.emulator.context import emulate
 from torch_vidrial.emulator.reports import EmulatorError
 from torch_vidrial.jit.binary import Binary
 from torch_vidrial.jit.bodies.interface import Body, Runnable
-from torch_vidrial.jit.build import CompileError, build, build_many
+from torch_vidrial.jit.build import build, build_many
+from torch_vidrial.jit.compile_error import CompileError
 from torch_vidrial.jit.devices import on_gpu, on_host, target_of
 from torch_vidrial.jit.launch import Launcher, Runner, aligned
 from torch_vidrial.jit.program import Program, Template

@@ -1,9 +1,7 @@
 """Programs to binaries, through the cache."""
 
 import functools
-import re
 import threading
-import unicodedata
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,27 +10,11 @@ from torch_vidrial.emulator import compiler as host_compiler
 from torch_vidrial.emulator import launch as emulator
 from torch_vidrial.jit import cache, keep, nvrtc, toolchain, workers
 from torch_vidrial.jit.binary import Binary
+from torch_vidrial.jit.compile_error import CompileError
 from torch_vidrial.jit.program import Program, emulator_runtime
 
 _Compiler = Callable[[dict[bytes, bytes], list[str]], tuple[bytes, str, str]]
 _starting = threading.Lock()
-
-
-def _stray_character(log: str) -> str:
-    """Code pasted from a page may hold a character that looks like a space, a quote or a minus."""
-    found = re.search(r"unrecognized token\n.*?([^\0-\x7f])", log)
-    if not found:
-        return ""
-    name = unicodedata.name(found[1], "a control character")
-    return f"\nThat line holds U+{ord(found[1]):04X}, {name}: retype it in ASCII."
-
-
-class CompileError(RuntimeError):
-    def __init__(self, name: str, config: str, log: str, first_error: str = "") -> None:
-        log = log.strip() + _stray_character(log)
-        super().__init__(f"{name} did not compile with\n{config}\n\n{log}")
-        lines = log.splitlines()
-        self.first_error = first_error or next((x for x in lines if "error" in x), lines[0])
 
 
 def _build_with(compiler: _Compiler, program: Program) -> Binary:
@@ -43,7 +25,7 @@ def _build_with(compiler: _Compiler, program: Program) -> Binary:
     if binary is None:
         cubin, ptx, log = compiler(sources.files(), program.options())
         if not cubin:
-            raise CompileError(program.name, program.config, log)
+            raise CompileError.of(program, log)
         binary = Binary(program.name, cubin, log)
         if keep_dir:
             keep.write(keep_dir / f"{program.name}-{key}", program, binary, ptx)

@@ -55,7 +55,7 @@ namespace detail {
 template <class P, class T, class View, class F>
 VIDRIAL_FN void for_each_peer_vector(T* values, PeerView<View> peer, F&& f) {
   static_assert(P::rows == View::rows && P::cols == View::cols,
-                "the fragment and the view differ in shape");
+                "a fragment and a shared view must have the same rows and columns");
   constexpr int width = shared_vector_width<T, P, View>;
   for_each_vector<width, P>(values, [&](T* registers, Place p) {
     void* memory = arch::map_shared_rank(shared_pointer<T>(peer.view, p), peer.rank);

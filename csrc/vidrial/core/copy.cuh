@@ -8,6 +8,26 @@
 namespace vidrial {
 namespace detail {
 
+template <class View>
+concept global_view = requires { &View::contains; };
+
+// T is the fragment's dtype, and U the view's. Called in a static_assert, these fail ahead of the
+// errors that would follow.
+template <class T, class U>
+constexpr bool check_load() {
+  static_assert(is_same_v<T, remove_const_t<U>>,
+                "load does not convert: load a fragment of the view's dtype, then convert<T> it");
+  return true;
+}
+
+template <class T, class U>
+constexpr bool check_store() {
+  static_assert(!cuda::std::is_const_v<U>, "a tensor of const T is an input, and takes no store");
+  static_assert(is_same_v<T, remove_const_t<U>>,
+                "store does not convert: convert<T> the fragment to the view's dtype first");
+  return true;
+}
+
 // In whole words where it can be, so that narrow values stay packed.
 template <class T, int Count, class Word = conditional_t<Count * sizeof(T) % 4 == 0, uint32_t, T>>
 struct alignas(Count * sizeof(T)) Vector {
@@ -71,9 +91,10 @@ VIDRIAL_FN void for_each_four_matrices(Word* words, View view, F&& f) {
 
 // View is GlobalView or FoldedView. Elements past the tensor's edge become `outside`.
 template <class T, class P, template <class, int> class View, class U, int Vector>
+  requires detail::global_view<View<U, Vector>>
 VIDRIAL_FN void load(Fragment<T, P>& x, View<U, Vector> from,
                      cuda::std::type_identity_t<T> outside = {}) {
-  static_assert(is_same_v<T, remove_const_t<U>>, "load does not convert: use convert<T>");
+  static_assert(detail::check_load<T, U>());
   constexpr int width = detail::vector_width<T, P, Vector>;
   fill(x, outside);
   detail::for_each_vector<width, P>(x.values, [&](T* registers, Place p) {
@@ -81,8 +102,10 @@ VIDRIAL_FN void load(Fragment<T, P>& x, View<U, Vector> from,
   });
 }
 
-template <class T, class P, template <class, int> class View, int Vector>
-VIDRIAL_FN void store(View<T, Vector> to, const Fragment<T, P>& x) {
+template <class T, class P, template <class, int> class View, class U, int Vector>
+  requires detail::global_view<View<U, Vector>>
+VIDRIAL_FN void store(View<U, Vector> to, const Fragment<T, P>& x) {
+  static_assert(detail::check_store<T, U>());
   constexpr int width = detail::vector_width<T, P, Vector>;
   detail::for_each_vector<width, P>(x.values, [&](const T* registers, Place p) {
     if constexpr (width * sizeof(T) >= 8) {
@@ -98,7 +121,7 @@ VIDRIAL_FN void store(View<T, Vector> to, const Fragment<T, P>& x) {
 // Adds atomically, so the view may be broadcast, and other blocks may add to it too.
 template <class P>
 VIDRIAL_FN void add_to(GlobalView<float, 2> to, const Fragment<float, P>& x) {
-  static_assert(P::run % 2 == 0);
+  static_assert(P::run % 2 == 0, "add_to needs a partition whose runs have an even length");
   detail::for_each_vector<2, P>(x.values, [&](const float* pair, Place p) {
     if (to.contains(p)) arch::add_pair(&to[p], pair[0], pair[1]);
   });
@@ -106,6 +129,7 @@ VIDRIAL_FN void add_to(GlobalView<float, 2> to, const Fragment<float, P>& x) {
 
 // Reads one value a row from a column. Rows past the tensor's edge get zero.
 template <class P, template <class, int> class View, class T, int Vector>
+  requires detail::global_view<View<T, Vector>>
 VIDRIAL_FN auto load_rows(View<T, Vector> from) {
   PerRow<remove_const_t<T>, P> x;
   for_each_row<P>([&](Element e) {
@@ -117,6 +141,7 @@ VIDRIAL_FN auto load_rows(View<T, Vector> from) {
 
 // Writes one value a row into a column. Of the threads that share a row, the first writes.
 template <class P, template <class, int> class View, class T, int Vector>
+  requires detail::global_view<View<T, Vector>>
 VIDRIAL_FN void store_rows(View<T, Vector> to, const PerRow<T, P>& x) {
   for_each_row<P>([&](Element e) {
     const Place p{place_of<P>(e).row, 0};
@@ -124,9 +149,11 @@ VIDRIAL_FN void store_rows(View<T, Vector> to, const PerRow<T, P>& x) {
   });
 }
 
-template <class T, class P, int Rows, int Cols, class Offsets, int Swizzle>
-VIDRIAL_FN void load(Fragment<T, P>& x, SharedView<T, Rows, Cols, Offsets, Swizzle> from) {
-  static_assert(P::rows == Rows && P::cols == Cols, "the fragment and the view differ in shape");
+template <class T, class P, class U, int Rows, int Cols, class Offsets, int Swizzle>
+VIDRIAL_FN void load(Fragment<T, P>& x, SharedView<U, Rows, Cols, Offsets, Swizzle> from) {
+  static_assert(detail::check_load<T, U>());
+  static_assert(P::rows == Rows && P::cols == Cols,
+                "a fragment and a shared view must have the same rows and columns");
   if constexpr (detail::moves_as_matrices<T, P>()) {
     detail::for_each_four_matrices<P>(x.words(), from, [&](uint32_t* words, uint32_t at) {
       if constexpr (decltype(from)::row_major) arch::load_matrices(words, at);
@@ -140,9 +167,11 @@ VIDRIAL_FN void load(Fragment<T, P>& x, SharedView<T, Rows, Cols, Offsets, Swizz
   }
 }
 
-template <class T, class P, int Rows, int Cols, class Offsets, int Swizzle>
-VIDRIAL_FN void store(SharedView<T, Rows, Cols, Offsets, Swizzle> to, const Fragment<T, P>& x) {
-  static_assert(P::rows == Rows && P::cols == Cols, "the fragment and the view differ in shape");
+template <class T, class P, class U, int Rows, int Cols, class Offsets, int Swizzle>
+VIDRIAL_FN void store(SharedView<U, Rows, Cols, Offsets, Swizzle> to, const Fragment<T, P>& x) {
+  static_assert(detail::check_store<T, U>());
+  static_assert(P::rows == Rows && P::cols == Cols,
+                "a fragment and a shared view must have the same rows and columns");
   if constexpr (Arch::has_stmatrix && detail::moves_as_matrices<T, P>() &&
                 decltype(to)::row_major) {
     detail::for_each_four_matrices<P>(
@@ -159,7 +188,8 @@ VIDRIAL_FN void store(SharedView<T, Rows, Cols, Offsets, Swizzle> to, const Frag
 // The barrier must get its last arrival after every lane has made this call.
 template <class View, class T>
 VIDRIAL_FN void load_async(View to, GlobalView<T, 1> from, arch::Barrier& done) {
-  static_assert(sizeof(T) == 4);
+  static_assert(sizeof(T) == 4 && is_shared_view<View>,
+                "load_async copies 32-bit elements into a shared view");
 #pragma unroll 1
   for (int col = lane_index(); col < View::cols; col += warp_threads) {
     unroll<View::rows>([&](int row) {
@@ -172,6 +202,7 @@ VIDRIAL_FN void load_async(View to, GlobalView<T, 1> from, arch::Barrier& done) 
 // One warp sets every element. It takes few registers, for the warps that have few.
 template <class T, int Vector>
 VIDRIAL_FN void fill(GlobalView<T, Vector> to, cuda::std::type_identity_t<T> value) {
+  static_assert(detail::check_store<remove_const_t<T>, T>());
   using P = RowMajorPartition<4, 8 * Vector, 4, 8, Vector>;
   Fragment<T, P> part;
   fill(part, value);
@@ -201,7 +232,8 @@ VIDRIAL_FN void transpose_four_words(uint32_t* words) {
 // runs of eight and can store them at once. Columns are padded to a multiple of 32 with zeros.
 template <class T, class P>
 VIDRIAL_FN auto widen(const Fragment<T, P>& x) {
-  static_assert(sizeof(T) <= 2 && is_same_v<P, MmaPartition<P::rows, P::cols>>);
+  static_assert(sizeof(T) <= 2 && is_same_v<P, MmaPartition<P::rows, P::cols>>,
+                "widen takes an MmaFragment of 8- or 16-bit values");
   // A word holds a pair of one row, or, of bytes, the pairs of both rows.
   constexpr int blocks = ceil_div(P::cols, 32), words_a_pair = sizeof(T);
   using PairOfRowOfBlock = Layout<Shape<Int<4>, Ints<words_a_pair, blocks>>,

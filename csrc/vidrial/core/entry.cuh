@@ -136,6 +136,12 @@ auto pack_of(void (*)(Parameter...)) -> ArgumentPack<cuda::std::remove_cvref_t<P
 
 template <class Kernel, class Config>
 struct Entry {
+  static_assert(
+      requires { Int<Kernel::threads>{}; }, "a kernel needs a static constexpr int named threads");
+  static_assert(
+      requires { pack_of<Kernel>(&Kernel::run); },
+      "a kernel needs one static void run, which is no template, and which takes a Shared& first "
+      "if the kernel has a Shared");
   using Pack = decltype(pack_of<Kernel>(&Kernel::run));
   using Arguments = typename Pack::Bytes;
 

@@ -62,7 +62,10 @@ constexpr const char* dtype_name() {
   else if constexpr (is_same_v<U, short>) return "int16";
   else if constexpr (is_same_v<U, int>) return "int32";
   else if constexpr (is_same_v<U, long> || is_same_v<U, long long>) return "int64";
-  else static_assert(sizeof(T) == 0, "a kernel parameter must be a Global, a Tma or a number");
+  else
+    static_assert(sizeof(T) == 0,
+                  "a parameter of run must be a Global, a Tma or a number, and its dtype bfloat16, "
+                  "float16, float, double, bool, unsigned char or a signed integer");
 }
 
 template <class T, class P>
@@ -90,6 +93,9 @@ class Facts {
   // T is a Fragment or a SharedTile.
   template <class T>
   constexpr void layout(const char* name) {
+    static_assert(
+        requires { detail::write_layout(text, static_cast<const T*>(nullptr)); },
+        "facts.layout takes a Fragment or a SharedTile");
     text << "\"" << name << "\":{";
     detail::write_layout(text, static_cast<const T*>(nullptr));
     text << "},";

@@ -42,6 +42,7 @@ using PerRow = RowValues<T, P::slots>;
 
 template <class P, class F>
 VIDRIAL_FN void for_each_element(F&& f) {
+  static_assert(requires { P::slots; }, "for_each_element<P> takes a partition, not a fragment");
   unroll<P::values>([&](int value) { f(Element{value, P::slot_of(value)}); });
 }
 
@@ -71,7 +72,7 @@ VIDRIAL_FN Place place_of(Element e) {
 }
 
 template <class T, class P>
-VIDRIAL_FN void fill(Fragment<T, P>& x, T value) {
+VIDRIAL_FN void fill(Fragment<T, P>& x, cuda::std::type_identity_t<T> value) {
   if constexpr (Fragment<T, P>::paired) {
     unsigned short bits;
     memcpy(&bits, &value, sizeof(bits));
@@ -104,7 +105,8 @@ VIDRIAL_FN void scale_rows(Fragment<float, P>& x, const PerRow<float, P>& factor
 
 // Replaces each row's elements from column end_of(row) on.
 template <class T, class P, class F>
-VIDRIAL_FN void fill_from_column(Fragment<T, P>& x, T filler, F&& end_of) {
+VIDRIAL_FN void fill_from_column(Fragment<T, P>& x, cuda::std::type_identity_t<T> filler,
+                                 F&& end_of) {
   // Relative to the thread's origin, each element costs one comparison with a constant.
   PerRow<int, P> end;
   for_each_row<P>([&](Element e) { end[e] = end_of(place_of<P>(e).row) - P::origin().col; });
@@ -113,7 +115,8 @@ VIDRIAL_FN void fill_from_column(Fragment<T, P>& x, T filler, F&& end_of) {
 
 // Replaces each row's elements before column begin_of(row).
 template <class T, class P, class F>
-VIDRIAL_FN void fill_to_column(Fragment<T, P>& x, T filler, F&& begin_of) {
+VIDRIAL_FN void fill_to_column(Fragment<T, P>& x, cuda::std::type_identity_t<T> filler,
+                               F&& begin_of) {
   PerRow<int, P> begin;
   for_each_row<P>([&](Element e) { begin[e] = begin_of(place_of<P>(e).row) - P::origin().col; });
   for_each_element<P>([&](Element e) { x[e] = P::offset(e.value).col < begin[e] ? filler : x[e]; });

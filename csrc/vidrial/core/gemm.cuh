@@ -53,15 +53,39 @@ VIDRIAL_FN void start_wgmma(Fragment<float, P>& c, A& a, SharedView<T, N, K, Off
   arch::wgmma_commit();
 }
 
-template <bool Add, class P, class A, class T, int N, int K, class Offsets, int Swizzle>
-VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a, SharedView<T, N, K, Offsets, Swizzle> b,
-                              bool keep = Add) {
-  static_assert(is_same_v<P, MmaPartition<mma_rows, N>>, "c must be an Accumulator<N>");
-  static_assert(N % 8 == 0 && N <= 256 && K % mma_depth == 0,
-                "N must be a multiple of 8 up to 256, and K a multiple of 16");
-  if constexpr (!is_same_v<A, MmaFragment<T, K>>) {
-    static_assert(A::rows == mma_rows && A::cols == K, "a must be 64 x K");
-  }
+template <class A>
+struct OperandOf {
+  static_assert(is_shared_view<A>,
+                "gemm's a must be a shared view, or an MmaFragment that is not const");
+  using T = typename A::value_type;
+  static constexpr int rows = A::rows, cols = A::cols;
+};
+
+template <class Value, class P>
+struct OperandOf<Fragment<Value, P>> {
+  static_assert(is_same_v<P, MmaPartition<P::rows, P::cols>>,
+                "a fragment that is gemm's a must be an MmaFragment");
+  using T = Value;
+  static constexpr int rows = P::rows, cols = P::cols;
+};
+
+template <bool Add, class P, class A, class B>
+VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a, B b, bool keep = Add) {
+  static_assert(is_shared_view<B>, "gemm's b must be a shared view, such as tile.view()");
+  using Left = OperandOf<A>;
+  static_assert(
+      is_half<typename B::value_type> && is_same_v<typename Left::T, typename B::value_type>,
+      "gemm's a and b must both be bfloat16, or both float16");
+  static_assert(Left::rows == mma_rows,
+                "gemm's a must have 64 rows: take a row_group<64> of a taller tile");
+  static_assert(Left::cols == B::cols,
+                "gemm computes a b^T, so a and b must have the same number of columns: a b of K x "
+                "N needs .transposed()");
+  static_assert(B::cols % mma_depth == 0, "gemm's a and b must have a multiple of 16 columns");
+  static_assert(B::rows % 8 == 0 && B::rows <= 256,
+                "gemm's b must have a multiple of 8 rows, up to 256");
+  static_assert(is_same_v<P, MmaPartition<mma_rows, B::rows>>,
+                "gemm's c must be an Accumulator with a column for each row of b");
   if constexpr (Arch::has_wgmma) {
     start_wgmma<Add>(c, a, b, keep);
   } else {

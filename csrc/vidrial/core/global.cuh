@@ -56,7 +56,7 @@ struct FoldedView {
 // is contiguous, and made of aligned groups of that many elements: the launcher sees to it.
 template <class T, int Rank, int Vector = 1>
 struct Global {
-  static_assert(1 <= Rank && Rank <= abi::max_rank);
+  static_assert(1 <= Rank && Rank <= abi::max_rank, "a Global has from 1 to 5 dimensions");
   abi::Tensor raw;
 
   // False when the argument is None, or empty.
@@ -65,8 +65,10 @@ struct Global {
 
   // The last two dimensions, at these indices into the others, which must be in range.
   template <class... Index>
-    requires(sizeof...(Index) == Rank - 2)
   VIDRIAL_FN GlobalView<T, Vector> matrix(Index... index) const {
+    static_assert(int(sizeof...(Index)) == Rank - 2,
+                  "matrix takes one index for each dimension but the last two, and a vector has "
+                  "only row() and column()");
     return {at(index...), size(Rank - 2), size(Rank - 1), raw.stride[Rank - 2], last_stride()};
   }
 
@@ -81,7 +83,7 @@ struct Global {
   // Of a (batch, head, row, column) tensor, the first `rows` rows of some heads. With three
   // dimensions there is one column.
   VIDRIAL_FN FoldedView<T, Vector> folded(int batch, Range heads, int rows) const {
-    static_assert(Rank == 3 || Rank == 4);
+    static_assert(Rank == 3 || Rank == 4, "folded needs a Global of 3 or 4 dimensions");
     const int cols = Rank == 4 ? size(Rank - 1) : 1;
     return {{at(batch, heads.begin), rows, cols, raw.stride[2], last_stride()},
             raw.stride[1],
@@ -90,8 +92,9 @@ struct Global {
 
   // The last dimension, as every row of an endless matrix.
   template <class... Index>
-    requires(sizeof...(Index) == Rank - 1)
   VIDRIAL_FN GlobalView<T, Vector> row(Index... index) const {
+    static_assert(sizeof...(Index) == Rank - 1,
+                  "row and column take one index for each dimension but the last");
     return {at(index...), cuda::std::numeric_limits<int>::max(), size(Rank - 1), 0, last_stride()};
   }
 
@@ -129,8 +132,9 @@ struct Integers {
 
   // None holds `otherwise` everywhere. With no branch, several of these loads can overlap.
   template <class... Index>
-    requires(sizeof...(Index) == Rank)
   VIDRIAL_FN int64_t at(int otherwise, Index... index) const {
+    static_assert(sizeof...(Index) == Rank,
+                  "at takes the value of None, and then one index for each dimension");
     int64_t offset = 0;
     int dim = 0;
     ((offset += index * raw.stride[dim++]), ...);
@@ -142,6 +146,7 @@ struct Integers {
 
   // From 0 to `capacity`, which is also the size of None. One element serves every index.
   VIDRIAL_FN int live_size(int index, int capacity) const {
+    static_assert(Rank == 1, "live_size needs Integers of one dimension");
     const int64_t size = at(capacity, index);
     return size < 0 ? 0 : size > capacity ? capacity : int(size);
   }

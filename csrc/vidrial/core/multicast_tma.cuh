@@ -13,7 +13,8 @@ struct MulticastTma : private Tma<T, Rank, Rows, Cols> {
   using Plain::bytes, Plain::global, Plain::loading_warps, Plain::prefetch_map, Plain::size;
   using typename Plain::Tile;
   static constexpr int box_rows = Rows / Blocks;
-  static_assert(Rows % (8 * Blocks) == 0, "each block's share must be a multiple of 8 rows");
+  static_assert(Rows % (8 * Blocks) == 0,
+                "a MulticastTma needs a multiple of 8 rows for each block");
 
   // All the blocks make the same call, in the push of a Pipeline that they share. Each barrier
   // then gets the `bytes` of the whole tile.
@@ -45,7 +46,7 @@ struct MulticastTma : private Tma<T, Rank, Rows, Cols> {
  private:
   template <class View, class F>
   static VIDRIAL_FN void for_each_box(View view, const int (&corner)[Rank], int share, F&& f) {
-    static_assert(Plain::template matches<View>, "the view does not match the tensor's box");
+    static_assert(Plain::template check_view<View>());
     arch::TmaCoordinates at = {};
     unroll<Rank>([&](int dim) { at[dim] = corner[Rank - 1 - dim]; });
     at[1] += share * box_rows;

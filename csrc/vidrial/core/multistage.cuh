@@ -34,8 +34,10 @@ class PipelineProducer<MultistagePipeline<Tile, Stages>> {
   template <class From, int Rank, class StageMetadata = NoMetadata>
   VIDRIAL_FN void push(const From& from, const int (&corner)[Rank],
                        const StageMetadata& metadata = {}) {
-    static_assert(From::loading_warps > 1,
-                  "a MultistagePipeline takes a Tma of all the block's warps");
+    static_assert(detail::check_push<Tile, From, Rank>());
+    static_assert(
+        requires { requires From::loading_warps > 1; },
+        "a MultistagePipeline takes a Tma of all the block's warps");
     push(from.bytes, metadata,
          [&](Tile& tile, arch::Barrier& done) { from.load(tile.view(), corner, done); });
   }

@@ -16,9 +16,12 @@ struct DirectOutput {
 
   static VIDRIAL_FN const Tensor& global(const Tensor& tensor) { return tensor; }
   static VIDRIAL_FN void wait() {}
-  template <class P>
-  static VIDRIAL_FN void write(const Tensor& to, const int (&corner)[Rank],
-                               const Fragment<float, P>& x, Shared&, int /*warpgroup*/) {
+  template <class U, class P>
+  static VIDRIAL_FN void write(const Tensor& to, const int (&corner)[Rank], const Fragment<U, P>& x,
+                               Shared&, int /*warpgroup*/) {
+    static_assert(sizeof(T) <= 2, "a DirectOutput has at most 16 bits: write float32 with store");
+    static_assert(is_same_v<U, float> && is_same_v<P, MmaPartition<P::rows, P::cols>>,
+                  "a DirectOutput writes an Accumulator, which it converts itself");
     store(to.matrix_at(corner), widen(convert<T>(x)));
   }
 };
@@ -40,9 +43,11 @@ struct StagedOutput {
   }
 
   // `to` is the Tensor, or rows_of it.
-  template <class To>
-  static VIDRIAL_FN void write(const To& to, const int (&corner)[Rank], const Accumulator<Cols>& x,
+  template <class To, class U, class P>
+  static VIDRIAL_FN void write(const To& to, const int (&corner)[Rank], const Fragment<U, P>& x,
                                Shared& shared, int warpgroup) {
+    static_assert(is_same_v<Fragment<U, P>, Accumulator<Cols>>,
+                  "a StagedOutput writes an Accumulator of its own Cols, which it converts itself");
     const auto tile = shared[warpgroup].view();
     const int warp = warp_index() % (mma_rows / warp_rows);
     store(tile.template first_cols<Cols>(), convert<T>(x));

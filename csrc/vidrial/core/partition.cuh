@@ -13,7 +13,10 @@ struct Partition {
   using Values = ValueLayout;
   static constexpr int rows = Rows, cols = Cols;
   static constexpr int threads = cute::size(Threads{}), values = cute::size(Values{});
-  static_assert(threads * values == Rows * Cols, "a partition must hold each element once");
+  static_assert(threads * values == Rows * Cols,
+                "a partition must hold each element once: in a RowMajorPartition, ThreadRows must "
+                "divide Rows and ThreadCols * Run must divide Cols, and an MmaPartition needs "
+                "multiples of 16 rows and 8 columns");
 
  private:
   using ToRow = Layout<Ints<Rows, Cols>, Ints<1, 0>>;

@@ -13,6 +13,7 @@ struct NoMetadata {};
 // the consumers of all have popped it, so all must push and pop equally often.
 template <class Tile, int Stages, class StageMetadata = NoMetadata, int Blocks = 1>
 struct Pipeline {
+  static_assert(Stages > 0, "a pipeline needs at least one stage");
   Tile tiles[Stages];
   arch::Barrier full[Stages], empty[Stages];
   StageMetadata metadata[Stages];
@@ -35,6 +36,19 @@ struct NoPipeline {
 };
 
 namespace detail {
+
+template <class Tile, class From, int Rank>
+constexpr bool check_push() {
+  static_assert(
+      requires(Tile& tile) { tile.view(); },
+      "a pipeline's stages must be tiles, such as a Tma's Tile");
+  static_assert(
+      requires(const From& from, Tile& tile, const int (&corner)[Rank], arch::Barrier& done) {
+        from.load(tile.view(), corner, done);
+      },
+      "push takes a Tma, or rows_of a RaggedTma, and a corner with one index for each dimension");
+  return true;
+}
 
 // Counts through two laps of the stages, which is all that a barrier's parity can tell apart.
 template <int Stages>
@@ -65,6 +79,10 @@ class PipelineProducer<Pipeline<Tile, Stages, StageMetadata, Blocks>> {
   template <class From, int Rank>
   VIDRIAL_FN void push(const From& from, const int (&corner)[Rank],
                        const StageMetadata& metadata = {}, Reuse reuse = Reuse::likely) {
+    static_assert(detail::check_push<Tile, From, Rank>());
+    static_assert(
+        !requires { requires From::loading_warps > 1; },
+        "one warp fills a Pipeline, so a Tma of several Warps needs a MultistagePipeline");
     push(from.bytes, metadata,
          [&](Tile& tile, arch::Barrier& done) { from.load(tile.view(), corner, done, reuse); });
   }
@@ -126,7 +144,8 @@ class PipelineConsumer;
 
 template <class Tile, int Stages, class StageMetadata, int Blocks, int Step>
 class PipelineConsumer<Pipeline<Tile, Stages, StageMetadata, Blocks>, Step> {
-  static_assert(Stages % Step == 0, "each stage must always go to the same reader");
+  static_assert(Stages % Step == 0,
+                "a pipeline's Stages must be a multiple of its consumers' Step");
 
  public:
   VIDRIAL_FN explicit PipelineConsumer(Pipeline<Tile, Stages, StageMetadata, Blocks>& pipeline,

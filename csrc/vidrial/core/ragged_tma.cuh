@@ -17,7 +17,8 @@ struct RaggedTma : private Tma<T, Rank, Rows, Cols> {
   using Plain::bytes, Plain::global, Plain::prefetch_map, Plain::size;
   using typename Plain::Tile;
   static constexpr int box_rows = BoxRows, boxes = Rows / BoxRows;
-  static_assert(Rows % BoxRows == 0 && BoxRows * Tile::swizzle_bytes % 128 == 0);
+  static_assert(Rows % BoxRows == 0 && BoxRows * Tile::swizzle_bytes % 128 == 0,
+                "a RaggedTma's box must divide its Rows, and hold a multiple of 128 bytes");
 
   // As a Tma of just these rows.
   struct Slice {
@@ -28,6 +29,7 @@ struct RaggedTma : private Tma<T, Rank, Rows, Cols> {
     template <class View>
     VIDRIAL_FN void load(View to, const int (&corner)[Rank], arch::Barrier& done,
                          Reuse reuse = Reuse::likely, int box = 0) const {
+      static_assert(Plain::template check_view<View>());
       to.origin += View::bytes_to(box * BoxRows, 0);
       if constexpr (Arch::has_tma) {
         for_each_panel(to, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
@@ -40,7 +42,7 @@ struct RaggedTma : private Tma<T, Rank, Rows, Cols> {
     }
 
     VIDRIAL_FN void prefetch(const int (&corner)[Rank]) const {
-      static_assert(boxes == 1);
+      static_assert(boxes == 1, "a RaggedTma of several boxes can only load");
       if constexpr (Arch::has_tma) {
         for_each_panel(typename Tile::View{}, corner,
                        [&](uint32_t, const arch::TmaCoordinates& at) {
@@ -51,7 +53,8 @@ struct RaggedTma : private Tma<T, Rank, Rows, Cols> {
 
     template <class View>
     VIDRIAL_FN void store(const int (&corner)[Rank], View from) const {
-      static_assert(Arch::has_tma && !cuda::std::is_const_v<T> && boxes == 1);
+      static_assert(Arch::has_tma && !cuda::std::is_const_v<T> && boxes == 1,
+                    "a RaggedTma stores only on Hopper, to an output, and as one box");
       for_each_panel(from, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
         arch::tma_store(tensor.raw.map, at, address);
       });
@@ -70,7 +73,7 @@ struct RaggedTma : private Tma<T, Rank, Rows, Cols> {
 
     template <class View, class F>
     VIDRIAL_FN void for_each_panel(View view, const int (&corner)[Rank], F&& f) const {
-      static_assert(Plain::template matches<View>, "the view does not match the tensor's box");
+      static_assert(Plain::template check_view<View>());
       const auto& stride = tensor.raw.tensor.stride;
       const int row = rows.begin + corner[Rank - 2];
       const int missing =

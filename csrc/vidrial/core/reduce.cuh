@@ -55,7 +55,7 @@ VIDRIAL_FN PerRow<float, P> combine_threads(PerRow<float, P> partial, Op op) {
   constexpr int lane_bits = P::row_sharing_bits % warp_threads;
   constexpr int warp_bits = P::row_sharing_bits / warp_threads;
   static_assert(P::rows << cute::popcount(P::row_sharing_bits) == P::threads * P::slots,
-                "the threads that share a row must be a power of two");
+                "a reduction needs a power of two of threads in each row");
   static_assert(P::threads % warp_threads == 0 && (warp_bits == 0 || lane_bits == 31),
                 "a reduction needs whole warps, and a row that spans warps needs all of each");
   for_each_row<P>([&](Element e) {
@@ -71,6 +71,9 @@ VIDRIAL_FN PerRow<float, P> combine_threads(PerRow<float, P> partial, Op op) {
 
 template <class P, class Op>
 VIDRIAL_FN PerRow<float, P> reduce_rows(const Fragment<float, P>& x, Op op) {
+  static_assert(
+      requires { Op::identity; },
+      "a reduction takes Sum{}, Max{} or a struct like them, with an identity");
   PerRow<float, P> partial(Op::identity);
   fold_rows(partial, x, op);
   return combine_threads<P>(partial, op);

@@ -17,6 +17,7 @@ inline constexpr int swizzle_bytes_for = Rows < 8                      ? no_swiz
 // Rows x Cols elements of a shared tile. Offsets maps (row, col) to elements before the swizzle.
 template <class T, int Rows, int Cols, class OffsetLayout, int SwizzleBytes>
 struct SharedView {
+  using value_type = T;
   using Offsets = OffsetLayout;
   // The hardware swizzles 16-byte pieces of the address itself, so a view needs only its origin.
   using Swizzle = cute::Swizzle<cute::log_2(unsigned(SwizzleBytes / 16)), 4, 3>;
@@ -51,14 +52,15 @@ struct SharedView {
   template <int Count>
   VIDRIAL_FN auto row_group(int index) const {
     static_assert(Rows % Count == 0 && Count % (row_major ? 8 : panel) == 0,
-                  "a group must hold whole swizzle patterns");
+                  "row_group<N> needs an N that divides the rows and is a multiple of 8, or of the "
+                  "swizzle's width in a transposed view");
     arch::check_index("row group", index, Rows / Count);
     return SharedView<T, Count, Cols, Offsets, SwizzleBytes>{origin + bytes_to(index * Count, 0)};
   }
 
   template <int Count>
   VIDRIAL_FN auto first_cols() const {
-    static_assert(Count <= Cols);
+    static_assert(Count <= Cols, "first_cols<N> cannot take more columns than the view has");
     return SharedView<T, Rows, Count, Offsets, SwizzleBytes>{origin};
   }
 
@@ -66,7 +68,9 @@ struct SharedView {
   template <int Count>
   VIDRIAL_FN auto col_group(int index) const {
     static_assert(Cols % Count == 0 &&
-                  (row_major ? panel % Count == 0 || Count % panel == 0 : Count % 8 == 0));
+                      (row_major ? panel % Count == 0 || Count % panel == 0 : Count % 8 == 0),
+                  "col_group<N> needs an N that divides the columns, and that divides the "
+                  "swizzle's width or is a multiple of it (of 8 in a transposed view)");
     arch::check_index("column group", index, Cols / Count);
     return SharedView<T, Rows, Count, Offsets, SwizzleBytes>{origin + bytes_to(0, index * Count)};
   }
@@ -74,7 +78,8 @@ struct SharedView {
   // One row of a plain tile, as every row of a matrix.
   template <int Count>
   VIDRIAL_FN auto repeated_row(int row) const {
-    static_assert(SwizzleBytes == no_swizzle && row_major);
+    static_assert(SwizzleBytes == no_swizzle && row_major,
+                  "repeated_row needs a tile of under 8 rows that is not transposed");
     arch::check_index("row", row, Rows);
     using Repeated = Layout<Ints<Count, Cols>, Ints<0, 1>>;
     return SharedView<T, Count, Cols, Repeated, no_swizzle>{origin + bytes_to(row, 0)};
@@ -86,10 +91,15 @@ struct SharedView {
   }
 };
 
+template <class View>
+concept is_shared_view = requires { View::swizzle_bytes, View::row_major; };
+
 template <class T, int Rows, int Cols>
 struct SharedTile {
-  static_assert((Rows < 8 || Rows % 8 == 0) && Cols * sizeof(T) % 32 == 0,
-                "a shared tile needs under 8 rows or a multiple of 8, each a multiple of 32 bytes");
+  static_assert(Rows > 0 && (Rows < 8 || Rows % 8 == 0),
+                "a shared tile or a Tma must have from 1 to 7 rows, or a multiple of 8");
+  static_assert(Cols > 0 && Cols * sizeof(T) % 32 == 0,
+                "a row of a shared tile or of a Tma must be a multiple of 32 bytes");
   static constexpr int swizzle_bytes = swizzle_bytes_for<T, Rows, Cols>;
   static constexpr int panel = swizzle_bytes == no_swizzle ? Cols : swizzle_bytes / sizeof(T);
   using Offsets = Layout<Shape<Int<Rows>, Ints<panel, Cols / panel>>,

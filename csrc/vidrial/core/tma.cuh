@@ -28,15 +28,24 @@ VIDRIAL_FN void for_each_panel(View view, arch::TmaCoordinates& at, F&& f) {
 // zeros.
 template <class T, int Rank, int Rows, int Cols, int Warps = 1>
 struct Tma {
-  static_assert(2 <= Rank && Rank <= abi::max_rank);
+  static_assert(2 <= Rank && Rank <= abi::max_rank, "a Tma has from 2 to 5 dimensions");
   static_assert(Rows <= 256, "TMA moves at most 256 rows at a time");
   using Tile = SharedTile<remove_const_t<T>, Rows, Cols>;
   using Copier = TileCopier<Tile, Rows, Warps, T>;
   static constexpr int bytes = Rows * Cols * sizeof(T), loading_warps = Warps;
-  template <class View>
-  static constexpr bool matches = View::rows == Rows && View::cols == Cols && View::row_major &&
-                                  View::swizzle_bytes == Tile::swizzle_bytes;
   abi::TmaTensor raw;
+
+  template <class View>
+  static constexpr bool check_view() {
+    static_assert(is_shared_view<View>,
+                  "a Tma copies to or from a shared view, such as tile.view()");
+    static_assert(is_same_v<remove_const_t<typename View::value_type>, remove_const_t<T>>,
+                  "a Tma does not convert: the shared tile must have its dtype");
+    static_assert(View::rows == Rows && View::cols == Cols && View::row_major &&
+                      View::swizzle_bytes == Tile::swizzle_bytes,
+                  "the shared view must have the Tma's Rows and Cols, and the layout of its Tile");
+    return true;
+  }
 
   VIDRIAL_FN int size(int dim) const { return raw.tensor.shape[dim]; }
   VIDRIAL_FN Global<T, Rank, 16 / sizeof(T)> global() const { return {raw.tensor}; }
@@ -53,7 +62,7 @@ struct Tma {
         arch::tma_load(address, raw.map, at, done, reuse);
       });
     } else {
-      static_assert(matches<View>, "the view does not match the tensor's box");
+      static_assert(check_view<View>());
       bool exists = true;
       unroll<Rank - 2>([&](int dim) { exists &= unsigned(corner[dim]) < size(dim); });
       Copier::load({to.origin}, global(), corner, exists);
@@ -74,7 +83,7 @@ struct Tma {
   // arch::tma_wait_for_store_reads returns.
   template <class View>
   VIDRIAL_FN void store(const int (&corner)[Rank], View from) const {
-    static_assert(!cuda::std::is_const_v<T>, "this tensor is an input");
+    static_assert(!cuda::std::is_const_v<T>, "a tensor of const T is an input, and takes no store");
     static_assert(Arch::has_tma || !sizeof(T), "only Hopper stores by TMA: use DirectOutput");
     for_each_panel(from, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
       arch::tma_store(raw.map, at, address);
@@ -85,7 +94,8 @@ struct Tma {
   // As a store, but it adds to what is there.
   template <class View>
   VIDRIAL_FN void add(const int (&corner)[Rank], View from) const {
-    static_assert(is_same_v<T, float> && Arch::has_tma, "only Hopper adds by TMA, and to float32");
+    static_assert(is_same_v<T, float> && Arch::has_tma,
+                  "only Hopper adds by TMA, and only to an output of float32");
     for_each_panel(from, corner, [&](uint32_t address, const arch::TmaCoordinates& at) {
       arch::tma_reduce_add(raw.map, at, address);
     });
@@ -95,7 +105,7 @@ struct Tma {
  private:
   template <class View, class F>
   static VIDRIAL_FN void for_each_panel(View view, const int (&corner)[Rank], F&& f) {
-    static_assert(matches<View>, "the view does not match the tensor's box");
+    static_assert(check_view<View>());
     arch::TmaCoordinates at = {};
     unroll<Rank>([&](int dim) { at[dim] = corner[Rank - 1 - dim]; });
     detail::for_each_panel(view, at, f);

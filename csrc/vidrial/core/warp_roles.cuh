@@ -9,7 +9,8 @@ inline constexpr int spare_warps = warpgroup_threads / warp_threads - 1;
 
 template <int Consumers, int LeastProducerRegisters = 24>
 struct WarpRoles {
-  static_assert(1 <= Consumers && Consumers <= 4);
+  static_assert(1 <= Consumers && Consumers <= 4,
+                "WarpRoles takes from 1 to 4 consumer warpgroups");
   static constexpr int threads = (Consumers + 1) * warpgroup_threads;
   static constexpr int consumer_warps = Consumers * warpgroup_threads / warp_threads;
 

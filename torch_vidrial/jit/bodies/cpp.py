@@ -5,8 +5,9 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 from torch_vidrial.jit import ahead, headers, toolchain
-from torch_vidrial.jit.build import CompileError, build, build_many
+from torch_vidrial.jit.build import build, build_many
 from torch_vidrial.jit.call import Call
+from torch_vidrial.jit.compile_error import CompileError
 from torch_vidrial.jit.launch import Runner
 from torch_vidrial.jit.program import Program, Template
 from torch_vidrial.jit.target import Target

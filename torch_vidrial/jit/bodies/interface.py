@@ -3,8 +3,8 @@
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, Protocol
 
-from torch_vidrial.jit.build import CompileError
 from torch_vidrial.jit.call import Call
+from torch_vidrial.jit.compile_error import CompileError
 from torch_vidrial.jit.program import Program
 from torch_vidrial.jit.target import Target
 

@@ -14,8 +14,8 @@ import torch
 from torch_vidrial.jit import workers
 from torch_vidrial.jit.bodies import sources
 from torch_vidrial.jit.bodies.interface import Runnable
-from torch_vidrial.jit.build import CompileError
 from torch_vidrial.jit.call import Call, leaves, tensors_in
+from torch_vidrial.jit.compile_error import CompileError
 from torch_vidrial.jit.program import Program
 from torch_vidrial.jit.target import Target
 
