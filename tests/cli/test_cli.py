@@ -6,12 +6,13 @@ import sys
 from pathlib import Path
 
 import flawed
+import numpy as np
 import pytest
 import torch
 from support import HOPPER, ROOT, run_python
 
 from torch_vidrial import jit
-from torch_vidrial.cli import main, report
+from torch_vidrial.cli import main, naming, report
 from torch_vidrial.jit import headers, nvrtc, toolchain
 from torch_vidrial.ops.attention.kernels.forward import forward
 from torch_vidrial.tuning import records, selection
@@ -96,6 +97,31 @@ def test_precompile_leaves_nothing_to_compile(cli, empty_cache, monkeypatch):
 )
 def test_mistakes_are_explained(cli, line, message):
     assert message in cli(line, status=1)
+
+
+MATRIX = torch.empty(4, 4096, dtype=torch.bfloat16, device="meta")
+ROW = MATRIX[0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((MATRIX, ROW, MATRIX), "passes 3 arguments, but its run takes 4:.*3: a number"),
+        ((MATRIX, ROW.half(), MATRIX, 0.1), "argument 1 .* of bfloat16 .* a tensor of float16"),
+        ((MATRIX, ROW, MATRIX[None], 0.1), r"argument 2 .* 2-d .* shape \(1, 4, 4096\)"),
+        ((MATRIX[:, 1:], ROW, MATRIX, 0.1), r"argument 0 .* multiple of 8, .* \(4, 4095\)"),
+        ((MATRIX, 0.1, MATRIX, 0.1), "argument 1 .* 1-d tensor .* passes 0.1"),
+        ((MATRIX, ROW, MATRIX, ROW), "argument 3 .* a number that fits float32, .* a tensor"),
+        ((MATRIX, ROW, MATRIX, None), "argument 3 .* passes None"),
+        ((MATRIX, None, MATRIX, np.float32(1)), None),
+    ],
+)
+def test_explain_refuses_arguments_that_run_does_not_take(cli, monkeypatch, arguments, message):
+    call = naming.planned_call(naming.load_kernel("rms_norm:rms_norm"), {})
+    call.arguments = arguments
+    monkeypatch.setattr(naming, "planned_call", lambda kernel, case: call)
+    output = cli("explain rms_norm:rms_norm --brief --arch sm_90", status=int(bool(message)))
+    assert re.search(message or "bytes spilled", output, re.DOTALL)
 
 
 def test_a_report_shows_every_config_beside_the_peers(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from tabulate import tabulate
 
 from torch_vidrial import jit
-from torch_vidrial.cli import drawing, naming
+from torch_vidrial.cli import drawing, naming, signature
 from torch_vidrial.tuning import selection, space
 
 Tree = dict[str, Any]
@@ -102,6 +102,7 @@ def run(options: argparse.Namespace) -> int:
     choice = selection.choose(kernel, call, gpu)
     tuning = naming.changed_tuning(choice.tuning, options.config)
     binary = jit.build(kernel.template.program(gpu, call.spec, tuning))
+    signature.check_arguments(kernel.name, binary, call.arguments)
 
     if options.draw:
         layouts = _layouts(binary)
@@ -115,6 +116,7 @@ def run(options: argparse.Namespace) -> int:
     elif options.versus:
         other = naming.changed_tuning(tuning, options.versus)
         other_binary = jit.build(kernel.template.program(gpu, call.spec, other))
+        signature.check_arguments(kernel.name, other_binary, call.arguments)
         _print_differences(_tree(call.spec, tuning, binary), _tree(call.spec, other, other_binary))
     else:
         origin = choice.origin + (", with your changes" if options.config else "")
