@@ -37,6 +37,8 @@ struct Misuses {
     store(x, out.matrix());  // store takes a view
     const auto column = load_rows(vector.column());  // load_rows<P> takes a partition
     store_rows<Row<32>>(out.column(0), rows);  // a PerRow of the view's dtype
+    load_unaligned(x, in.row(0), 0);  // in runs of 16 bytes
+    store_unaligned(out, 0, x);  // store_unaligned takes a view
     load_async(tile, in.matrix(), done);  // 32-bit elements
     add_to(out.matrix(), x);  // Global<float, Rank, 2>
     add_to(a<GlobalView<float, 2>>(), y);  // an even length

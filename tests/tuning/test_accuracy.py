@@ -2,10 +2,10 @@
 
 import math
 
-import cross_entropy
 import pytest
+import small_flaws
 import torch
-from cross_entropy import FLAWS, NO_SOFTMAX, NONE, Tuning
+from small_flaws import FLAWS, NO_SOFTMAX, NONE, Tuning
 
 import torch_vidrial as tv
 from torch_vidrial.ops.attention.kernels.backward import gradient_pass
@@ -13,7 +13,7 @@ from torch_vidrial.ops.attention.kernels.forward import forward
 
 gpu = pytest.mark.gpu
 # With this many classes, a light row's softmax is still within 2^-20 of the largest value.
-CLASSES = {cross_entropy.LIGHT_ROWS_NEGATED: 1000}
+CLASSES = {small_flaws.LIGHT_ROWS_NEGATED: 1000}
 
 
 def test_the_largest_error():
@@ -37,15 +37,15 @@ def test_a_huge_mask_does_not_widen_the_bound_of_a_sweep():
 
 
 def assert_cross_entropy(flaw, logits, lse, *rest):
-    exact = cross_entropy.formula(logits.double(), lse.double(), *rest)
-    plain = cross_entropy.formula(logits, lse, *rest)
-    found = cross_entropy.formula(logits, lse, *rest, flaw)
+    exact = small_flaws.formula(logits.double(), lse.double(), *rest)
+    plain = small_flaws.formula(logits, lse, *rest)
+    found = small_flaws.formula(logits, lse, *rest, flaw)
     tv.testing.assert_accurate(found, exact=exact, plain=plain, inputs=[logits])
 
 
 @pytest.mark.parametrize("flaw", FLAWS)
 def test_a_flaw_in_the_small_values_is_rejected(flaw):
-    inputs = cross_entropy.example("cpu", classes=CLASSES.get(flaw, 50_000))
+    inputs = small_flaws.example("cpu", classes=CLASSES.get(flaw, 50_000))
     assert_cross_entropy(NONE, *inputs)
     with pytest.raises(AssertionError, match=r"values of a size near .* are too (small|large)"):
         assert_cross_entropy(flaw, *inputs)
@@ -54,7 +54,7 @@ def test_a_flaw_in_the_small_values_is_rejected(flaw):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("rows", [1, 8])
 def test_a_missing_softmax_is_rejected_however_small_the_gradient(dtype, rows):
-    logits, lse, targets, d_loss = cross_entropy.example("cpu", rows)
+    logits, lse, targets, d_loss = small_flaws.example("cpu", rows)
     d_loss *= 1 if dtype == torch.float16 else 1e-6
     with pytest.raises(AssertionError, match=r"too small|are off by"):
         assert_cross_entropy(NO_SOFTMAX, logits.to(dtype), lse, targets, d_loss)
@@ -74,18 +74,18 @@ def test_noise_in_what_is_small_by_cancellation_is_accepted(copies):
 @pytest.mark.parametrize("flaw", FLAWS)
 @pytest.mark.emulates(0)
 def test_each_wrong_kernel_is_rejected(device, flaw):
-    inputs = cross_entropy.example(device, classes=CLASSES.get(flaw, 50_000))
+    inputs = small_flaws.example(device, classes=CLASSES.get(flaw, 50_000))
     with pytest.raises(AssertionError, match=f"1 of 2 configs failed:\n  flaw={flaw}: .*are too"):
         tv.testing.check_configs(
-            cross_entropy.define(), *inputs, tunings=[Tuning(flaw), Tuning(NONE)]
+            small_flaws.define(), *inputs, tunings=[Tuning(flaw), Tuning(NONE)]
         )
 
 
 @gpu
 def test_a_sweep_keeps_the_only_right_kernel(no_records):
-    kernel = cross_entropy.define(valid=lambda spec, tuning, gpu: tuning.flaw not in CLASSES)
+    kernel = small_flaws.define(valid=lambda spec, tuning, gpu: tuning.flaw not in CLASSES)
     with pytest.warns(tv.TuningWarning, match="5 configs .* are wrong"), tv.autotune() as session:
-        kernel(*cross_entropy.example("cuda"))
+        kernel(*small_flaws.example("cuda"))
     assert [record.tuning for record in session.records] == [{"flaw": NONE}]
 
 
@@ -100,10 +100,10 @@ def test_a_kernels_own_check_takes_the_place_of_the_bound(device):
         torch.testing.assert_close(actual[0].double(), exact[0], rtol=0.01, atol=0)
 
     def check(own, *flaws):
-        kernel, tunings = cross_entropy.define(check=own), map(Tuning, flaws)
-        return tv.testing.check_configs(kernel, *cross_entropy.example(device), tunings=tunings)
+        kernel, tunings = small_flaws.define(check=own), map(Tuning, flaws)
+        return tv.testing.check_configs(kernel, *small_flaws.example(device), tunings=tunings)
 
-    assert check(rows_add_up, NONE, cross_entropy.NEXT_COLUMN) == 2
+    assert check(rows_add_up, NONE, small_flaws.NEXT_COLUMN) == 2
     for own, reason in (rows_add_up, "a row does not add up"), (close, "not close"):
         with pytest.raises(AssertionError, match=f"1 of 2 .*\n.*its check says: .*{reason}"):
             check(own, NONE, NO_SOFTMAX)

@@ -27,6 +27,8 @@ VIDRIAL_REFUSE(load, "load takes a Fragment, and then a view such as tensor.matr
 VIDRIAL_REFUSE(store, "store takes a view such as tensor.matrix() or tile.view(), and then a Fragment")
 VIDRIAL_REFUSE(load_rows, "load_rows<P> takes a partition and a view such as tensor.column()")
 VIDRIAL_REFUSE(store_rows, "store_rows<P> takes a partition, a view such as tensor.column(), and a PerRow of the view's dtype")
+VIDRIAL_REFUSE(load_unaligned, "load_unaligned takes a Fragment, a view such as tensor.row(i), and a column")
+VIDRIAL_REFUSE(store_unaligned, "store_unaligned takes a view such as tensor.row(i), a column, and a Fragment")
 VIDRIAL_REFUSE(load_async, "load_async takes a shared view, a view of a Global whose Vector is 1, and a barrier")
 VIDRIAL_REFUSE(add_to, "add_to takes a view of a Global<float, Rank, 2>, and a Fragment of float")
 VIDRIAL_REFUSE(fill, "fill takes a Fragment or a view of a Global, and a number")

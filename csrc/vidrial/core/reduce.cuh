@@ -79,4 +79,42 @@ VIDRIAL_FN PerRow<float, P> reduce_rows(const Fragment<float, P>& x, Op op) {
   return combine_threads<P>(partial, op);
 }
 
+// The log-sum-exp of rows that arrive a tile at a time. Each thread keeps a running maximum of its
+// own, so threads exchange values only in `finish`.
+template <class P>
+class OnlineLogSumExp {
+ public:
+  VIDRIAL_FN void add(const Fragment<float, P>& x) {
+    PerRow<float, P> top = running_max;
+    fold_rows(top, x, Max{});
+    move_to(top);
+    for_each_element<P>([&](Element e) { sum[e] += exp_from(top[e], x[e]); });
+  }
+
+  // As combine_threads.
+  VIDRIAL_FN PerRow<float, P> finish() {
+    move_to(combine_threads<P>(running_max, Max{}));
+    auto total = combine_threads<P>(sum, Sum{});
+    for_each_row<P>([&](Element row) { total[row] = running_max[row] + logf(total[row]); });
+    return total;
+  }
+
+ private:
+  static VIDRIAL_FN float exp(float x) { return fast_exp2(x * 1.44269504089f); }
+
+  // An infinite maximum is not subtracted, for that would give NaN.
+  static VIDRIAL_FN float exp_from(float top, float x) {
+    return exp(x - (fabsf(top) == infinity ? 0 : top));
+  }
+
+  VIDRIAL_FN void move_to(const PerRow<float, P>& top) {
+    for_each_row<P>([&](Element row) {
+      sum[row] *= running_max[row] == top[row] ? 1 : exp(running_max[row] - top[row]);
+    });
+    running_max = top;
+  }
+
+  PerRow<float, P> running_max{-infinity}, sum{0};
+};
+
 }  // namespace vidrial

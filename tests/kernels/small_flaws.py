@@ -1,4 +1,4 @@
-"""A kernel whose flaws all lie in values far smaller than its largest."""
+"""A cross-entropy's gradient whose flaws all lie in values far smaller than its largest."""
 
 from dataclasses import dataclass
 from pathlib import Path

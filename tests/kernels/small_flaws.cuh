@@ -1,4 +1,4 @@
-// The gradient of a cross-entropy, with the flaw that the Tuning names. cross_entropy.py has the
+// The gradient of a cross-entropy, with the flaw that the Tuning names. small_flaws.py has the
 // names, and each flaw as a formula.
 #include <vidrial/core.cuh>
 
