@@ -5,6 +5,7 @@ import tempfile
 import time
 
 import torch
+import torch.nn.attention.flex_attention  # as users do, for it takes seconds
 from ops.flex_attention.variants import variants
 
 import torch_vidrial as tv

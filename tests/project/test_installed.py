@@ -89,6 +89,7 @@ def test_every_import_is_a_dependency_or_an_extra(listed):
     statement = r"^ *(?:import (\w+)[\w.]*(?: as \w+)?$|from (\w+)[\w.]* import )"
     imported = {"".join(names) for names in re.findall(statement, text, re.MULTILINE)}
     known = {re.match(r"\w+", x)[0] for x in listed} | {"matplotlib", "transformers"}
+    known |= {"cutlass", "triton"}  # only for a body whose author has imported them
     assert imported - known - sys.stdlib_module_names == {"torch_vidrial"}
 
 

@@ -19,6 +19,7 @@ from support import assert_attention, check_sdpa, qkv
 import torch_vidrial as tv
 from torch_vidrial import _launcher, _torch_compat, jit
 from torch_vidrial.emulator.launch import EmulatedKernel
+from torch_vidrial.jit.bodies import cpp
 from torch_vidrial.ops.attention.kernels.deltas import Output, with_deltas
 from torch_vidrial.ops.attention.kernels.forward import forward
 from torch_vidrial.ops.attention.op import op as attention
@@ -159,7 +160,7 @@ def launches(monkeypatch):
         tensors = [(address % 16, *layout) for address, *layout in layouts.values()]
         found.append((kernel._binary.log, grid, numbers, tensors))
 
-    monkeypatch.setattr(jit, "build", first_of_its_spec)
+    monkeypatch.setattr(cpp, "build", first_of_its_spec)
     monkeypatch.setattr(EmulatedKernel, "launch", note)
     # No other test has so many multiprocessors, and so none gets these stand-ins.
     with tv.emulate("sm_90", multiprocessors=131):

@@ -11,7 +11,9 @@ from torch_vidrial.jit import headers
 from torch_vidrial.jit.program import Program
 
 # NVRTC lists the instantiations that led to an error below it, and GCC above. Both go outwards.
-_NVRTC_ERROR = re.compile(r"^(\S.*?)\((\d+)\): (?:catastrophic )?error: (.*)((?:\n .*)*)", re.M)
+_NVRTC_ERROR = re.compile(
+    r"^(\S.*?)\((\d+)\): (?:catastrophic )?error: (.*)((?:\n .*|\n.*: note #.*)*)", re.M
+)
 _NVRTC_CALLER = re.compile(r" at line (?P<line>\d+) of (?P<path>.*)")
 _GCC_ERROR = re.compile(r"^(\S.*?):(\d+):\d+: (?:fatal )?error: (.*)", re.M)
 _GCC_CALLER = re.compile(r"^(?P<path>\S.*?):(?P<line>\d+):\d+:   (?:required|in) ", re.M)

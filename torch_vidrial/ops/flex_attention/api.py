@@ -13,7 +13,7 @@ from torch_vidrial import tracing
 from torch_vidrial.ops.attention import params
 from torch_vidrial.ops.flex_attention import bands
 from torch_vidrial.ops.flex_attention import block_mask as block_masks
-from torch_vidrial.ops.flex_attention.op import Params, op
+from torch_vidrial.ops.flex_attention.op import Params, op, start_compiling
 from torch_vidrial.tracing import Traced
 
 Mod = Callable[..., Any]
@@ -143,6 +143,7 @@ def _attend(
             p.reals.extend(traced.reals)
     if mask is not None:
         params.check(params.Params(p.q, p.k, p.v, scale=scale))  # before the first launch
+        start_compiling(p)
         p = p._replace(kinds=block_masks.kinds_of(mask, block_masks.Lists(*lists), q, k))
     results: list[Tensor] = op.dispatch(p)
     return results

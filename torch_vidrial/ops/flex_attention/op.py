@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from torch_vidrial import jit
+from torch_vidrial._torch_compat import compiler_is_tracing
 from torch_vidrial.ops.attention import op as attention
 from torch_vidrial.ops.attention import params, reference
-from torch_vidrial.ops.attention.kernels import passes, variants
+from torch_vidrial.ops.attention.kernels import decode, forward, passes, variants
 from torch_vidrial.ops.attention.mods import Mods
 from torch_vidrial.runtime.gradient import KernelGradient, tensor_named
 from torch_vidrial.runtime.op import Op
 from torch_vidrial.runtime.roles import Role
+from torch_vidrial.runtime.shortcut import needs_gradients
 from torch_vidrial.tracing import Graph, Traced
 
 _OF_ATTENTION = "scale", "return_lse", "top_left", "left", "right", "for_backward"
+_started: set[tuple[str | None, str | None]] = set()
 
 
 class Params(NamedTuple):
@@ -59,6 +62,16 @@ class Params(NamedTuple):
         mods = Mods(score, mask, self.kinds, self.header, self.struct, self.arguments)
         options = {name: getattr(self, name) for name in _OF_ATTENTION}
         return params.with_mods(params.Params(self.q, self.k, self.v, **options), mods)
+
+
+def start_compiling(p: Params) -> None:
+    """For new mods, so that attention's kernels do not wait for the one that finds the blocks."""
+    if (p.score_mod, p.mask_mod) in _started or not p.q.is_cuda or compiler_is_tracing():
+        return
+    _started.add((p.score_mod, p.mask_mod))
+    own = p._replace(for_backward=needs_gradients((p.q, p.k, p.v, *p.captured))).of_attention()
+    if p.q.shape[2] > decode.MOST_QUERIES and not attention.op.unsupported(own):
+        forward.forward.start_compiling(forward.spec_of(own), p.q.get_device(), own)
 
 
 def _on_kernels(p: Params) -> Any:

@@ -12,6 +12,11 @@ from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.built_in import example_of, kernel
 
 
+def spec_of(p: Params) -> configs.ForwardSpec:
+    own = {"sinks": p.sinks is not None, "page_rows": sequences.page_rows(p)}
+    return variants.spec_of(configs.ForwardSpec, p, aligned_output=p.v.shape[3] % 8 == 0, **own)
+
+
 @kernel(
     "attention",
     "attention/forward.cuh",
@@ -33,14 +38,13 @@ from torch_vidrial.ops.built_in import example_of, kernel
     },
 )
 def forward(p: Params) -> Call[list[Tensor]]:
-    (batch, heads, rows, keys, _, value_size), results = p.sizes, variants.new_results(p)
+    (batch, heads, rows, keys, *_), results = p.sizes, variants.new_results(p)
     if reason := variants.unsupported_reason(p):
         return Call(results, unsupported=reason)
     if 0 in (batch, heads, rows, keys, p.sequences):
         return Call(_with_no_keys(results, p))
 
-    own = {"sinks": p.sinks is not None, "page_rows": sequences.page_rows(p)}
-    spec = variants.spec_of(configs.ForwardSpec, p, aligned_output=value_size % 8 == 0, **own)
+    spec = spec_of(p)
     if spec.masked:  # whose summary would otherwise compile alone
         forward.start_compiling(spec, p.q.get_device(), p)
     k, v, source = sequences.source_arguments(p)

@@ -80,8 +80,7 @@ def blocks_per_sm(spec: Any, tuning: Any, gpu: Target) -> int:
 
 def preferred(spec: Any, gpu: Target) -> list[Any]:
     if isinstance(spec, configs.ForwardSpec):
-        only_a_mask_mod = spec.mask_mod and not spec.score_mod and spec.head_size == 128
-        return [ForwardTuning(queries_in_registers=True)] * bool(only_a_mask_mod) + [
+        return [
             ForwardTuning(key_tile=n, staged_output=x) for n in configs.TILES for x in (True, False)
         ]
     if spec.fused:
