@@ -11,7 +11,7 @@ struct SoftWindow {
   }
 
   VIDRIAL_FN vidrial::Dual operator()(float score, vidrial::attention::Position at) const {
-    const float distance = (at.query - at.key) * __frcp_rn(widths.row()[{0, at.head}]);
+    const float distance = __fdividef(at.query - at.key, widths.row()[{0, at.head}]);
     return {.value = fmaf(-distance, distance, score), .derivative = 1};
   }
 };

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from devices import gpu_of, on_kernels
 from mods import RandomMods, by_head, indices
-from support import KERNELS
+from support import HOPPER, KERNELS
 
 import torch_vidrial as tv
 from torch_vidrial import jit, tracing
@@ -91,6 +91,9 @@ def test_integers_are_exact(device):
         *(lambda a, b: flags[a] + flags[b], lambda a, b: ~flags[b] * 2, lambda a, b: small[a - b]),
         *(lambda a, b: times[a] + 0.1 > times[b], lambda a, b: (a - b).sign() * a.new_ones(())),
         lambda a, b: (((a - b).abs() + 1).log2() * 2).long(),  # a bucket, as in T5
+        *(lambda a, b: (a * 49 * (b + 1) / (b + 1)).floor(), lambda a, b: a / b > 3),
+        *(lambda a, b: (a * a * b * b).sqrt().floor(), lambda a, b: (a - b) // (small[b] | 1)),
+        *(lambda a, b: (a - b) % (small[b] | 1), lambda a, b: torch.fmod(a - b, small[b] | 1)),
     ]
     check([lambda score, b, h, q, kv, f=f: f(q, kv).float() for f in binary], device, 0)
 
@@ -175,3 +178,16 @@ def test_limits():
         tracing.trace(lambda b, h, q, kv: q - kv, "mask_mod", "iiii", torch.bool, LIKE)
     with pytest.raises(ValueError, match="cannot hold"):
         tracing.Graph.of(trace(lambda x, *at: x.exp()).text.replace("exp", "system"))
+
+
+def test_a_bucket_calls_no_function():
+    """Any call would serialise the WGMMA of the kernel around it."""
+    width = torch.tensor(7, dtype=torch.int32)
+
+    def function(score, b, h, q, kv):
+        bucket = (((q - kv).abs() / 8).log() / 2.77 * 8).long() + (q + 1).sqrt().long()
+        return score + bucket + q // width - kv % width
+
+    template = jit.Template("evaluate", KERNELS / "pointwise.cuh", "Evaluate")
+    binary = jit.build(template.program(HOPPER, Spec(printer.struct(trace(function)))))
+    assert b"$__internal" not in binary.cubin and b"$__cuda_sm" not in binary.cubin

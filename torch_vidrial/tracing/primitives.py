@@ -18,14 +18,13 @@ def _div(a: Tensor, b: Tensor) -> Tensor:
 
 
 _MATH = "acos acosh asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor log log10"
-_MATH += " log1p log2 sin sinh sqrt tan tanh trunc"
+_MATH += " log1p log2 sin sinh tan tanh trunc"
 _APPROXIMATE = {
     "erf": "pointwise::approximate_erf({0})",
     "exp": "fast_exp2({0} * 1.44269504f)",
     "exp2": "fast_exp2({0})",
     "log": "__logf({0})",
     "log2": "__log2f({0})",
-    "sqrt": "arch::approximate_sqrt({0})",
     "tanh": "arch::approximate_tanh({0})",
 }
 _OPERATORS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -51,13 +50,16 @@ PRIMITIVES: dict[str, Primitive] = {
     "convert_element_type": Primitive(lambda x: x, "{0}"),
     "div": Primitive(_div, "pointwise::div({0}, {1})", "{0} * arch::approximate_reciprocal({1})"),
     "neg": Primitive(torch.neg, "-{0}"),
-    "reciprocal": Primitive(torch.reciprocal, "1 / {0}", "arch::approximate_reciprocal({0})"),
+    "reciprocal": Primitive(
+        torch.reciprocal, "pointwise::reciprocal({0})", "arch::approximate_reciprocal({0})"
+    ),
     "round": Primitive(torch.round, "::rint({0})"),
-    "rsqrt": Primitive(torch.rsqrt, "1 / ::sqrt({0})", "rsqrtf({0})"),
+    "rsqrt": Primitive(torch.rsqrt, "pointwise::reciprocal(pointwise::sqrt({0}))", "rsqrtf({0})"),
     "shift_left": Primitive(torch.bitwise_left_shift, "pointwise::shift_left({0}, {1})"),
     "shift_right_arithmetic": Primitive(
         torch.bitwise_right_shift, "pointwise::shift_right({0}, {1})"
     ),
+    "sqrt": Primitive(torch.sqrt, "pointwise::sqrt({0})", "arch::approximate_sqrt({0})"),
     "where": Primitive(torch.where, "{0} ? {1} : {2}"),
 }
 COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"

@@ -61,12 +61,16 @@ def _range(graph: Graph, node: Node, operands: Sequence[Range]) -> Range | None:
             return min(a[0], b[0]), max(a[1], b[1])
         case "floor_divide" | "div", [(low, high), (least, _)] if least >= 0:
             return min(0, low // max(least, 1)), max(0, high // max(least, 1))
+        case "floor_divide" | "div", [(low, high), _]:
+            return -max(-low, high), max(-low, high)
         case "shift_right_arithmetic", [(low, high), _]:
             return min(0, low), max(0, high)
         case "remainder", [_, (least, most)] if least >= 0:
             return 0, most
         case "fmod", [(low, _), (least, most)] if least >= 0:
             return -most if low < 0 else 0, most
+        case "remainder" | "fmod", [_, (least, most)]:
+            return min(least + 1, -most), max(-least - 1, most)
         case "bitwise_and" | "bitwise_or" | "bitwise_xor", [a, b] if min(a[0], b[0]) >= 0:
             return 0, (1 << max(a[1], b[1]).bit_length()) - 1
     return None

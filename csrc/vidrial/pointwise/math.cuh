@@ -30,10 +30,35 @@ VIDRIAL_FN T mul(T a, T b) {
   else return a * b;
 }
 
+// For normal numbers these two round as IEEE's do. Those call a function for the others, and any
+// call makes ptxas serialise all of a kernel's WGMMA.
+VIDRIAL_FN float div(float a, float b) {
+  const float rough = arch::approximate_reciprocal(b);
+  const float reciprocal = fmaf(fmaf(-b, rough, 1), rough, rough), first = __fmul_rn(a, reciprocal);
+  const float quotient = fmaf(fmaf(-b, first, a), reciprocal, first);
+  return fabsf(quotient) < infinity && a != 0 ? quotient : __fmul_rn(a, rough);
+}
+
+template <class T>
+VIDRIAL_FN T sqrt(T x) {
+  if constexpr (is_same_v<T, float>) {
+    const float reciprocal = rsqrtf(x), first = __fmul_rn(x, reciprocal);
+    const float root = fmaf(fmaf(-first, first, x), 0.5f * reciprocal, first);
+    return root == root ? root : arch::approximate_sqrt(x);
+  } else {
+    return ::sqrt(x);
+  }
+}
+
 template <class T>
 VIDRIAL_FN T div(T a, T b) {
   if constexpr (is_real<T>) return a / b;
   else return b == 0 ? 0 : b + 1 == 0 ? T(-uint64_t(a)) : a / b;
+}
+
+template <class T>
+VIDRIAL_FN T reciprocal(T x) {
+  return pointwise::div(T(1), x);
 }
 
 template <class T>

@@ -31,6 +31,7 @@ def test_the_formula_is_pytorch_s(device, name):
     """Which has no backward on the CPU."""
     if device == "cpu" and name != "all":
         pytest.skip("the one case has them all")
+    torch.compiler.reset()  # it compiles each function, up to a limit
     score_mod, mask_mod, learned = variants(4, 200, device)[name]
     tensors = dict(zip("qkv", qkv(device, rows=200, key_heads=2), strict=True)) | learned
     mask = mask_mod and create_block_mask(mask_mod, 2, 4, 200, 200, device)
