@@ -187,5 +187,7 @@ class Template:
         if target.emulated:
             source = _EMULATED_SOURCE.format(source=source)
         flags = compiler.kernel_flags() if target.emulated else _nvrtc_flags(target)
+        if any(isinstance(value, CppType) and value for _, value in fields):
+            flags += ("-DVIDRIAL_USER_FUNCTION",)
         folders, description = tuple(dict.fromkeys((own, folder))), "\n".join(map(repr, config))
         return Program(name, source, flags, folders, description, target.emulated)

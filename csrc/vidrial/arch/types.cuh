@@ -11,6 +11,15 @@
 
 #define VIDRIAL_FN __device__ __forceinline__
 
+// For a lambda around a main loop. A user's function can make it too large for the compiler to
+// inline unasked, and a call serialises WGMMA. Other kernels keep the code that they were tuned
+// with.
+#ifdef VIDRIAL_USER_FUNCTION
+#define VIDRIAL_INLINED __attribute__((always_inline))
+#else
+#define VIDRIAL_INLINED
+#endif
+
 namespace vidrial {
 
 using cuda::std::int64_t;

@@ -186,7 +186,8 @@ struct Entry {
     if constexpr (uses_shared<Kernel>) {
       extern __shared__ __align__(1024) unsigned char memory[];
       auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
-      Pack::apply(arguments.bytes, [&](const auto&... each) { Kernel::run(shared, each...); });
+      Pack::apply(arguments.bytes,
+                  [&](const auto&... each) VIDRIAL_INLINED { Kernel::run(shared, each...); });
     } else {
       Pack::apply(arguments.bytes, [](const auto&... each) { Kernel::run(each...); });
     }

@@ -43,7 +43,8 @@ struct Gemm {
     if (products.on_device()) arch::wait_for_earlier_kernels();
     products.validate();
     Roles::split([&] { produce(shared, operands, products); },
-                 [&](int warpgroup) { consume(shared, epilogue, products, workspace, warpgroup); },
+                 [&](int warpgroup)
+                     VIDRIAL_INLINED { consume(shared, epilogue, products, workspace, warpgroup); },
                  [&](int spare) { assist(epilogue, products, workspace, spare); });
   }
 

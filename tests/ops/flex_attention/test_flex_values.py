@@ -10,6 +10,12 @@ from support import ROOT, assert_trains_alike, kernels_launched, qkv, results_an
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 import torch_vidrial as tv
+from torch_vidrial import tracing
+from torch_vidrial.ops.attention import params
+from torch_vidrial.ops.attention.kernels import configs
+from torch_vidrial.ops.attention.kernels.variants import spec_of
+from torch_vidrial.ops.attention.mods import Mods
+from torch_vidrial.ops.built_in import KERNELS
 from torch_vidrial.runtime import replay
 from torch_vidrial.tuning import selection
 from torch_vidrial.tuning.space import every_tuning
@@ -217,3 +223,20 @@ def test_tiles_that_cut_across_the_blocks(device, tile, monkeypatch):
     score_mod, mask_mod, learned = variants(4, 330, device)["all"]
     check_training(*qkv(device, rows=330, key_heads=2), score_mod, mask_mod, **learned)
     replay.forget_all()
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_86"])
+@pytest.mark.parametrize("of", ["", "qb", "kv"])
+@pytest.mark.sampled(1)
+def test_long_functions_compile_into_the_main_loop(arch, of):
+    """A loop that is too large to be inlined becomes a call, which serialises WGMMA."""
+    score_mod, mask_mod, learned = variants(4, 200, "cpu")["all"]
+    (q, k, v), table = qkv("cpu"), learned["table"].requires_grad_()
+    score = tracing.trace(lambda *x: score_mod(*x, table), "", "fiiii", torch.float32, q)
+    mask = tracing.trace(mask_mod, "", "iiii", torch.bool, q)
+    p = params.with_mods(params.Params(q, k, v), Mods(score, mask, None))
+    kind, own = (configs.BackwardSpec, configs.pass_fields(of)) if of else (configs.ForwardSpec, {})
+    spec, gpu = spec_of(kind, p, aligned_output=True, **own), tv.jit.target_named(arch)
+    kernel = KERNELS["attention_backward" if of else "attention"].definition
+    binary = tv.jit.build(kernel.template.program(gpu, spec, kernel.untuned(spec, gpu)))
+    assert b"$vidrial" not in binary.cubin and "C75" not in binary.log

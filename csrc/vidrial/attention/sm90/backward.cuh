@@ -17,7 +17,7 @@ struct WarpSpecializedBackward {
                              const typename L::Inputs& inputs, const typename L::Results& results,
                              int heads, const typename L::Policies& policies) {
     L::Roles::split([&] { produce(shared, inputs, heads, policies); },
-                    [&](int warpgroup) { Consumer(rows(warpgroup)).run(); },
+                    [&](int warpgroup) VIDRIAL_INLINED { Consumer(rows(warpgroup)).run(); },
                     [&](int spare) { assist(spare, shared, inputs, results, heads, policies); });
   }
 

@@ -117,15 +117,15 @@ struct WarpSpecializedForward {
                              const typename L::Values& v, const typename L::Results& results,
                              const typename L::Policies& policies,
                              const typename L::Source& source) {
-    L::Roles::split([&] { produce(shared, q, k, v, policies, source); },
-                    [&](int warpgroup) { ForwardConsumer<Config>(rows(warpgroup)).run(); },
-                    [&](int spare) {
-                      if (spare == 0)
-                        L::Policies::Scheduler::schedule_jobs(shared.jobs(), policies.sequences,
-                                                              q.size(1));
-                      else if constexpr (Config::ragged)
-                        clear_dead_rows(spare - 1, results, q.size(1), policies.sequences);
-                    });
+    L::Roles::split(
+        [&] { produce(shared, q, k, v, policies, source); },
+        [&](int warpgroup) VIDRIAL_INLINED { ForwardConsumer<Config>(rows(warpgroup)).run(); },
+        [&](int spare) {
+          if (spare == 0)
+            L::Policies::Scheduler::schedule_jobs(shared.jobs(), policies.sequences, q.size(1));
+          else if constexpr (Config::ragged)
+            clear_dead_rows(spare - 1, results, q.size(1), policies.sequences);
+        });
   }
 
  private:
