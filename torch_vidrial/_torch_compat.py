@@ -107,6 +107,16 @@ def constant_under_compile(function: _F) -> _F:
     return function
 
 
+@constant_under_compile
+def skip_guards_on_defaults(skip: bool) -> bool:
+    """Returns the setting before. With it on, PyTorch 2.11 misses a function's new defaults."""
+    config: Any = torch._dynamo.config
+    before = getattr(config, "skip_guards_on_constant_func_defaults", False)
+    if before != skip:
+        config.skip_guards_on_constant_func_defaults = skip
+    return bool(before)
+
+
 def dynamo_runs_a_node() -> bool:
     utils = sys.modules.get("torch._dynamo.utils")
     return utils is not None and utils.get_current_node() is not None

@@ -57,6 +57,14 @@ def test_tracing():
         torch.compile(broken, backend="eager")(torch.ones(1))
 
 
+@covers("skip_guards_on_defaults")
+def test_guards_on_defaults():
+    compiled = torch.compile(lambda f, x: f(x), backend="eager", fullgraph=True)
+    before = compat.skip_guards_on_defaults(False)
+    found = [compiled(lambda x, n=n: x * n, torch.ones(())).item() for n in (1, 2, 3)]
+    assert not compat.skip_guards_on_defaults(before) and found == [1, 2, 3]
+
+
 @covers("OpOverload schema_of destroy_library")
 def test_libraries():
     library = torch.library.Library("compat", "FRAGMENT")

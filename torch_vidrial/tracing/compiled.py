@@ -88,7 +88,9 @@ def trace(
     # A symbol cannot pass from one graph to the next.
     with _torch_compat.no_graph_breaks():
         symbols = _inputs(what, inputs, like, first)
+        skipped = _torch_compat.skip_guards_on_defaults(False)
         result = _torch_compat.with_side_effects(_with_scalar_indices, function, symbols)
+        _torch_compat.skip_guards_on_defaults(skipped)
         return _finished(symbols[0], result, dtype)
 
 

@@ -12,7 +12,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import torch
 import torch.fx.traceback
@@ -140,15 +140,12 @@ class Recording:
             if not (x.is_cpu and self.device.type != "cpu" and not x.requires_grad):
                 return self.load(x, [0] * x.dim())
             x = x.item()
-        if type(x) is torch.SymFloat:  # torch.compile may drop a guard on its value
-            held = torch.full((), cast(float, x), dtype=torch.float64, device=self.device)
-            return self._add("load", self.capture(held), float, False, ())
         if isinstance(x, (bool, torch.SymBool)):
             return bool, bool(x)
         if isinstance(x, (int, torch.SymInt, numbers.Integral)):
             x = x if isinstance(x, torch.SymInt) and lifted else int(x)
             return self._integer(x) if type(x) in lifted else (int, x)
-        if isinstance(x, (float, numbers.Real)):
+        if isinstance(x, (float, torch.SymFloat, numbers.Real)):
             return self._real(float(x)) if float in lifted else (float, repr(float(x)))
         if isinstance(x, Tensor | Subtensor):
             self.refuse(f"works on scalars: give each dimension of {tuple(x.shape)} an index")

@@ -202,13 +202,13 @@ class _Translation:
         source, *facts = self._steps[place]
         if source == "input":
             return _empty(1, torch.float32 if facts[1] == "f" else torch.int64)
-        if source == "load" and facts[1] is not float:
+        if source == "load":
             for index in facts[3]:
                 if (dtype := self.values[index].dtype) not in (torch.int32, torch.int64):
                     raise _Refused(place, f"needs int32 or int64 indices, not {dtype}")
             wide = torch.promote_types(facts[1], torch.float32)
             return _empty(1, wide if facts[1].is_floating_point else facts[1])
-        kind = facts[0][0] if source == "constant" else int if source == "integer" else float
+        kind = facts[0][0] if source == "constant" else float if source == "real" else int
         dtype = {bool: torch.bool, int: torch.int64, float: torch.float32}[kind]
         if kind is float:  # it has the precision of the values that it meets
             user = next((s for s in self._steps[place:] if place in _operands(s)), ("",))

@@ -32,6 +32,7 @@ def test_random_masks(device, seed):
     check_kinds(random_mask(seed, 12, length, device), (2, 12, length - 70, length), device)
 
 
+@pytest.mark.kernels
 def test_values_that_bounds_cannot_hold(device):
     times = torch.arange(300.0, device=device)
     times[[70, 140]] = torch.tensor([math.nan, math.inf], device=device)

@@ -85,8 +85,7 @@ def test_compiled_alone_with_a_block_mask_and_changing_floats(device):
         found, right = (
             f(*inputs, softcap, mask, scale, return_lse=True) for f in (compiled, tv.flex_attention)
         )
-        # A dynamic exponent gives another kernel, which may round a weight the other way.
-        torch.testing.assert_close(found, right, rtol=2**-7, atol=2**-8)
+        torch.testing.assert_close(found, right)
     with pytest.raises(Exception, match=r"(?s)lgamma.*test_flex_in_pytorch"):
         compiled(*inputs, lambda score, b, h, q, kv: score.lgamma())
 
