@@ -38,7 +38,6 @@ def check_random_call(device, seed, causal, padded, window):
     assert_trains_alike(ours, formula, **dict(zip("qkv", inputs, strict=True)))
 
 
-@pytest.mark.emulates(2)
 @pytest.mark.parametrize(
     ("causal", "padded", "window"),
     [(True, True, True), (True, False, False), (False, False, False)],

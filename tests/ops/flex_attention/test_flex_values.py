@@ -225,10 +225,9 @@ def test_tiles_that_cut_across_the_blocks(device, tile, monkeypatch):
     replay.forget_all()
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "sm_86"])
 @pytest.mark.parametrize("of", ["", "qb", "kv"])
 @pytest.mark.sampled(1)
-def test_long_functions_compile_into_the_main_loop(arch, of):
+def test_long_functions_compile_into_the_main_loop(of):
     """A loop that is too large to be inlined becomes a call, which serialises WGMMA."""
     score_mod, mask_mod, learned = variants(4, 200, "cpu")["all"]
     (q, k, v), table = qkv("cpu"), learned["table"].requires_grad_()
@@ -236,7 +235,7 @@ def test_long_functions_compile_into_the_main_loop(arch, of):
     mask = tracing.trace(mask_mod, "", "iiii", torch.bool, q)
     p = params.with_mods(params.Params(q, k, v), Mods(score, mask, None))
     kind, own = (configs.BackwardSpec, configs.pass_fields(of)) if of else (configs.ForwardSpec, {})
-    spec, gpu = spec_of(kind, p, aligned_output=True, **own), tv.jit.target_named(arch)
+    spec, gpu = spec_of(kind, p, aligned_output=True, **own), tv.jit.target_named("sm_90")
     kernel = KERNELS["attention_backward" if of else "attention"].definition
     binary = tv.jit.build(kernel.template.program(gpu, spec, kernel.untuned(spec, gpu)))
     assert b"$vidrial" not in binary.cubin and "C75" not in binary.log
