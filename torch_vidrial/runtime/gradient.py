@@ -31,6 +31,11 @@ def tensor_named(p: Any, name: str) -> Tensor:
     return getattr(p, parameter)[int(index)] if index else getattr(p, parameter)
 
 
+def _new_contiguous(p: Any, name: str) -> Tensor:
+    x = tensor_named(p, name)
+    return x.new_empty(x.shape)
+
+
 def _getter(positions: Sequence[int]) -> Callable[[Any], tuple[Any, ...]]:
     if len(positions) > 1:
         return operator.itemgetter(*positions)
@@ -100,11 +105,8 @@ def _function_of(op: Op[Any], gradient: Gradient, run: Backward) -> tuple[Any, A
         )
     tensors = [i for i, kind in enumerate(kinds) if "Tensor" in kind and i not in lists]
     others = [i for i, kind in enumerate(kinds) if "Tensor" not in kind]
-    single_tensors, others_of, single_names = (
-        _getter(tensors),
-        _getter(others),
-        _getter(tensors)(op.names),
-    )
+    single_tensors, others_of = _getter(tensors), _getter(others)
+    single_names = single_tensors(op.names)
     tensors_of = (lambda p: (*single_tensors(p), *p[lists[0]])) if lists else single_tensors
     in_order = _getter([(others + tensors + lists).index(i) for i in range(len(kinds))])
     differentiable = [role.grad for role in op.results.values()]
@@ -161,9 +163,7 @@ class KernelGradient(Gradient):
     That op takes the forward's params, and so gains an argument when the forward does.
     """
 
-    fake: Callable[[Any, str], Tensor] = lambda p, name: (x := tensor_named(p, name)).new_empty(
-        x.shape
-    )
+    fake: Callable[[Any, str], Tensor] = _new_contiguous
     """An empty gradient of that name, with its strides."""
     formula: Backward | None = None
     """For higher derivatives. The default differentiates the op's reference."""

@@ -10,7 +10,7 @@ from torch_vidrial.jit.program import CPP_TYPES
 from torch_vidrial.tracing.primitives import COMPARISONS
 from torch_vidrial.tracing.printer import Printer
 
-_QUERY, _KEY = 2, 3  # among the inputs
+QUERY, KEY = 2, 3  # among the inputs
 # Those of csrc/vidrial/pointwise/interval.cuh.
 _BOUNDED = {"add", "sub", "mul", "neg", "abs", "floor_divide", "minimum", "maximum", "where"}
 _OF_BOOLS = {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "where", *COMPARISONS}
@@ -18,9 +18,9 @@ _OF_BOOLS = {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "where",
 
 def members(printer: Printer) -> str:
     graph = printer.graph
-    sides = [p for p, own in enumerate(graph.dependencies) if not {_QUERY, _KEY} <= own]
+    sides = [p for p, own in enumerate(graph.dependencies) if not {QUERY, KEY} <= own]
     needed = graph.needed_for([graph.value], sides)
-    of_keys = [p for p in needed if p in sides and _KEY in graph.dependencies[p]]
+    of_keys = [p for p in needed if p in sides and KEY in graph.dependencies[p]]
     of_queries = [p for p in needed if p in sides and p not in of_keys]
     found = {p: f"of_queries[{i}]" for i, p in enumerate(of_queries)}
     found |= {p: f"of_keys[{i}]" for i, p in enumerate(of_keys)}

@@ -40,9 +40,7 @@ class Graph:
     nodes: tuple[Node, ...]
     value: int
     derivative: int | None  # by the float32 input. None unless gradients were needed.
-    partials: tuple[
-        tuple[int, int], ...
-    ]  # each load that needs a gradient, and the derivative by it
+    partials: tuple[tuple[int, int], ...]  # each load that needs a gradient, and its derivative
     tensors: int
     integers: tuple[int, ...]  # places in INTEGER_RANGES
     reals: int

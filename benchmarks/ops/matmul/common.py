@@ -24,6 +24,16 @@ def cold(*weights: Tensor) -> Iterator[Sequence[Tensor]]:
     return itertools.cycle([weights, *([x.clone() for x in weights] for _ in range(more))])
 
 
+def result(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    return function(*inputs)
+
+
+def weight_gradient(d_out: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Finds every input's gradient, and returns the second's to be judged."""
+    leaves = [each.detach().requires_grad_() for each in inputs]
+    return torch.autograd.grad(function(*leaves), leaves, d_out.to(inputs[0].dtype))[1]
+
+
 def judge_by(formula: Callable[..., Tensor], *inputs: Tensor) -> Judge:
     exact, plain = formula(*(x.double() for x in inputs)), formula(*inputs)
     return Bound(exact, plain, plain.dtype, 0).violation

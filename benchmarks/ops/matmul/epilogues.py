@@ -11,7 +11,7 @@ from torch import Tensor
 
 import torch_vidrial as tv
 from ops.attention.peers import OURS
-from ops.matmul.common import cold, judge_by, random
+from ops.matmul.common import cold, judge_by, random, result, weight_gradient
 
 # Each takes the sums, then one value of each tensor. With them are the tensors' indices.
 FUNCTIONS: dict[str, tuple[Callable[..., Tensor], list[str]]] = {
@@ -60,12 +60,7 @@ def row(shape: Shape, contest: Contest, train: bool = False) -> Row:
     def after_cublas(function: Any, a: Tensor, weight: Tensor, *tensors: Tensor) -> Any:
         return function(name, F.linear(a, weight), *tensors)
 
-    def step(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        if not train:
-            return function(*inputs)
-        leaves = [each.detach().requires_grad_() for each in inputs]
-        return torch.autograd.grad(function(*leaves), leaves, d_out.to(inputs[0].dtype))[1]
-
+    step = functools.partial(weight_gradient, d_out) if train else result
     torch.compiler.reset()
     formula = functools.partial(after_cublas, pointwise)
     compiled = functools.partial(after_cublas, torch.compile(pointwise, dynamic=False))

@@ -1,7 +1,6 @@
 """The first half of a Llama MLP: silu(gate(x)) * up(x)."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +9,7 @@ from torch import Tensor
 
 import torch_vidrial as tv
 from ops.attention.peers import OURS
-from ops.matmul.common import cold, judge_by, random
+from ops.matmul.common import cold, judge_by, random, result, weight_gradient
 
 _WIDTHS = {"1b": (2048, 8192), "8b": (4096, 14336), "70b": (8192, 28672)}
 Shape = tuple[int, int, int]
@@ -35,12 +34,7 @@ def row(shape: Shape, contest: Contest, train: bool) -> Row:
     x, d_out, weights = random(m, k), random(m, n), random(2, n, k, scale=k**-0.5).unbind()
     copies = cold(*weights)
 
-    def step(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        if not train:
-            return function(*inputs)
-        leaves = [each.detach().requires_grad_() for each in inputs]
-        return torch.autograd.grad(function(*leaves), leaves, d_out.to(inputs[0].dtype))[1]
-
+    step = functools.partial(weight_gradient, d_out) if train else result
     torch.compiler.reset()
     compiled = torch.compile(_formula, dynamic=False)
     functions = {OURS: _ours, "torch.compile": compiled, "eager": _formula}

@@ -54,6 +54,15 @@ def _scores(p: Params) -> int:
     return heads * sum(m * n for m, n in zip(rows, cols, strict=True))
 
 
+def forward_flops(p: Params) -> int:
+    return 2 * _scores(p) * (p.q.shape[3] + p.v.shape[3])
+
+
+def backward_flops(p: Params) -> int:
+    """It finds the scores again, and two gradients for each product of the forward."""
+    return 2 * _scores(p) * (3 * p.q.shape[3] + 2 * p.v.shape[3])
+
+
 op: Op[Params] = Op(
     "vidrial::attention",
     Params,
@@ -72,13 +81,12 @@ op: Op[Params] = Op(
         visible=lambda p, results: results if p.for_backward else results[: 1 + p.return_lse],
         fake=passes.new_gradient,
         reference=passes.backward,  # on the CPU each kernel runs its formula, in linear memory
-        # It finds the scores again, and two gradients for each product of the forward.
-        flops=lambda p, d_results: 2 * _scores(p) * (3 * p.q.shape[3] + 2 * p.v.shape[3]),
+        flops=lambda p, d_results: backward_flops(p),
     ),
     forward_only=lambda p: (
         None if p.page_table is None else "attention with a page_table is forward only"
     ),
     dims=_dims,
-    flops=lambda p: 2 * _scores(p) * (p.q.shape[3] + p.v.shape[3]),
+    flops=forward_flops,
     repeatable=True,
 )

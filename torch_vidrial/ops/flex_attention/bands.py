@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_vidrial.tracing import Graph, Traced, ranges
+from torch_vidrial.tracing.bounds import KEY, QUERY
 
-_QUERY, _KEY = 2, 3  # among the inputs
 _MOST_NODES = 20  # for the search below may visit a node many times
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -72,7 +72,7 @@ def _linear(graph: Graph, place: int, integers: list[int]) -> tuple[Any, ...] | 
     if dtype != torch.int64 or place not in ranges.of_nodes(graph):
         return None
     if op == "input":
-        return {_QUERY: (1, 0, 0), _KEY: (0, 1, 0)}.get(number)
+        return {QUERY: (1, 0, 0), KEY: (0, 1, 0)}.get(number)
     if op in ("constant", "integer"):
         return 0, 0, number if op == "constant" else integers[number]
     if op not in _ARITHMETIC:

@@ -13,7 +13,7 @@ from torch_vidrial.ops.attention import op as attention
 from torch_vidrial.ops.attention import params, reference
 from torch_vidrial.ops.attention.kernels import decode, forward, passes, variants
 from torch_vidrial.ops.attention.mods import Mods
-from torch_vidrial.runtime.gradient import KernelGradient, tensor_named
+from torch_vidrial.runtime.gradient import KernelGradient
 from torch_vidrial.runtime.op import Op
 from torch_vidrial.runtime.roles import Role
 from torch_vidrial.runtime.shortcut import needs_gradients
@@ -83,25 +83,20 @@ def _reference(p: Params) -> list[Tensor]:
     return reference.results(p.of_attention())
 
 
-def _new_gradient(p: Params, name: str) -> Tensor:
-    x = tensor_named(p, name)
-    return variants.new_like(x, x.shape[1], x.shape[3]) if len(name) == 1 else x.new_empty(x.shape)
-
-
 def _backward(
     p: Params, results: Sequence[Any], d_results: Sequence[Any], wanted: Sequence[str]
 ) -> dict[str, Tensor]:
-    own, captured = p.of_attention(), [name for name in wanted if len(name) > 1]
+    own, captured = p.of_attention(), [name for name in wanted if name not in passes.OPERANDS]
     assert own.mods is not None
     learns = bool(captured) and own.mods.learns and 0 not in (*results[0].shape, p.k.shape[2])
     if learns and jit.on_gpu(p.q):
         _alert_not_deterministic()
-    names = [name for name in wanted if len(name) == 1] + ["mask"] * learns
+    names = [name for name in wanted if name in passes.OPERANDS] + ["mask"] * learns
     found = passes.backward(own, results, d_results, names)
     sums = own.mods.gradients_in(found["mask"]) if learns else {}
     for place in range(len(p.captured)):
         if (name := f"captured[{place}]") in captured:
-            gradient = _new_gradient(p, name)
+            gradient = passes.new_gradient(p, name)
             found[name] = gradient.copy_(sums[place]) if place in sums else gradient.zero_()
     return found
 
@@ -123,10 +118,6 @@ def _for_backward(p: Params) -> Params:
     return p._replace(for_backward=True)
 
 
-def _scores(p: Params) -> int:
-    return p.q.shape[0] * p.q.shape[1] * p.q.shape[2] * p.k.shape[2]
-
-
 op: Op[Params] = Op(
     "vidrial::_flex_attention",
     Params,
@@ -143,10 +134,10 @@ op: Op[Params] = Op(
         save=lambda p, results, wanted: (p, (results[0], None, *results[2:])),
         for_backward=_for_backward,
         visible=lambda p, results: results if p.for_backward else results[: 1 + p.return_lse],
-        fake=_new_gradient,
+        fake=passes.new_gradient,
         reference=_backward,
-        flops=lambda p, d_results: 2 * _scores(p) * (3 * p.q.shape[3] + 2 * p.v.shape[3]),
+        flops=lambda p, d_results: attention.backward_flops(p.of_attention()),
     ),
-    flops=lambda p: 2 * _scores(p) * (p.q.shape[3] + p.v.shape[3]),
+    flops=lambda p: attention.forward_flops(p.of_attention()),
     repeatable=True,
 )

@@ -12,15 +12,16 @@ from torch_vidrial.ops.attention.kernels import configs, fused, variants
 from torch_vidrial.ops.attention.kernels.backward import gradient_pass
 from torch_vidrial.ops.attention.kernels.deltas import DELTAS, Output, with_deltas
 from torch_vidrial.ops.attention.params import Params
+from torch_vidrial.runtime.gradient import tensor_named
+
+OPERANDS = "q", "k", "v"
 
 
-def new_gradient(p: Params, name: str) -> Tensor:
-    x: Tensor = getattr(p, name)
-    return (
-        variants.new_like(x, x.shape[1], x.shape[3])
-        if name in ("q", "k", "v")
-        else x.new_empty(x.shape)
-    )
+def new_gradient(p: Any, name: str) -> Tensor:
+    x = tensor_named(p, name)
+    if name in OPERANDS:
+        return variants.new_like(x, x.shape[1], x.shape[3])
+    return x.new_empty(x.shape)
 
 
 def backward(

@@ -61,9 +61,8 @@ def promising(spec: Any, tuning: Any, could: Any, larger_tiles: int) -> bool:
 
 
 def fusing_pays(spec: Any, steps: int, rounds: int, gpu: Target) -> bool:
-    if (
-        spec.softcap or spec.score_mod
-    ):  # which spills in a fused pass, as dropout does with the longer tile
+    # These spill in a fused pass, as dropout does with the longer tile.
+    if spec.softcap or spec.score_mod:
         return False
     if spec.head_size <= 64:
         return not spec.dropout and steps >= (8 if spec.causal else 4) and rounds >= 3
