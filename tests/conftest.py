@@ -162,6 +162,15 @@ def fused_backward(monkeypatch):
 
 
 @pytest.fixture
+def matmul_precision():
+    """Sets it until the test ends."""
+    yield torch.set_float32_matmul_precision
+    torch.backends.fp32_precision = "none"
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
+
+
+@pytest.fixture
 def lenient(monkeypatch):
     """Fallbacks warn, each as if for the first time."""
     monkeypatch.setenv("TORCH_VIDRIAL_STRICT", "0")

@@ -30,6 +30,10 @@ FLASH_OPS = (  # of aten. PyTorch 2.11 lacks the second.
     "_scaled_dot_product_flash_attention_backward",
 )
 
+# Behind torch.backends.cuda.matmul.fp32_precision, which takes five times as long. The older
+# getters raise once a program has mixed the APIs.
+fp32_precision = _C._get_fp32_precision_getter
+
 # The dispatcher.
 OpOverload = torch._ops.OpOverload
 TorchDispatchMode = _python_dispatch.TorchDispatchMode

@@ -1,7 +1,9 @@
-"""Every environment variable that the package reads. Each is read when it is needed."""
+"""The environment variables and the setting of PyTorch that the package reads, each when needed."""
 
 import os
 from pathlib import Path
+
+from torch_vidrial import _torch_compat
 
 
 def _switch(name: str) -> bool:
@@ -28,6 +30,12 @@ def _count(name: str) -> int | None:
 def strict() -> bool:
     """Whether a CUDA call that no kernel covers is an error."""
     return _switch("TORCH_VIDRIAL_STRICT")
+
+
+@_torch_compat.constant_under_compile  # Dynamo has a guard of its own on it
+def allows_tf32() -> bool:
+    """Whether PyTorch's float32 matmul on CUDA may use TF32, whichever of its APIs said so."""
+    return bool(_torch_compat.fp32_precision("cuda", "matmul") == "tf32")
 
 
 def cache_dir() -> Path:

@@ -10,9 +10,10 @@ from torch_vidrial.runtime.kernel import Kernel
 from torch_vidrial.tuning import space
 from torch_vidrial.tuning.accuracy import Bound, input_scale
 from torch_vidrial.tuning.sweep import Watcher, checked_configs, undisturbed
+from torch_vidrial.tuning.tf32 import at_matmul_precision
 from torch_vidrial.tuning.trial import Trial
 
-__all__ = ["assert_accurate", "check_configs", "poison_free_memory"]
+__all__ = ["assert_accurate", "at_matmul_precision", "check_configs", "poison_free_memory"]
 
 
 def assert_accurate(

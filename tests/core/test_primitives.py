@@ -14,6 +14,7 @@ from devices import EMULATED, emulating, gpu_of, large
 from support import KERNELS, run_python
 
 from torch_vidrial import jit
+from torch_vidrial.tuning import tf32
 
 pytestmark = pytest.mark.emulates(None)
 HOPPER = jit.Target("sm_90", 90, 132, 227 * 1024)
@@ -84,7 +85,7 @@ def tiles_loaded(gpu, x, corners, rows=(0, 0), *, box, **config):
 
 def test_only_hopper_has_a_staged_output():
     with pytest.raises(jit.CompileError, match="only Hopper stores by TMA"):
-        compiled("Output", AMPERE, staged=True, ragged=False)
+        compiled("Output", AMPERE, staged=True, ragged=False, dtype=torch.half)
 
 
 @pytest.mark.parametrize(
@@ -175,15 +176,17 @@ def test_widening_keeps_each_element_in_its_place(gpu, dtype):
     assert torch.equal(out, F.pad(x, (0, 16)))
 
 
-@pytest.mark.parametrize("ragged", [False, True])
-@pytest.mark.parametrize("staged", [False, True])
-def test_an_output_is_padded_with_zeros_and_stops_at_the_edge(gpu, staged, ragged):
+@pytest.mark.parametrize(
+    ("staged", "ragged", "dtype"),
+    [*itertools.product([False, True], [False, True], [torch.half]), (False, False, torch.float)],
+)
+def test_an_output_is_padded_with_zeros_and_stops_at_the_edge(gpu, staged, ragged, dtype):
     if staged and not gpu.hopper:
         pytest.skip("only Hopper has it")
-    sums, memory = numbers(64, 40), -torch.ones(80, 96, device=device(), dtype=torch.float16)
-    launch("Output", gpu, sums, memory[:60, :72], staged=staged, ragged=ragged)
+    sums, memory = numbers(64, 40), -torch.ones(80, 96, device=device(), dtype=dtype)
+    launch("Output", gpu, sums, memory[:60, :72], staged=staged, ragged=ragged, dtype=dtype)
     rows = 22 if ragged else 52
-    written = F.pad(sums[:rows].half(), (0, 16))
+    written = F.pad(sums[:rows].to(dtype), (0, 16))
     assert torch.equal(memory, F.pad(written, (16, 24, 8, 72 - rows), value=-1))
 
 
@@ -192,6 +195,38 @@ def test_products_of_views(gpu):
     launch("Products", gpu, a, b, c)
     product = a[:, 32:].float() @ b[24:48, 32:].float().T
     assert torch.equal(c, torch.stack([product, 2 * product, 3 * product, product]))
+
+
+def float_products(gpu, a, b, depth=32):
+    """By precision, then by every form that the operands can have."""
+    c = nans(2, 6, 64, 24)
+    launch("FloatProducts", gpu, a, b, c, depth=depth)
+    return c.cpu()
+
+
+@pytest.mark.parametrize("depth", [32, large(8), large(48)])  # each has another swizzle
+def test_float32_products_in_every_form(gpu, depth):
+    a, b = numbers(64, depth), numbers(24, depth)
+    assert (float_products(gpu, a, b, depth) == a.cpu() @ b.cpu().T).all()
+
+
+def test_float32_keeps_its_bits_or_is_rounded_to_tf32(gpu):
+    a, b = torch.rand(64, 32) + 1, torch.rand(24, 32) + 1
+    found = float_products(gpu, a.to(device()), b.to(device()))
+    for c, (x, y) in zip(found, [(a, b), (tf32.rounded(a), tf32.rounded(b))], strict=True):
+        assert (c / (x.double() @ y.double().T) - 1).abs().max() < 2**-21
+
+
+def test_float32_products_of_extreme_values(gpu):
+    a, b = torch.randn(64, 32), torch.rand(24, 32) - 0.5
+    largest = torch.finfo(torch.float32).max
+    a[:5, 3] = torch.tensor([math.inf, -math.inf, math.nan, largest, -largest])
+    a.view(torch.int32)[5, 9] = 0x7FFFFFFF  # the GPU's own NaN, which rounding must not carry over
+    b[0, 3], b[1, 3], b[2, 7] = 0, 1, -math.inf
+    exact = (a[:, None].double() * b).sum(2).float().expand(6, -1, -1)
+    highest, high = float_products(gpu, a.to(device()), b.to(device()))
+    torch.testing.assert_close(highest, exact, rtol=1e-6, atol=1e-5, equal_nan=True)
+    torch.testing.assert_close(high, exact, rtol=2e-3, atol=1e-2, equal_nan=True)
 
 
 def test_instructions_on_words(gpu):

@@ -77,9 +77,9 @@ struct Misuses {
     gemm(c, in.matrix(), tile);  // a must be a shared view
     gemm(c, a<const MmaFragment<bfloat16, 64>>(), tile);  // that is not const
     gemm(c, x, tile);  // must be an MmaFragment
-    gemm(c, a<View<float16, 64, 64>>(), tile);  // both be bfloat16, or both float16
-    gemm(c, a<View<float, 64, 64>>(), a<View<float, 64, 64>>());  // both be bfloat16, or both float16
-    gemm_add(c, a<Accumulator<64>>(), tile);  // both be bfloat16, or both float16
+    gemm(c, a<View<float16, 64, 64>>(), tile);  // must have one dtype
+    gemm(c, a<View<int, 64, 64>>(), a<View<int, 64, 64>>());  // must have one dtype
+    gemm_add(c, a<Accumulator<64>>(), tile);  // must have one dtype
     gemm(c, a<View<bfloat16, 128, 64>>(), tile);  // must have 64 rows
     gemm(c, a<View<bfloat16, 64, 32>>(), a<View<bfloat16, 32, 64>>());  // needs .transposed()
     gemm(c, tile.first_cols<24>(), tile.first_cols<24>());  // a multiple of 16 columns
@@ -107,7 +107,7 @@ struct Misuses {
     WarpRoles<5> five;  // from 1 to 4 consumer warpgroups
 
     using Staged = StagedOutput<bfloat16, 2, 32, 1>;
-    DirectOutput<float, 2, 64, false>::write(a<Global<float, 2>>(), {0, 0}, c, a<Absent>(), 0);  // write float32 with store
+    DirectOutput<double, 2, 64, false>::write(a<Global<double, 2>>(), {0, 0}, c, a<Absent>(), 0);  // at most 32 bits
     DirectOutput<bfloat16, 2, 64, false>::write(out, {0, 0}, convert<bfloat16>(c), a<Absent>(), 0);  // converts itself
     Staged::write(a<Staged::Tensor>(), {0, 0}, c, a<Staged::Shared>(), 0);  // of its own Cols
   }

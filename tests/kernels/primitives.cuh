@@ -123,8 +123,9 @@ struct Widening {
 template <class Config>
 struct Output {
   static constexpr int threads = warpgroup_threads, cols = 40;
-  using Writer = conditional_t<Config::staged, StagedOutput<float16, 2, cols, 1, Config::ragged>,
-                               DirectOutput<float16, 2, cols, true>>;
+  using T = typename Config::dtype;
+  using Writer = conditional_t<Config::staged, StagedOutput<T, 2, cols, 1, Config::ragged>,
+                               DirectOutput<T, 2, cols, true>>;
   struct Shared {
     typename Writer::Shared tiles;
   };
@@ -174,6 +175,51 @@ struct Products {
     store(c.matrix(2), sums);
     fill(sums, not_a_number);
     gemm_add(sums, left, right, false), gemm_wait(sums), store(c.matrix(3), sums);
+  }
+};
+
+// a b^T in float32, with a plain, transposed and in registers, and b plain and transposed.
+template <class Config>
+struct FloatProducts {
+  static constexpr int threads = warpgroup_threads, depth = Config::depth;
+  struct Shared {
+    SharedTile<float, 64, depth> a;
+    SharedTile<float, depth, 64> a_transposed;
+    SharedTile<float, 48, depth> b;
+    SharedTile<float, 2 * depth, 24> b_transposed;
+  };
+
+  template <class View>
+  static VIDRIAL_FN View filled(View view, GlobalView<const float, 1> from) {
+    for (int i = threadIdx.x; i < from.rows * depth; i += threads) {
+      const Place p{i / depth, i % depth};
+      *detail::shared_pointer<float>(view, p) = from[p];
+    }
+    return view;
+  }
+
+  static VIDRIAL_FN void run(Shared& shared, Global<const float, 2> a, Global<const float, 2> b,
+                             Global<float, 4> c) {
+    const auto a0 = filled(shared.a.view(), a.matrix());
+    const auto a1 = shared.a_transposed.view().transposed();
+    const auto b0 = filled(shared.b.view().template row_group<24>(1), b.matrix());
+    const auto b1 =
+        filled(shared.b_transposed.view().transposed().template col_group<depth>(1), b.matrix());
+    MmaFragment<float, depth> a2;
+    __syncthreads();
+    load(a2, a0), store(a1, a2), fill(a2, 0.f);
+    __syncthreads();
+    load(a2, a1);
+
+    int form = 0;
+    const auto multiply = [&](auto& left, auto right) {
+      Accumulator<24> sums;
+      fill(sums, not_a_number);
+      gemm(sums, left, right), gemm_wait(sums), store(c.matrix(0, form), sums);
+      gemm_add<Precision::high>(sums, left, right, false), store(c.matrix(1, form++), sums);
+    };
+    multiply(a0, b0), multiply(a1, b0), multiply(a2, b0);
+    multiply(a0, b1), multiply(a1, b1), multiply(a2, b1);
   }
 };
 

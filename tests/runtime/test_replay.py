@@ -17,7 +17,7 @@ from devices import by_device
 from support import assert_attention, check_sdpa, qkv
 
 import torch_vidrial as tv
-from torch_vidrial import _launcher, _torch_compat, jit
+from torch_vidrial import _launcher, _torch_compat, jit, settings
 from torch_vidrial.emulator.launch import EmulatedKernel
 from torch_vidrial.jit.bodies import cpp
 from torch_vidrial.ops.attention.kernels.deltas import Output, with_deltas
@@ -121,6 +121,18 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_a_replay_at_a_new_length_equals_the_plan_in_python(device, name, counts):
     check_a_new_length(device, counts, *CALLS[name])
+
+
+def test_each_matmul_precision_has_its_own_replay(device, counts, matmul_precision):
+    def plan(inputs):
+        x, weight, _ = inputs
+        return tv.matmul(x[: 2 if settings.allows_tf32() else 1], weight.mT)
+
+    replayed, operands = replay.Replayed(plan), random_like(device, (2, 512), (64, 512))
+    for precision, rows in [("high", 2), ("highest", 1)] * 2:
+        matmul_precision(precision)
+        assert len(replayed((*operands, torch.ones(1, device=device)))) == rows
+    assert (counts.traces.call_count, counts.planned.call_count) == (2, 0)
 
 
 @pytest.mark.usefixtures("fused_backward")

@@ -15,6 +15,7 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils import checkpoint
 
 from torch_vidrial import _torch_compat as compat
+from torch_vidrial import settings
 from torch_vidrial.integrations import aten_flash
 
 AUTOGRAD = torch.DispatchKey.AutogradFunctionality
@@ -41,6 +42,25 @@ def test_ops():
         assert len(getattr(torch.ops.aten, op.__name__).default._schema.arguments) == count
     with pytest.raises(RuntimeError, match="said"):
         compat.assert_async(torch.tensor(False), "said")
+
+
+@covers("fp32_precision")
+def test_tf32_is_allowed_as_the_last_api_said(matmul_precision):
+    matmul = torch.backends.cuda.matmul
+    compiled = torch.compile(lambda x: x + settings.allows_tf32(), backend="eager", fullgraph=True)
+    for change, expected in [
+        (lambda: None, False),
+        (lambda: setattr(torch.backends, "fp32_precision", "tf32"), True),
+        (lambda: matmul_precision("highest"), False),
+        (lambda: matmul_precision("medium"), True),
+        (lambda: setattr(matmul, "fp32_precision", "ieee"), False),
+        (lambda: setattr(matmul, "allow_tf32", True), True),
+        (lambda: setattr(matmul, "allow_tf32", False), False),
+        (lambda: setattr(matmul, "fp32_precision", "tf32"), True),
+    ]:
+        change()
+        assert compat.fp32_precision("cuda", "matmul") == matmul.fp32_precision
+        assert settings.allows_tf32() == compiled(torch.zeros(())) == expected
 
 
 @covers("decompositions no_graph_breaks prepare_to_trace_on_a_thread with_side_effects")

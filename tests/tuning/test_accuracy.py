@@ -16,6 +16,17 @@ gpu = pytest.mark.gpu
 CLASSES = {small_flaws.LIGHT_ROWS_NEGATED: 1000}
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_plain_formula_has_tf32_products_where_they_are_allowed(matmul_precision, mode):
+    a, b = torch.full((2, 1, 2), 1 + 3 * 2**-12), torch.eye(2)
+    for precision, expected in ("highest", 1 + 3 * 2**-12), ("high", 1 + 2**-10):
+        matmul_precision(precision)
+        with mode(), tv.testing.at_matmul_precision():
+            found = [a @ b, torch.einsum("bik,kj->bij", a, b), torch.nn.functional.linear(b, a[0])]
+            assert [x.max().item() for x in found] == [expected] * 3
+            assert (a.double() @ b.double() == a).all()
+
+
 def test_the_largest_error():
     exact = torch.tensor([1, 0, -math.inf], dtype=torch.float64)
     plain = exact + torch.tensor([0, 0.01, 0])

@@ -57,7 +57,7 @@ class Op(Generic[P]):
         self._casts = tuple(i for i, role in enumerate(self.roles.values()) if role.autocast)
         self.replayed = replay.Replayed(self.plan_and_run) if self.repeatable else None
         self.run = self.replayed or self.plan_and_run
-        self._replays = self.replayed and self.replayed.replays
+        self._replays = self.replayed and self.replayed.current
         self.op = registration.register(self)
         self._shortcut = Shortcut(schema_of(self.op).arguments)
         self.differentiate = (self.gradient or autograd.NoGradient()).bind(self)
@@ -94,7 +94,7 @@ class Op(Generic[P]):
             return self.op(*p)
         # What follows comes to the same replay, and traces it the first time.
         if self._replays and unobserved():
-            result = self._replays.run(p, this_thread.number, torch.is_grad_enabled())
+            result = self._replays().run(p, this_thread.number, torch.is_grad_enabled())
             if result is not None and result is not False:
                 return result
         if self._shortcut.applies(p):

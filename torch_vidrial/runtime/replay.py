@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from torch_vidrial import _launcher, _torch_compat
+from torch_vidrial import _launcher, _torch_compat, settings
 from torch_vidrial.emulator.context import this_thread
+from torch_vidrial.jit.call import leaves, tensors_in
 from torch_vidrial.runtime import lowering, reporting
 from torch_vidrial.tuning import autotune
 
@@ -21,14 +22,19 @@ _every: weakref.WeakSet["Replayed"] = weakref.WeakSet()
 
 
 class Replayed:
-    """A function of a tuple of inputs, which depends on their layouts and numbers alone."""
+    """A function of a tuple of inputs, which depends on their layouts and numbers alone.
+
+    With a float32 tensor among them, it may also depend on whether TF32 is allowed.
+    """
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function, self._misses = function, 0
         types = torch.Tensor, torch.nn.Parameter
-        self.replays = _launcher.Replays(
-            types, _torch_compat.cuda_device, _torch_compat.cuda_stream
+        self.replays, self._tf32_replays = (
+            _launcher.Replays(types, _torch_compat.cuda_device, _torch_compat.cuda_stream)
+            for _ in range(2)
         )
+        self._has_float32 = False  # until then, no call pays for reading the setting
         _every.add(self)
 
     def __call__(self, inputs: tuple[Any, ...]) -> Any:
@@ -48,16 +54,23 @@ class Replayed:
         if autotune.sessions or reporting.sessions:
             return False
         call = inputs, this_thread.number, attach is not None
-        result = self.replays.run(*call)
+        result = self.current().run(*call)
         if result is None:
             self._misses += 1
             if self._misses <= _FREE_TRACES or self._misses % _MISSES_A_TRACE == 0:
-                self.replays.add(*call, lowering.replay_of(function, inputs, attach))
-                result = self.replays.run(*call)
+                if any(x.dtype == torch.float32 for x in tensors_in(leaves(inputs))):
+                    self._has_float32 = True
+                replays = self.current()
+                replays.add(*call, lowering.replay_of(function, inputs, attach))
+                result = replays.run(*call)
         return False if result is None else result
+
+    def current(self) -> _launcher.Replays:
+        return self._tf32_replays if self._has_float32 and settings.allows_tf32() else self.replays
 
     def forget(self) -> None:
         self.replays.clear()
+        self._tf32_replays.clear()
         self._misses = 0
 
 

@@ -13,6 +13,7 @@ from torch_vidrial.jit.call import first_tensor, leaves, map_leaves, tensors_in
 from torch_vidrial.tuning.accuracy import Bound
 from torch_vidrial.tuning.definition import Definition
 from torch_vidrial.tuning.guards import GuardedMemory
+from torch_vidrial.tuning.tf32 import at_matmul_precision
 
 
 def _map_tensors(f: Callable[[torch.Tensor], torch.Tensor], inputs: Sequence[Any]) -> Any:
@@ -74,9 +75,11 @@ class Trial:
             return
         scale = kernel.scale_of(self._inputs)
         effects = self._effects(self.call.result, self._scratch_inputs)
+        with at_matmul_precision():
+            plains = run_reference(torch.clone)
         bounds = [
             Bound(wide, plain, actual.dtype, scale)
-            for wide, plain, actual in zip(exact, run_reference(torch.clone), effects, strict=True)
+            for wide, plain, actual in zip(exact, plains, effects, strict=True)
         ]
         self._violation = functools.partial(_by_bounds, bounds)
 

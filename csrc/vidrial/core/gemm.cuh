@@ -1,8 +1,9 @@
-// Matrix products on the tensor cores, for one warpgroup. Only Hopper's are asynchronous.
+// Matrix products on the tensor cores, for one warpgroup. Only Hopper's 16-bit ones are
+// asynchronous.
 #pragma once
 
 #include <vidrial/arch/sm90/descriptor.cuh>
-#include <vidrial/core/warp_gemm.cuh>
+#include <vidrial/core/tf32_gemm.cuh>
 
 namespace vidrial {
 
@@ -69,24 +70,30 @@ struct OperandOf<Fragment<Value, P>> {
   static constexpr int rows = P::rows, cols = P::cols;
 };
 
-template <bool Add, class P, class A, class B>
+template <bool Add, Precision Level, class P, class A, class B>
 VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a, B b, bool keep = Add) {
   static_assert(is_shared_view<B>, "gemm's b must be a shared view, such as tile.view()");
   using Left = OperandOf<A>;
-  static_assert(
-      is_half<typename B::value_type> && is_same_v<typename Left::T, typename B::value_type>,
-      "gemm's a and b must both be bfloat16, or both float16");
+  using T = typename B::value_type;
+  static_assert((is_half<T> || is_same_v<T, float>) && is_same_v<typename Left::T, T>,
+                "gemm's a and b must have one dtype: bfloat16, float16 or float32");
   static_assert(Left::rows == mma_rows,
                 "gemm's a must have 64 rows: take a row_group<64> of a taller tile");
   static_assert(Left::cols == B::cols,
                 "gemm computes a b^T, so a and b must have the same number of columns: a b of K x "
                 "N needs .transposed()");
-  static_assert(B::cols % mma_depth == 0, "gemm's a and b must have a multiple of 16 columns");
+  static_assert(B::cols % Arch::mma_depth<T> == 0,
+                "gemm's a and b must have a multiple of 16 columns, or of 8 in float32");
   static_assert(B::rows % 8 == 0 && B::rows <= 256,
                 "gemm's b must have a multiple of 8 rows, up to 256");
   static_assert(is_same_v<P, MmaPartition<mma_rows, B::rows>>,
                 "gemm's c must be an Accumulator with a column for each row of b");
-  if constexpr (Arch::has_wgmma) {
+  if constexpr (is_same_v<T, float>) {
+    // gemm_wait counts only WGMMAs, so none may stay in flight behind this product.
+    if constexpr (Arch::has_wgmma) arch::wgmma_wait<0>();
+    if (!keep) fill(c, 0.f);
+    multiply_tf32<Level>(c, a, b);
+  } else if constexpr (Arch::has_wgmma) {
     start_wgmma<Add>(c, a, b, keep);
   } else {
     if (!keep) fill(c, 0.f);
@@ -97,16 +104,17 @@ VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a, B b, bool keep = Add)
 }  // namespace detail
 
 // Starts c = a b^T. `a` (64 x K) is a fragment or a shared view, and `b` (N x K) a shared view;
-// either view may be transposed. All three stay in use until gemm_wait.
-template <class P, class A, class B>
+// either view may be transposed. All three stay in use until gemm_wait. Only float32 heeds
+// the Precision.
+template <Precision Level = Precision::highest, class P, class A, class B>
 VIDRIAL_FN void gemm(Fragment<float, P>& c, A&& a, B b) {
-  detail::start_product<false>(c, a, b);
+  detail::start_product<false, Level>(c, a, b);
 }
 
 // Starts c += a b^T. Unless it is to `keep` them, the old values count as zero.
-template <class P, class A, class B>
+template <Precision Level = Precision::highest, class P, class A, class B>
 VIDRIAL_FN void gemm_add(Fragment<float, P>& c, A&& a, B b, bool keep = true) {
-  detail::start_product<true>(c, a, b, keep);
+  detail::start_product<true, Level>(c, a, b, keep);
 }
 
 // Ahead of a loop whose first gemm_add keeps nothing, frees c's registers until here. CUDA 12's

@@ -11,7 +11,7 @@ namespace vidrial {
 // Straight from registers. `Aligned` rows are multiples of 16 bytes.
 template <class T, int Rank, int Cols, bool Aligned>
 struct DirectOutput {
-  using Tensor = Global<T, Rank, Aligned ? 8 : 1>;
+  using Tensor = Global<T, Rank, !Aligned ? 1 : sizeof(T) == 4 ? 4 : 8>;
   using Shared = Absent;
 
   static VIDRIAL_FN const Tensor& global(const Tensor& tensor) { return tensor; }
@@ -19,10 +19,16 @@ struct DirectOutput {
   template <class U, class P>
   static VIDRIAL_FN void write(const Tensor& to, const int (&corner)[Rank], const Fragment<U, P>& x,
                                Shared&, int /*warpgroup*/) {
-    static_assert(sizeof(T) <= 2, "a DirectOutput has at most 16 bits: write float32 with store");
+    static_assert(sizeof(T) <= 4, "a DirectOutput has at most 32 bits");
     static_assert(is_same_v<U, float> && is_same_v<P, MmaPartition<P::rows, P::cols>>,
                   "a DirectOutput writes an Accumulator, which it converts itself");
-    store(to.matrix_at(corner), widen(convert<T>(x)));
+    if constexpr (sizeof(T) <= 2) {
+      store(to.matrix_at(corner), widen(convert<T>(x)));
+    } else {  // a quad's pairs already fill a sector
+      Fragment<T, MmaPartition<P::rows, round_up(P::cols, 32)>> padded = {};
+      for_each_element<P>([&](Element e) { padded[e] = x[e]; });
+      store(to.matrix_at(corner), padded);
+    }
   }
 };
 

@@ -6,17 +6,20 @@
 
 namespace vidrial::detail {
 
-// Loads the 16 x 16 blocks of a view whose columns are K, in the register order of mma's a or b.
+VIDRIAL_FN int first_row_of_warp() { return threadIdx.x % warpgroup_threads / warp_threads * 16; }
+
+// Loads blocks of 16 rows by 32 bytes of a view whose columns are K, in the register order of mma's
+// a or b. Only one of 16-bit values may be transposed.
 template <class View, bool IsA>
 class BlockLoader {
  public:
-  VIDRIAL_FN explicit BlockLoader(View view)
-      : BlockLoader(view, IsA ? threadIdx.x % warpgroup_threads / warp_threads * 16 : 0) {}
+  VIDRIAL_FN explicit BlockLoader(View view) : BlockLoader(view, IsA ? first_row_of_warp() : 0) {}
 
   // Its blocks count from `first_row`, which must be a multiple of those that it loads in a panel.
   VIDRIAL_FN BlockLoader(View view, int first_row) {
     const int lane = lane_index(), line = lane % 8, second = lane & 8, third = lane >> 1 & 8;
-    const int row = first_row + (IsA ? second : third), col = IsA ? third : second;
+    constexpr int halves = sizeof(typename View::value_type) / 2;
+    const int row = first_row + (IsA ? second : third), col = (IsA ? third : second) / halves;
     first = View::row_major ? view.address_from_eighth_line(row + line, col)
                             : view.address_from_eighth_line(row, col + line);
   }

@@ -79,6 +79,7 @@ uint32_t round_to(Element element, float low, float high);
 void load_matrices(uint32_t* words, uint32_t row, int count, bool transposed);
 void store_matrices(uint32_t row, const uint32_t* words);
 void mma(Element element, float* d, const uint32_t* a, const uint32_t* b);
+void mma_tf32(float* d, const uint32_t* a, const uint32_t* b);
 void wgmma(const Wgmma& operands);
 void wgmma_commit();
 void wgmma_wait(int pending);

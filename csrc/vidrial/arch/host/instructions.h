@@ -228,7 +228,8 @@ using emulator::store_matrices;
 
 template <class T>
 void mma(float* d, const uint32_t* a, const uint32_t* b) {
-  emulator::mma(emulator::element_of<T>, d, a, b);
+  if constexpr (cuda::std::is_same_v<T, float>) emulator::mma_tf32(d, a, b);
+  else emulator::mma(emulator::element_of<T>, d, a, b);
 }
 
 // wgmma.cuh

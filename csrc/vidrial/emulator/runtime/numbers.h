@@ -1,4 +1,4 @@
-// The 16-bit floats.
+// The 16-bit floats, and TF32.
 #pragma once
 
 #include <vidrial/emulator/instructions.h>
@@ -25,6 +25,14 @@ inline uint16_t narrow(Element element, float x) {
   if (std::abs(x) >= 65520) return sign | 0x7c00;
   if (std::abs(x) < 0x1p-14f) return sign | int(std::nearbyint(std::abs(x) * 0x1p24f));
   return sign | (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+}
+
+inline float tf32_of(uint32_t bits) { return std::bit_cast<float>(bits & ~0x1fffu); }
+
+inline float toward_zero(double x) {
+  const float nearest = x;
+  const bool is_beyond = std::isfinite(nearest) && std::abs(nearest) > std::abs(x);
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(nearest) - is_beyond);
 }
 
 uint32_t round_to(Element element, float low, float high) {

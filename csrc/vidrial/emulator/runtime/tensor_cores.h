@@ -88,11 +88,13 @@ void for_each_sum(int lane, int cols, F&& f) {
     f(i, (lane / 4 + (i & 2) * 4) * cols + i / 4 * 8 + lane % 4 * 2 + i % 2);
 }
 
+struct MmaRegisters {
+  float* d;
+  const uint32_t *a, *b;
+};
+
 void mma(Element element, float* d, const uint32_t* a, const uint32_t* b) {
-  struct {
-    float* d;
-    const uint32_t *a, *b;
-  } own{d, a, b};
+  MmaRegisters own{d, a, b};
   whole_warp("mma.sync", own, [&](auto&& of) {
     static float left[depth * warp_rows], right[depth * 8], sums[warp_rows * 8];
     for (int lane = 0; lane < lanes; ++lane) {
@@ -103,6 +105,27 @@ void mma(Element element, float* d, const uint32_t* a, const uint32_t* b) {
     multiply(sums, left, right, 8);
     for (int lane = 0; lane < lanes; ++lane) {
       for_each_sum(lane, 8, [&](int i, int place) { of(lane).d[i] = sums[place]; });
+    }
+  });
+}
+
+// Lane l holds columns l % 4 and l % 4 + 4 of K. A float32 result shows that the chip truncates its
+// sums, so this does too.
+void mma_tf32(float* d, const uint32_t* a, const uint32_t* b) {
+  MmaRegisters own{d, a, b};
+  whole_warp("mma.sync", own, [&](auto&& of) {
+    double left[warp_rows][8], right[8][8];
+    for (int lane = 0; lane < lanes; ++lane) {
+      const int row = lane / 4, k = lane % 4;
+      for (int i = 0; i < 4; ++i) left[row + i % 2 * 8][k + i / 2 * 4] = tf32_of(of(lane).a[i]);
+      for (int i = 0; i < 2; ++i) right[row][k + i * 4] = tf32_of(of(lane).b[i]);
+    }
+    for (int lane = 0; lane < lanes; ++lane) {
+      for_each_sum(lane, 8, [&](int i, int place) {
+        double sum = of(lane).d[i];
+        for (int k = 0; k < 8; ++k) sum += left[place / 8][k] * right[place % 8][k];
+        of(lane).d[i] = toward_zero(sum);
+      });
     }
   });
 }
