@@ -1,4 +1,4 @@
-"""`tv.varlen_attention`, and SDPA on jagged nested tensors."""
+"""`tv.varlen_attention`, and SDPA on nested tensors."""
 
 import math
 
@@ -107,7 +107,7 @@ def test_offsets_that_fall_raise_where_the_host_can_read_them(name, dtype):
 
 @pytest.mark.kernels
 @pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_offsets_that_fall_on_the_device_give_nan(device, lenient, dtype):
     late = [*range(0, 290, 2), 3]  # past what one warp reads at once
     pairs = [(x, RISING) for x in FALLING] + [(RISING, FALLING[0]), (late, late)]
@@ -169,14 +169,24 @@ def jagged(x, offsets):
     return torch.nested.nested_tensor_from_jagged(x, offsets).transpose(1, 2)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_jagged_tensors_follow_the_contract_of_sdpa(device, compiled):
+def strided(x, lengths):
+    return torch.nested.as_nested_tensor(list(x.split(lengths))).transpose(1, 2)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("form", ["jagged", "compiled", "strided"])
+def test_nested_tensors_follow_the_contract_of_sdpa(device, form):
     rows, keys = [70, 1, 130], [90, 40, 100]
     offsets = offsets_of(rows, device).long(), offsets_of(keys, device).long()
     sdpa = tv.scaled_dot_product_attention
-    sdpa = torch.compile(sdpa, fullgraph=True, backend="aot_eager") if compiled else sdpa
+    sdpa = torch.compile(sdpa, fullgraph=True, backend="aot_eager") if form == "compiled" else sdpa
 
     def ours(q, k, v):
+        if form == "strided":
+            inputs = strided(q, rows), strided(k, keys), strided(v, keys)
+            return torch.cat(sdpa(*inputs, is_causal=True, enable_gqa=True).unbind(), 1).transpose(
+                0, 1
+            )
         q, k, v = jagged(q, offsets[0]), jagged(k, offsets[1]), jagged(v, offsets[1])
         out = sdpa(q, k, v, is_causal=True, enable_gqa=True)
         assert out.shape == q.shape
@@ -193,11 +203,14 @@ def test_jagged_tensors_follow_the_contract_of_sdpa(device, compiled):
     assert_trains_alike(ours, formula, q=q, k=k, v=v)
 
 
-def test_jagged_keys_and_values_must_share_their_offsets():
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_nested_keys_and_values_must_share_their_offsets():
     q, k, v = tokens("cpu", 9, 9, key_heads=4)
     first, second = offsets_of([4, 5], "cpu"), offsets_of([5, 4], "cpu")
     with pytest.raises(ValueError, match="same tensor of offsets"):
         tv.scaled_dot_product_attention(jagged(q, first), jagged(k, first), jagged(v, second))
+    with pytest.raises(ValueError, match="same lengths"):
+        tv.scaled_dot_product_attention(strided(q, [4, 5]), strided(k, [4, 5]), strided(v, [5, 4]))
 
 
 @pytest.mark.parametrize(("size", "causal"), [(64, True), (128, False)])

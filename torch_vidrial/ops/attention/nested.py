@@ -1,5 +1,6 @@
-"""SDPA on nested tensors. Jagged ones are packed sequences already."""
+"""SDPA on nested tensors. Jagged ones are packed sequences already, and strided ones are packed."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -22,6 +23,29 @@ def _is_packed(x: Any) -> bool:
     )
 
 
+def is_strided(x: Tensor) -> bool:
+    return x.is_nested and x.layout == torch.strided and x.dim() == 4
+
+
+def _as_jagged(parts: list[Tensor], offsets: Tensor | None = None) -> Any:
+    """From each sequence's (heads, length, head size)."""
+    if offsets is None:
+        ends = itertools.accumulate((x.shape[1] for x in parts), initial=0)
+        offsets = torch.tensor(list(ends), device=parts[0].device)
+    values = torch.cat([x.transpose(0, 1) for x in parts])
+    return torch.nested.nested_tensor_from_jagged(values, offsets).transpose(1, 2)
+
+
+def _strided_sdpa(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+    queries, keys, values = (list(x.unbind()) for x in (query, key, value))
+    if [x.shape[1] for x in keys] != [x.shape[1] for x in values]:
+        raise ValueError("nested key and value must have the same lengths")
+    k = _as_jagged(keys)
+    out: Any = sdpa(_as_jagged(queries), k, _as_jagged(values, k.offsets()), None, *options)
+    parts = out.transpose(1, 2).values().split([x.shape[1] for x in queries])
+    return torch.nested.as_nested_tensor(list(parts)).transpose(1, 2)
+
+
 def sdpa(
     query: Any,
     key: Any,
@@ -32,10 +56,12 @@ def sdpa(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
+    if attn_mask is None and all(is_strided(x) for x in (query, key, value)):
+        return _strided_sdpa(query, key, value, dropout_p, is_causal, scale, enable_gqa)
     if attn_mask is not None or not all(_is_packed(x) for x in (query, key, value)):
         if jit.on_gpu(query):
             fallback.announce(
-                op.name, "of nested tensors, it takes jagged ones with no gaps and no mask"
+                op.name, "of nested tensors, it takes 4-D ones with no gaps and no mask"
             )
         return _torch_compat.sdpa(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
