@@ -14,6 +14,7 @@
 #include <vidrial/core/pipeline.cuh>
 #include <vidrial/core/reduce.cuh>
 #include <vidrial/core/semaphore.cuh>
+#include <vidrial/core/split.cuh>
 #include <vidrial/core/unaligned.cuh>
 #include <vidrial/core/warp_roles.cuh>
 #include <vidrial/scheduler/live.cuh>

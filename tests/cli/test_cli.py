@@ -86,7 +86,7 @@ def test_precompile_leaves_nothing_to_compile(cli, empty_cache, monkeypatch):
         ("explain softmax:missing", "it has softmax"),
         ("explain attention depth=3", "it has batch, heads"),
         ("explain attention causal", "name=value"),
-        ("explain attention head_size=512", "from 1 to 256"),
+        ("explain attention head_size=640", "from 1 to 576"),
         ("explain attention --config tile=3", "it has warpgroups"),
         ("explain attention --config stages=many", "takes one int"),
         ("explain attention --config stages=9", "shared memory"),

@@ -210,7 +210,7 @@ def test_what_cannot_be_honoured_raises_and_never_falls_back(active, lenient):
     q, k, v = dense_inputs(active).values()
     used, slopes = integers([5, 5], active), torch.ones(4, device=active)
     calls = {
-        "bfloat16 and float16": lambda: dense(q.float(), k.float(), v.float()),
+        "not torch.float64": lambda: dense(q.double(), k.double(), v.double()),
         "alibi_slopes": lambda: dense(q, k, v, alibi_slopes=slopes),
         "neither gradients": lambda: dense(q.clone().requires_grad_(), k, v, seqused_k=used),
         "differ in head size": lambda: dense(q, k, v[..., :32]),

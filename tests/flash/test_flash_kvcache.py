@@ -298,9 +298,9 @@ def test_it_runs_with_gradients_enabled_and_its_backward_raises(device):
 
 @pytest.mark.kernels
 @pytest.mark.emulates(1)
-def test_float32_falls_back(device, request):
+def test_float64_falls_back(device, request):
     call = call_of(device, pairs=16)
-    call = {name: x.float() if x.is_floating_point() else x for name, x in call.items()}
+    call = {name: x.double() if x.is_floating_point() else x for name, x in call.items()}
     before = call["k_cache"].clone(), call["v_cache"].clone()
     with pytest.raises(tv.FallbackError):
         flash_attn_with_kvcache(**call)
@@ -308,6 +308,12 @@ def test_float32_falls_back(device, request):
     request.getfixturevalue("lenient")
     with pytest.warns(tv.FallbackWarning):
         check(call)
+
+
+@pytest.mark.emulates(0)
+def test_float32(device):
+    call = call_of(device, pairs=16)
+    check({name: x.float() / 3 if x.is_floating_point() else x for name, x in call.items()})
 
 
 FAULTS = {

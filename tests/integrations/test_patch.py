@@ -119,7 +119,7 @@ def test_a_compiled_call_with_a_causal_bias_through_an_older_reference():
 
 @pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
 def test_the_fallback_does_not_come_back_to_us(device, lenient):
-    q, k, v = qkv(device, dtype=torch.float32)
+    q, k, v = qkv(device, dtype=torch.float64)
     with tv.patch_sdpa(), torch.device(device):  # a function mode sees every call a second time
         out = causal(q, k, v)
     torch.testing.assert_close(out, causal(q, k, v), atol=1e-4, rtol=1e-4)

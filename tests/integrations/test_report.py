@@ -35,8 +35,8 @@ def test_each_call_is_counted_with_its_reason(device, lenient, capsys):
             for _ in range(2):
                 module(*inputs).sum().backward()
             with pytest.warns(tv.FallbackWarning):
-                module(*(x.float() for x in inputs))
-            tv.attention(*(x.float() for x in inputs))
+                module(*(x.double() for x in inputs))
+            tv.attention(*(x.double() for x in inputs))
             with sdpa_kernel(SDPBackend.MATH):
                 module(*inputs)
             with FlopCounterMode(display=False):
@@ -47,8 +47,8 @@ def test_each_call_is_counted_with_its_reason(device, lenient, capsys):
         "1 scaled_dot_product_attention Attention .test_report.py:\\d+. PyTorch .* is not on",
         "2 vidrial::attention Attention .* vidrial",
         "2 vidrial::_attention_backward the backward vidrial",
-        "1 scaled_dot_product_attention Attention .* PyTorch .* not torch.float32",
-        "1 vidrial::attention test_report.py:.* PyTorch .* not torch.float32",
+        "1 scaled_dot_product_attention Attention .* PyTorch .* not torch.float64",
+        "1 vidrial::attention test_report.py:.* PyTorch .* not torch.float64",
         "1 scaled_dot_product_attention .* PyTorch .* back ends off",
         "1 scaled_dot_product_attention .* PyTorch _FlopCounterMode may look for the call",
     ]

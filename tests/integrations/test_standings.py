@@ -40,6 +40,20 @@ def test_until_it_is_measured_the_gpu_s_age_decides(arch, ours):
         attend(*qkv("cpu", rows=20))
 
 
+@pytest.mark.parametrize(("arch", "ours"), [("sm_86", False), ("sm_90", True), ("sm_100", False)])
+@pytest.mark.parametrize("heads", [{"size": 512}, {"dtype": torch.float32}], ids=str)
+def test_wide_heads_and_float32_are_known_to_win_only_on_hopper(arch, ours, heads):
+    with tv.emulate(arch), tv.patch_sdpa(), expect_our_op(ours):
+        attend(*qkv("cpu", rows=20, **heads))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_strided_nested_tensors_stay_with_pytorch():
+    x = torch.nested.nested_tensor([torch.randn(2, n, 8) for n in (3, 5)])
+    with tv.emulate("sm_90"), tv.patch_sdpa(), expect_our_op(False):
+        attend(x, x, x)
+
+
 def test_direct_calls_and_strict_mode_keep_our_kernels(monkeypatch):
     with tv.emulate("sm_100"), tv.patch_sdpa():
         with expect_our_op():
@@ -73,12 +87,12 @@ def test_what_would_fall_back_goes_straight_to_pytorch_with_the_warning():
     inputs = text("cpu", "left")
     with tv.emulate("sm_90"), tv.patch_sdpa():
         with pytest.warns(tv.FallbackWarning, match="head sizes"), expect_our_op(False):
-            attend(*qkv("cpu", rows=20, value_size=264))
-        with pytest.warns(tv.FallbackWarning, match="float32"), expect_our_op(False):
-            logits = ours.float()(**inputs).logits
+            attend(*qkv("cpu", rows=20, value_size=520))
+        with pytest.warns(tv.FallbackWarning, match="float64"), expect_our_op(False):
+            logits = ours.double()(**inputs).logits
         with torch.autocast("cpu"), expect_our_op():
-            ours(**inputs)
-    assert torch.equal(logits, stock(**inputs).logits)
+            ours.float()(**inputs)
+    assert torch.equal(logits, stock.double()(**inputs).logits)
 
 
 @torch.no_grad()
@@ -104,6 +118,9 @@ def test_the_comparison_decides_from_then_on(monkeypatch, capsys):
             (True, qkv("cpu", rows=20, size=128), {}),
             (True, qkv("cpu", rows=20, size=40), {"attn_mask": keep[None]}),
             (True, qkv("cpu", rows=1, keys=20), {}),
+            (True, qkv("cpu", rows=20, size=512), {"attn_mask": keep[None]}),
+            (True, qkv("cpu", rows=20, dtype=torch.float32), {}),
+            (False, qkv("cpu", rows=20, dtype=torch.float32), {"dropout_p": 0.5}),
             (False, qkv("cpu", rows=20, size=256), {"attn_mask": keep[None]}),
             (False, [x.requires_grad_() for x in qkv("cpu", rows=20)], {}),
             (False, qkv("cpu", rows=20), {"dropout_p": 0.5}),
@@ -135,7 +152,10 @@ def test_compare_needs_a_gpu(monkeypatch, capsys):
 @pytest.mark.gpu
 def test_compare_on_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(standings, "HEAD_SIZES", (64,))
+    monkeypatch.setattr(standings, "SPLIT_D", [("float32 training", 64), ("forward", 512)])
     assert cli.main(["compare"]) == 0
-    rows = re.findall(r" 64 +([\d.]+) +([\d.]+) +(?:vidrial|PyTorch)", capsys.readouterr().out)
-    assert len(rows) == 6 and all(float(x) > 0.1 for row in rows for x in row)
+    rows = re.findall(
+        r" (?:64|512) +([\d.]+) +([\d.]+) +(?:vidrial|PyTorch)", capsys.readouterr().out
+    )
+    assert len(rows) == 8 and all(float(x) > 0.1 for row in rows for x in row)
     assert standings.path_of(jit.target_of(0)).exists()

@@ -33,6 +33,7 @@ SAMPLE = [
     ("attention_decode", {"head_size": 256, "mask": "padding"}),
     ("attention_deltas", {}),
     ("attention_key_mask", {}),
+    ("attention_split_operand", {}),
     ("attention_kvcache", {}),
     ("attention_mask_summary", {}),
     ("matmul", {"column_major_a": True}),

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from torch_vidrial import _torch_compat, jit
 from torch_vidrial.cli import naming
 from torch_vidrial.integrations import standings
-from torch_vidrial.ops.attention.kernels import cases
+from torch_vidrial.ops.attention.kernels import cases, configs
 from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
 from torch_vidrial.tuning import selection
@@ -30,6 +30,10 @@ def _cases(work: str, head_size: int) -> list[Case]:
     """A short one and a long one."""
     masked = work.startswith("masked")
     shared: Case = {"head_size": head_size, "mask": "padding" if masked else None}
+    if work.startswith("float32"):
+        shared["dtype"] = torch.float32
+    if head_size > 256:
+        shared["heads"] = 2
     if work.endswith("decode"):
         return [shared | {"batch": 2, "keys": 1024}, shared | {"batch": 16, "keys": 8192}]
     long = {"batch": 4, "length": 4096, "causal": not masked}
@@ -39,7 +43,9 @@ def _cases(work: str, head_size: int) -> list[Case]:
 def _programs(work: str, case: Case, gpu: jit.Target) -> Iterator[jit.Program]:
     calls = [("attention_decode" if work.endswith("decode") else "attention", case)]
     if work.endswith("training"):
-        calls += [("attention_backward", case | {"of": of}) for of in ("q", "kv")]
+        size, dtype = case["head_size"], case.get("dtype", torch.bfloat16)
+        passes = "q", *configs.key_passes(size, size, dtype)
+        calls += [("attention_backward", case | {"of": of}) for of in passes]
     for name, own in calls:
         kernel = naming.load_kernel(name)
         call = naming.planned_call(kernel, own)
@@ -105,14 +111,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     gpu = _gpu()
-    races = {(w, size): _cases(w, size) for w in standings.WORKS for size in standings.HEAD_SIZES}
+    races = {
+        (w, size): _cases(w, size) for w, size in standings.races(False) + standings.races(True)
+    }
     _compile(races, gpu)
     lines, wins = [], {}
     for (work, size), own in races.items():
         speedups = [theirs / ours for ours, theirs in (_microseconds(work, x) for x in own)]
         won = wins[standings.kind(work, size)] = statistics.geometric_mean(speedups) >= 1
         lines.append([work, size, *speedups, "vidrial" if won else "PyTorch"])
-    print(f"Times as fast as PyTorch {torch.__version__}, on {gpu.model} in bfloat16:\n")
+    setting = f"on {gpu.model}, in bfloat16 unless stated"
+    print(f"Times as fast as PyTorch {torch.__version__}, {setting}:\n")
     print(tabulate(lines, ["work", "head size", "short", "long", "will run on"], floatfmt=".2f"))
     standings.save(gpu, wins)
     print(f"\ntv.patch_sdpa() and transformers follow this while {standings.path_of(gpu)} exists.")

@@ -24,8 +24,8 @@ def _is_ours(x: Tensor, heads: int, mask: Tensor | None) -> bool:
     reason: str | None
     if routing.calls_taken(x) == state.NONE:
         reason = routing.why_not_taken(x) if reporting.sessions else ""
-    elif mask is not None or x.is_nested or x.dtype not in (torch.bfloat16, torch.float16):
-        reason = "it has a mask, nested tensors or float32"
+    elif mask is not None or x.is_nested or x.dtype == torch.float64:
+        reason = "it has a mask, nested tensors or float64"
     else:
         q = x.unflatten(-1, (heads, -1)).transpose(-2, -3)
         reason = standings.reason_to_leave(q, q, q, False, 0.0)

@@ -5,6 +5,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import warnings
 from pathlib import Path
@@ -13,21 +14,33 @@ import torch
 from torch import Tensor
 
 from torch_vidrial import _torch_compat, files, jit, settings
+from torch_vidrial.ops.attention import nested
 from torch_vidrial.ops.attention.kernels.decode import MOST_QUERIES
 from torch_vidrial.ops.attention.kernels.forward import forward
-from torch_vidrial.ops.attention.kernels.variants import unsupported_heads
+from torch_vidrial.ops.attention.kernels.variants import is_split_d, unsupported_heads
 from torch_vidrial.ops.attention.op import op
 from torch_vidrial.runtime import fallback
 
 HEAD_SIZES = (64, 128)  # a call counts as the first that is no smaller, or as the last
 WORKS = "forward", "masked forward", "training", "masked training", "decode", "masked decode"
+# Wide heads and float32 have a main loop of their own, and so races of their own.
+SPLIT_D = [
+    (f"{dtype}{work}", size)
+    for dtype, size in (("", 512), ("float32 ", 128))
+    for work in ("forward", "training")
+]
 # From Blackwell on, cuDNN has tensor-core instructions that our kernels do not use.
-_NEWEST_KNOWN_TO_WIN = 90
+_KNOWN_TO_WIN, _SPLIT_D_KNOWN_TO_WIN = range(80, 91), range(90, 91)
 _COMMAND = "`python -m torch_vidrial compare`"
 
 
 def kind(work: str, head_size: int) -> str:
     return f"{work}, head size {head_size}"
+
+
+def races(split_d: bool) -> list[tuple[str, int]]:
+    """The work and the head size of each."""
+    return SPLIT_D if split_d else [(work, size) for work in WORKS for size in HEAD_SIZES]
 
 
 def _setting(gpu: jit.Target) -> dict[str, str]:
@@ -59,13 +72,14 @@ def _measured(path: Path) -> dict[str, bool]:
 
 
 @functools.cache
-def _losses(gpu: jit.Target) -> dict[str, str]:
+def _losses(gpu: jit.Target, split_d: bool) -> dict[str, str]:
     """Read once, so that a checkpoint's two runs get the same answer."""
     wins, losses = _measured(path_of(gpu)), {}
-    for name in (kind(work, size) for work in WORKS for size in HEAD_SIZES):
+    known = gpu.capability in (_SPLIT_D_KNOWN_TO_WIN if split_d else _KNOWN_TO_WIN)
+    for name in itertools.starmap(kind, races(split_d)):
         if name in wins and not wins[name]:
             losses[name] = f"PyTorch won at {name}, in {_COMMAND}"
-        elif name not in wins and gpu.capability > _NEWEST_KNOWN_TO_WIN:
+        elif name not in wins and not known:
             losses[name] = f"our kernels are not known to win on {gpu.model}: run {_COMMAND}"
     return losses
 
@@ -82,13 +96,13 @@ def _device_gap(device: int) -> str | None:
 
 
 @_torch_compat.constant_under_compile
-def _has_losses(device: int) -> bool:
-    return _is_present(device) and bool(_losses(jit.target_of(device)))
+def _has_losses(device: int, split_d: bool) -> bool:
+    return _is_present(device) and bool(_losses(jit.target_of(device), split_d))
 
 
 @_torch_compat.constant_under_compile
 def _loss(device: int, work: str, size: int) -> str | None:
-    return _losses(jit.target_of(device)).get(kind(work, size))
+    return _losses(jit.target_of(device), (work, size) in SPLIT_D).get(kind(work, size))
 
 
 @_torch_compat.constant_under_compile
@@ -101,30 +115,44 @@ def _device_of(x: Tensor) -> int:
     return x.device.index if x.is_cuda else -1
 
 
-def unsupported(q: Tensor, v: Tensor) -> str | None:
-    """Why the op would fall back for these tensors of a GPU."""
+def _dtype_of(q: Tensor) -> torch.dtype:
     dtype, device_type = q.dtype, "cuda" if q.is_cuda else "cpu"
     if dtype == torch.float32 and torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
-    return unsupported_heads(dtype, q.size(-1), v.size(-1)) or _device_gap(_device_of(q))
+        return torch.get_autocast_dtype(device_type)
+    return dtype
+
+
+def unsupported(q: Tensor, v: Tensor) -> str | None:
+    """Why the op would fall back for these tensors of a GPU."""
+    return unsupported_heads(_dtype_of(q), q.size(-1), v.size(-1)) or _device_gap(_device_of(q))
 
 
 def may_lose(q: Tensor, v: Tensor) -> bool:
     """The quick answer for the usual call."""
-    return jit.on_gpu(q) and (_has_losses(_device_of(q)) or unsupported(q, v) is not None)
+    if not jit.on_gpu(q):
+        return False
+    heads, device = (_dtype_of(q), q.size(-1), v.size(-1)), _device_of(q)
+    return _has_losses(device, is_split_d(*heads)) or bool(
+        unsupported_heads(*heads) or _device_gap(device)
+    )
 
 
 def reason_to_leave(q: Tensor, k: Tensor, v: Tensor, masked: bool, dropout_p: float) -> str | None:
     """`masked` is whether SDPA needs a mask for the call."""
-    if not may_lose(q, v) or _is_strict():
+    if not (may_lose(q, v) or nested.is_strided(q)) or _is_strict():
         return None
+    if nested.is_strided(q):
+        return "we would have to copy a nested tensor of the strided layout"
     if reason := unsupported(q, v):  # the op's own fallback would take longer than SDPA
         fallback.warn(op.name, reason)
         return reason
     # A checkpoint's first run may record no gradient, yet must drop what its second does.
-    if dropout_p or (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))):
-        work = "training"
-    else:
-        work = "decode" if not q.is_nested and q.shape[-2] <= MOST_QUERIES else "forward"
+    training = dropout_p or (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)))
+    work, dtype = "training" if training else "forward", _dtype_of(q)
+    if is_split_d(dtype, q.size(-1), v.size(-1)):
+        race = (f"float32 {work}", 128) if dtype == torch.float32 else (work, 512)
+        return _loss(_device_of(q), *race)
+    if not training and not q.is_nested and q.shape[-2] <= MOST_QUERIES:
+        work = "decode"
     size = HEAD_SIZES[0] if q.size(-1) <= HEAD_SIZES[0] else HEAD_SIZES[1]
     return _loss(_device_of(q), f"masked {work}" if masked else work, size)

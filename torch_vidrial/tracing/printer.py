@@ -25,25 +25,31 @@ def arguments(traced: Traced) -> tuple[Any, ...]:
     return *tensors, *traced.integers, *traced.reals
 
 
-def struct(traced: Traced, more: Callable[["Printer"], str] | None = None) -> CppType:
-    """Its `operator()` takes the inputs. `more` prints further members."""
+def struct(
+    traced: Traced, more: Callable[["Printer"], str] | None = None, precise: bool = False
+) -> CppType:
+    """Its `operator()` takes the inputs. `more` prints further members.
+
+    Unless it is to be `precise`, it uses approximations that are good enough for 16 bits.
+    """
     layouts = tuple(
         (x.dtype, max(x.dim(), 1), x.dim() == 0 or bool(x.stride(-1) == 1 or x.shape[-1] == 1))
         for x in traced.tensors
     )
-    return _struct(traced.graph, layouts, more)
+    return _struct(traced.graph, layouts, more, precise)
 
 
 @functools.lru_cache(1024)
-def _struct(graph: Graph, layouts: tuple[Layout, ...], more: Any) -> CppType:
-    printer = Printer(graph, layouts)
+def _struct(graph: Graph, layouts: tuple[Layout, ...], more: Any, precise: bool) -> CppType:
+    printer = Printer(graph, layouts, precise)
     body = "\n".join([printer.members(), printer.call(), more(printer) if more else ""])
     definition = f"using namespace vidrial;\nstruct Function {{\n{body}}};"
     return CppType("Function", "vidrial/pointwise.cuh", definition)
 
 
 class Printer:
-    def __init__(self, graph: Graph, layouts: Sequence[Layout]) -> None:
+    def __init__(self, graph: Graph, layouts: Sequence[Layout], precise: bool = False) -> None:
+        self._precise = precise
         self.graph, self._layouts, self._ranges = graph, layouts, ranges.of_nodes(graph)
         kinds = enumerate(graph.inputs)
         self.parameters = ", ".join(f"{'float' if x == 'f' else 'int'} x{i}" for i, x in kinds)
@@ -140,7 +146,7 @@ class Printer:
         common = self._working_type(place)
         operands = [f"v{p}" if self._type(p) == common else f"({common})v{p}" for p in places]
         operands[0] = f"v{places[0]}" if op == "where" else operands[0]
-        primitive = PRIMITIVES[op]
+        primitive, approximate = PRIMITIVES[op], approximate and not self._precise
         return ((approximate and primitive.approximate) or primitive.cpp).format(*operands)
 
     def _fused(self, place: int) -> str | None:

@@ -41,6 +41,7 @@ class KernelOptions:
     reference: Callable[..., Any]
     valid: Callable[[Any, Any, jit.Target], bool] = lambda spec, tuning, gpu: True
     promising: Callable[[Any, Any, jit.Target], bool] = lambda spec, tuning, gpu: True
+    swept: Callable[[Any, jit.Target], Sequence[Any] | None] = lambda spec, gpu: None
     heuristic: Callable[[Any, jit.Target], Any] | None = None
     capabilities: Sequence[int] | None = None
     mutates: Sequence[str] = ()
@@ -140,6 +141,8 @@ class Definition(KernelOptions):
 
     def tunings(self, spec: Any, gpu: jit.Target) -> list[Any]:
         """The configs that a sweep tries."""
+        if (own := self.swept(spec, gpu)) is not None:
+            return [t for t in own if self.can_run(spec, t, gpu)]
         every = space.every_tuning(self.tuning)
         return [t for t in every if self.can_run(spec, t, gpu) and self.promising(spec, t, gpu)]
 

@@ -29,10 +29,10 @@ struct Backward : BackwardLayouts<Config> {
     if (threadIdx.x == 0) {
       resident_scored.prefetch_map(), resident_valued.prefetch_map();
       scored.prefetch_map(), valued.prefetch_map();
-      shared.resident().init(L::fused ? L::Roles::consumer_warps
-                                      : warpgroup_threads / warp_threads);
+      constexpr int own_warps = warpgroup_threads / warp_threads;
+      shared.resident().init(L::fused ? L::Roles::consumer_warps : own_warps);
       shared.scored().init(L::Roles::consumer_warps);
-      shared.valued().init(L::Roles::consumer_warps);
+      shared.valued().init(Config::depth ? own_warps : L::Roles::consumer_warps);
       shared.mask().init(L::Roles::consumer_warps);
       shared.statistics().init(L::Roles::consumer_warps);
       shared.jobs().init(1 + L::statistics_apart + L::fused * Config::warpgroups);

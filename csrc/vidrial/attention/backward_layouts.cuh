@@ -3,6 +3,7 @@
 
 #include <vidrial/attention/sm80/query_exchange.cuh>
 #include <vidrial/attention/sm90/query_exchange.cuh>
+#include <vidrial/attention/split_d/chunks.cuh>
 #include <vidrial/attention/statistics.cuh>
 #include <vidrial/attention/variants/variants.cuh>
 
@@ -41,18 +42,20 @@ struct BackwardLayouts {
 
   // One of the two tensors of a pair. Shared tiles are padded as in the forward.
   template <int Size, int Stages, bool Summed, class StageMetadata, int ResidentUnit = 32>
-  struct Side {
-    static_assert(Stages > 1 || !Summed, "a sum keeps one tile while the next is in use");
+  struct Side : HeadSplit<Config, Size> {
+    static_assert(Stages > 1 || !Summed || Config::depth,
+                  "a sum keeps one tile while the next is in use");
+    using HeadSplit<Config, Size>::chunk_cols, HeadSplit<Config, Size>::slice_cols;
     static constexpr int size = Size;
     using Resident = MaybeRaggedTma<Config::ragged, const T, 4, mma_rows,
-                                    round_up(Size, ResidentUnit), Roles::loading_warps>;
-    using Streamed = MaybeRaggedTma<Config::ragged, const T, 4, col_tile, round_up(Size, 32),
-                                    Roles::loading_warps>;
-    using Stream =
-        PipelineFor<Roles::loading_warps, typename Streamed::Tile, Stages, StageMetadata>;
+                                    round_up(chunk_cols, ResidentUnit), Roles::loading_warps>;
+    using Streamed = MaybeRaggedTma<Config::ragged, const StreamedType<Config>, 4, col_tile,
+                                    chunk_cols, Roles::loading_warps>;
+    using Stream = PipelineFor<Roles::loading_warps, StreamedTile<Config, col_tile, Streamed>,
+                               Stages, StageMetadata>;
     using Writer = conditional_t<Config::staged_output && Summed,
                                  StagedOutput<T, 4, Size, Config::warpgroups, Config::ragged>,
-                                 DirectOutput<T, 4, Size, Config::aligned_output>>;
+                                 DirectOutput<T, 4, slice_cols, Config::aligned_output>>;
 
     template <class View>
     static VIDRIAL_FN auto unpadded(View view) {
@@ -76,9 +79,17 @@ struct BackwardLayouts {
     VIDRIAL_FN auto scored() { return this->template part<0>().view(); }
     VIDRIAL_FN auto valued() { return this->template part<1>().view(); }
   };
-  using ResidentPipeline =
-      PipelineFor<Roles::loading_warps, ResidentTiles, Config::warpgroups * Config::resident_stages,
-                  typename Policies::Assignment>;
+  template <class Tile, int Stages>
+  using RowPipeline = PipelineFor<Roles::loading_warps, Tile, Config::warpgroups * Stages,
+                                  typename Policies::Assignment>;
+  // Split-D streams all columns through the scored pipeline, and has one for each tensor's rows.
+  using RowChunk = typename Scored::Resident::Tile;
+  using ResidentPipeline = RowPipeline<conditional_t<Config::depth != 0, RowChunk, ResidentTiles>,
+                                       Config::resident_stages>;
+  using ValuedPipeline =
+      conditional_t<Config::depth != 0,
+                    RowPipeline<conditional_t<sums_scored, RowChunk, Absent>, Config::value_stages>,
+                    typename Valued::Stream>;
 
   struct Inputs {
     const typename Scored::Resident& resident_scored;
@@ -86,6 +97,10 @@ struct BackwardLayouts {
     const typename Scored::Streamed& scored;
     const typename Valued::Streamed& valued;
     const typename Statistics::Tensor& statistics;
+
+    VIDRIAL_FN int key_heads() const {
+      return rows_are_keys ? resident_scored.size(1) : scored.size(1);
+    }
 
     // How many query heads each of a gradient's `heads` sums over.
     VIDRIAL_FN int span_of(unsigned heads) const {
@@ -103,8 +118,8 @@ struct BackwardLayouts {
 
   struct Shared : Parts<typename Scored::Writer::Shared, typename Valued::Writer::Shared,
                         typename Mask::Shared, typename Exchange::Shared, ResidentPipeline,
-                        typename Scored::Stream, typename Valued::Stream,
-                        typename Statistics::Shared, typename Policies::Scheduler::Shared> {
+                        typename Scored::Stream, ValuedPipeline, typename Statistics::Shared,
+                        typename Policies::Scheduler::Shared> {
     VIDRIAL_FN auto& scored_output() { return this->template part<0>(); }
     VIDRIAL_FN auto& valued_output() { return this->template part<1>(); }
     VIDRIAL_FN auto& mask() { return this->template part<2>(); }
@@ -121,11 +136,11 @@ struct BackwardLayouts {
     facts.number("consumer registers", Roles::trades_registers ? Roles::consumer_registers : 255);
     facts.number("resident pipeline bytes", sizeof(ResidentPipeline));
     facts.number("scored pipeline bytes", sizeof(typename Scored::Stream));
-    facts.number("valued pipeline bytes", sizeof(typename Valued::Stream));
+    facts.number("valued pipeline bytes", sizeof(ValuedPipeline));
     facts.layout<typename Scored::Resident::Tile>("resident");
     facts.layout<typename Scored::Streamed::Tile>("streamed");
     facts.layout<Scores>("scores");
-    facts.layout<Accumulator<sums_scored ? Scored::size : Valued::size>>("gradient");
+    facts.layout<Accumulator<sums_scored ? Scored::slice_cols : Valued::slice_cols>>("gradient");
   }
 };
 

@@ -1,4 +1,4 @@
-// What both main loops of the backward share: the state of 64 resident rows.
+// What the main loops of the backward share: the state of 64 resident rows.
 // backward_layouts.cuh names the operands.
 #pragma once
 
@@ -21,6 +21,7 @@ struct BackwardRows {
       : shared(shared),
         warpgroup(warpgroup),
         results(results),
+        d_out(inputs.resident_valued),
         scoring(policies, shared.mask(), warpgroup),
         scale(policies.exponent_scale),
         statistics(shared.statistics(), inputs.statistics),
@@ -39,7 +40,9 @@ struct BackwardRows {
 
   VIDRIAL_FN void begin(const Work& work, const typename L::Policies::Assignment& whole) {
     if (work) {
-      if constexpr (!L::rows_are_keys)
+      if constexpr (!L::rows_are_keys && Config::depth)
+        statistics.begin(work, rows_in(whole), d_out);
+      else if constexpr (!L::rows_are_keys)
         statistics.begin(work, rows_in(whole), resident.tile()->valued());
       scoring.begin(whole);
       live_rows = rows_in(whole).size() - work.row;
@@ -95,13 +98,15 @@ struct BackwardRows {
       scores[e] = stays ? scores[e] : 0;
     });
     const auto& mods = scoring.variants.mods;
+    const bool adds = Scored::first_col() == 0;  // every slice has the same gradients
     if constexpr (Config::of_bias && ScoreMods<Config>::of_user) {
-      add_captured_gradients(results.bias.matrix(0, 0).origin, mods.mod.mod.function, gradients,
-                             modified, scoring.tile_of(work, step), live_rows);
+      if (adds)
+        add_captured_gradients(results.bias.matrix(0, 0).origin, mods.mod.mod.function, gradients,
+                               modified, scoring.tile_of(work, step), live_rows);
       __syncwarp();
     } else if constexpr (Config::of_bias) {
       const auto bias = results.bias.matrix(work.batch, work.head);
-      add_to(rows_of(bias, rows_in(work)).from(work.row, step.col()), gradients);
+      if (adds) add_to(rows_of(bias, rows_in(work)).from(work.row, step.col()), gradients);
       __syncwarp();
     }
     if constexpr (L::sums_scored) mods.chain(gradients, modified);
@@ -110,17 +115,18 @@ struct BackwardRows {
   VIDRIAL_FN void clear_sums() { fill(scored_sum, 0.f), fill(valued_sum, 0.f); }
 
   VIDRIAL_FN void write(const Work& work) {
-    const int corner[] = {work.batch, work.head, work.row, 0};
     const auto rows = rows_in(work);
     Scored::Writer::wait(), Valued::Writer::wait();
     if constexpr (L::sums_scored) {
       scale_rows(scored_sum, PerRow<float, P>(results.scale));
-      Scored::Writer::write(rows_of(results.scored, rows), corner, scored_sum,
+      Scored::Writer::write(rows_of(results.scored, rows),
+                            {work.batch, work.head, work.row, Scored::first_col()}, scored_sum,
                             shared.scored_output(), warpgroup);
     }
     if constexpr (L::sums_valued) {
       scale_rows(valued_sum, PerRow<float, P>(scoring.dropout.rescale()));
-      Valued::Writer::write(rows_of(results.valued, rows), corner, valued_sum,
+      Valued::Writer::write(rows_of(results.valued, rows),
+                            {work.batch, work.head, work.row, Valued::first_col()}, valued_sum,
                             shared.valued_output(), warpgroup);
     }
     __syncwarp();  // or the compiler takes the main loop for divergent, and slows it
@@ -129,6 +135,7 @@ struct BackwardRows {
   typename L::Shared& shared;
   const int warpgroup;
   const typename L::Results results;
+  const typename Valued::Resident& d_out;  // if rows are queries
   typename L::Policies::Scoring scoring;
   const float scale;
   int live_rows;
@@ -139,8 +146,8 @@ struct BackwardRows {
   MmaFragment<T, Valued::size> resident_valued;
   typename L::Scores scores, gradients;
   typename L::Operand weights, score_gradients;
-  Accumulator<Scored::size> scored_sum;
-  Accumulator<Valued::size> valued_sum;
+  Accumulator<Scored::slice_cols> scored_sum;
+  Accumulator<Valued::slice_cols> valued_sum;
 };
 
 }  // namespace vidrial::attention

@@ -12,7 +12,7 @@ struct Deltas {
   static constexpr int threads = P::threads;
   using T = typename Config::dtype;
   template <class U>
-  using Input = Global<const U, 4, Config::aligned ? P::run : 1>;
+  using Input = Global<const U, 4, Config::aligned ? cute::min(P::run, int(16 / sizeof(U))) : 1>;
 
   static VIDRIAL_FN void run(Input<T> out, Input<int8_t> remainder, Input<T> d_out,
                              const StatisticsTensors& statistics) {
@@ -20,16 +20,9 @@ struct Deltas {
     const auto [head, tile, batch] =
         unravel(blockIdx.x, out.size(1), ceil_div(out.size(2), P::rows));
     const Work work{batch, head, tile * P::rows};
-
-    Fragment<T, P> values, gradients;
-    Fragment<int8_t, P> rest;
-    load(values, out.matrix(batch, head).from(work.row));
-    load(rest, remainder.matrix(batch, head).from(work.row));
-    load(gradients, d_out.matrix(batch, head).from(work.row));
-    statistics.complete<P>(work, AllRows{out.size(2)}, [&] {
-      PerRow<float, P> sum(0);
-      return add_row_products(sum, values, rest, gradients), sum;
-    });
+    const auto own = [&](const auto& x) { return x.matrix(batch, head).from(work.row); };
+    statistics.complete<P>(work, AllRows{out.size(2)},
+                           [&] { return row_products<P>(own(out), own(remainder), own(d_out)); });
   }
 };
 

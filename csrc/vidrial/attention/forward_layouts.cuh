@@ -17,7 +17,9 @@ struct ForwardLayouts {
   using QueryFragment = MmaFragment<T, Config::head_size>;
   using Scores = Accumulator<key_tile>;
   using Weights = MmaFragment<T, key_tile>;
-  using Output = Accumulator<Config::value_size>;
+  using Head = HeadSplit<Config, Config::head_size>;
+  using Value = HeadSplit<Config, Config::value_size>;
+  using Output = Accumulator<Value::slice_cols>;
   using P = typename Scores::Partition;
 
   using Policies = Variants<Config, query_tile, key_tile, false, Roles::loading_warps>;
@@ -25,20 +27,15 @@ struct ForwardLayouts {
   using Sink = conditional_t<Config::sinks, Sinks, NoSinks>;
   using Source = SourceOf<Config>;
 
-  // Shared tiles are padded to rows of 64 bytes, the least that TMA moves at full speed.
-  // The products skip that padding.
-  static constexpr int head_cols = round_up(Config::head_size, 32);
-  static constexpr int value_cols = round_up(Config::value_size, 32);
-
   // Tensors are (batch, head, position, feature).
   using Queries =
-      MaybeRaggedTma<Config::ragged, const T, 4, mma_rows, head_cols, Roles::loading_warps>;
-  using Keys = KeyTensor<Config, head_cols, Roles::loading_warps>;
-  using Values = KeyTensor<Config, value_cols, Roles::loading_warps>;
+      MaybeRaggedTma<Config::ragged, const T, 4, mma_rows, Head::chunk_cols, Roles::loading_warps>;
+  using Keys = KeyTensor<Config, Head::chunk_cols, Roles::loading_warps>;
+  using Values = KeyTensor<Config, Value::chunk_cols, Roles::loading_warps>;
   using Writer =
       conditional_t<Config::staged_output,
                     StagedOutput<T, 4, Config::value_size, Config::warpgroups, Config::ragged>,
-                    DirectOutput<T, 4, Config::value_size, Config::aligned_output>>;
+                    DirectOutput<T, 4, Value::slice_cols, Config::aligned_output>>;
 
   using Remainder = Global<int8_t, 4, Config::aligned_output ? 8 : 1>;
 
@@ -52,8 +49,11 @@ struct ForwardLayouts {
   using QueryPipeline =
       PipelineFor<Roles::loading_warps, typename Queries::Tile,
                   Config::warpgroups * Config::query_stages, typename Policies::Assignment>;
-  using KeyPipeline = PipelineFor<Roles::loading_warps, typename Keys::Tile, Config::stages, Step>;
-  using ValuePipeline = PipelineFor<Roles::loading_warps, typename Values::Tile, Config::stages>;
+  using KeyPipeline =
+      PipelineFor<Roles::loading_warps, StreamedTile<Config, key_tile, Keys>, Config::stages, Step>;
+  using ValuePipeline =
+      conditional_t<Config::depth != 0, NoPipeline,
+                    PipelineFor<Roles::loading_warps, typename Values::Tile, Config::stages>>;
 
   struct Shared : Parts<QueryPipeline, KeyPipeline, typename Policies::Scheduler::Shared,
                         ValuePipeline, typename Mask::Shared, typename Writer::Shared> {

@@ -1,4 +1,4 @@
-// What both main loops of the forward share: the state of 64 queries.
+// What the main loops of the forward share: the state of 64 queries.
 #pragma once
 
 #include <vidrial/attention/forward_layouts.cuh>
@@ -50,14 +50,18 @@ struct ForwardRows {
     }
   }
 
-  VIDRIAL_FN void keep_weights(const Work& work, Step step) {
+  VIDRIAL_FN void drop_weights(const Work& work, Step step) {
     scoring.dropout.for_each(work, step,
                              [&](Element e, bool stays) { scores[e] = stays ? scores[e] : 0; });
+  }
+
+  VIDRIAL_FN void keep_weights(const Work& work, Step step) {
+    drop_weights(work, step);
     weights = convert<T>(scores);
   }
 
   VIDRIAL_FN void write(const Assignment& work, const Softmax& finished) {
-    const int batch = work.batch, head = work.head;
+    const int batch = work.batch, head = work.head, col = L::Value::first_col();
     const auto rows = scoring.variants.sequences.rows(work);
     const auto own = [&](auto column) { return rows_of(column, rows).from(work.row); };
     const auto band = scoring.variants.band(work);
@@ -71,13 +75,15 @@ struct ForwardRows {
     for_each_row<P>([&](Element e) { totals.reciprocal[e] *= scoring.dropout.rescale(); });
     if (const auto& statistics = results.statistics) {
       // It scales the sums itself: a scaled copy that outlived this branch would spill.
-      store_remainder<T>(own(results.remainder.matrix(batch, head)), output, totals.reciprocal);
+      if constexpr (is_half<T>)
+        store_remainder<T>(own(results.remainder.matrix(batch, head)).from(0, col), output,
+                           totals.reciprocal);
       store_rows<P>(own(statistics.column(batch, head, int(shifts))), totals.shift);
       store_rows<P>(own(statistics.column(batch, head, int(offsets))), totals.offset);
     }
     scale_rows(output, totals.reciprocal);
     L::Writer::wait();
-    L::Writer::write(rows_of(results.out, rows), {batch, head, work.row, 0}, output,
+    L::Writer::write(rows_of(results.out, rows), {batch, head, work.row, col}, output,
                      shared.outputs(), warpgroup);
     __syncwarp();  // or the compiler takes the main loop for divergent, and slows it
   }

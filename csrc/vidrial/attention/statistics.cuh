@@ -16,8 +16,27 @@ template <class T, class P>
 VIDRIAL_FN void add_row_products(PerRow<float, P>& sum, const Fragment<T, P>& out,
                                  const Fragment<int8_t, P>& remainder,
                                  const Fragment<T, P>& d_out) {
-  const auto x = with_remainder(out, remainder), y = convert<float>(d_out);
+  auto x = convert<float>(out), y = convert<float>(d_out);
+  if constexpr (is_half<T>) x = with_remainder(out, remainder);
   for_each_element<P>([&](Element e) { sum[e] = fmaf(x[e], y[e], sum[e]); });
+}
+
+// The same from views of any width, P::cols at a time. A float32 output has no remainder.
+template <class P, class T, int Vector, int RemainderVector>
+VIDRIAL_FN PerRow<float, P> row_products(GlobalView<const T, Vector> out,
+                                         GlobalView<const int8_t, RemainderVector> remainder,
+                                         GlobalView<const T, Vector> d_out) {
+  PerRow<float, P> sum(0);
+#pragma unroll 1
+  for (int col = 0; col < out.cols; col += P::cols) {
+    Fragment<T, P> values, gradients;
+    Fragment<int8_t, P> rest;
+    load(values, out.from(0, col));
+    if constexpr (is_half<T>) load(rest, remainder.from(0, col));
+    load(gradients, d_out.from(0, col));
+    add_row_products(sum, values, rest, gradients);
+  }
+  return sum;
 }
 
 struct StatisticsTensors {
@@ -123,6 +142,23 @@ class RowStatistics {
         for_each_row<P>([&](Element row) { arch::pin(sum[row]); });
       });
       return sum;
+    });
+    __syncwarp();
+  }
+
+  // Where no whole tile of d_out is resident.
+  template <class Queries>
+  VIDRIAL_FN void begin(const Work& work, Queries queries, const Out& d_out) {
+    using Piece = WidePartition<mma_rows, 64>;
+    const auto own = [&](const auto& whole) {
+      return rows_of(whole.matrix(work.batch, work.head), queries).from(work.row);
+    };
+    const auto in_runs = [&]<class T, int Vector>(const Global<T, 4, Vector>& x) {
+      return own(Global<T, 4, Aligned ? Vector : 1>{x.raw});
+    };
+    values = tensor.template complete<Piece>(work, queries, [&] {
+      return row_products<Piece>(in_runs(tensor.out.global()), own(tensor.remainder),
+                                 in_runs(d_out.global()));
     });
     __syncwarp();
   }

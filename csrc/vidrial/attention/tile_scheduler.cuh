@@ -175,7 +175,8 @@ class DynamicTileScheduler {
   template <bool InOrder = false, class F>
   static VIDRIAL_FN void from_counter(Shared& shared, const Sequences& sequences,
                                       unsigned job_count, F&& job_at) {
-    const Counter counter(sequences.counters, 0, job_count + InOrder * gridDim.x);
+    const int slice = blockIdx.y;  // of Split-D, where each has all the jobs
+    const Counter counter(sequences.counters, slice, job_count + InOrder * gridDim.x);
     const auto draw = [&] { return uniform(lane_index() == 0 ? counter.fetch_increment() : 0); };
     PipelineProducer jobs(shared);
     if (InOrder && lane_index() == 0) counter.open();

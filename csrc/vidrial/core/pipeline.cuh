@@ -182,6 +182,9 @@ class PipelineConsumer<Pipeline<Tile, Stages, StageMetadata, Blocks>, Step> {
   VIDRIAL_FN auto previous_tile() const { return pipeline.tiles[previous_stage()].view(); }
   VIDRIAL_FN void release_previous() { release(previous_stage()); }
 
+  // Goes back over tiles that it has advanced past and not released, to read them again.
+  VIDRIAL_FN void rewind(int tiles) { cursor.advance(2 * Stages - tiles * Step); }
+
   // For readers that also use one another's tiles, and so all count among each tile's warps.
   VIDRIAL_FN auto tile_of(int reader) const { return pipeline.tiles[stage_of(reader)].view(); }
   VIDRIAL_FN void pop_all() {

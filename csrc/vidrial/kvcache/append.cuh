@@ -10,7 +10,7 @@ namespace vidrial::kvcache {
 template <class Config>
 struct Append {
   using T = typename Config::dtype;
-  static constexpr int threads = 128, vector = Config::aligned ? 8 : 1;
+  static constexpr int threads = 128, vector = Config::aligned ? 16 / sizeof(T) : 1;
   static constexpr bool starts_early = true;
   using P = RowMajorPartition<8, 128, 8, 16, 8>;
   using Pairs = RowMajorPartition<8, 64, 8, 16, 4>;  // one value for two neighbours of P

@@ -78,7 +78,7 @@ def test_the_fallback_on_a_row_that_a_mask_hides(device, lenient, hidden):
         64, 64, device=device, dtype=torch.bool if hidden is False else torch.bfloat16
     )
     mask[5] = hidden
-    check_sdpa(*qkv(device, rows=64, size=320), mask)
+    check_sdpa(*qkv(device, rows=64, size=584), mask)
 
 
 @quiet
@@ -110,12 +110,12 @@ def test_device_lengths_and_pages(device, lenient):
 
 
 FALLBACKS = {
-    "float32": lambda q, k, v: (q.float(), k.float(), v.float()),
-    "head sizes": lambda q, k, v: (q.repeat(1, 1, 1, 5), k.repeat(1, 1, 1, 5), v),
-    "not torch.float32": lambda q, k, v: (
-        q.float().requires_grad_(),
-        k.float(),
-        v.float(),
+    "float32": lambda q, k, v: (q.float(), k.float(), v.repeat(1, 1, 1, 5).float()),
+    "head sizes": lambda q, k, v: (q.repeat(1, 1, 1, 10), k.repeat(1, 1, 1, 10), v),
+    "not torch.float64": lambda q, k, v: (
+        q.double().requires_grad_(),
+        k.double(),
+        v.double(),
         bottom_right(q, k),
     ),
 }

@@ -125,7 +125,7 @@ def test_a_memory_budget_keeps_the_mask(device, function, budget):
 def test_a_memory_budget_keeps_the_mask_of_the_fallback(device, lenient):
     with torch._functorch.config.patch(activation_memory_budget=0.0):
         function = compiled(show, backend="aot_eager_decomp_partition")
-        assert_one_mask_both_ways(*train(function, identity(device).float()))
+        assert_one_mask_both_ways(*train(function, identity(device).double()))
 
 
 @pytest.mark.parametrize("budget", [0.0, 0.5])

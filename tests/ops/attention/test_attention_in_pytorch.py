@@ -57,7 +57,7 @@ def test_one_dynamic_graph_serves_every_size(device, function):
 @pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning")
 @pytest.mark.parametrize("case", ["mask", "gradients", "plain", "window"])
 def test_fallbacks_compile_whole(device, lenient, case):
-    q, k, v = qkv(device, rows=32, dtype=torch.float32)
+    q, k, v = qkv(device, rows=32, dtype=torch.float64)
     keep = bottom_right(q, k)
     functions = {
         "mask": lambda q: tv.scaled_dot_product_attention(q, k, v, keep),

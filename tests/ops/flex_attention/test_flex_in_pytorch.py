@@ -140,6 +140,7 @@ def test_autocast_and_the_fallback(device, lenient):
     inputs = qkv(device, dtype=torch.float32)
     with torch.autocast(device, torch.bfloat16):
         assert tv.flex_attention(*inputs, mask_mod=causal).dtype == torch.bfloat16
+    inputs[2] = inputs[2].repeat(1, 1, 1, 5)
     with pytest.warns(tv.FallbackWarning) if device == "cuda" else torch.enable_grad():
         check_training(*inputs, score_mod, mask_mod, **learned)
 

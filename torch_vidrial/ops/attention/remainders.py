@@ -6,10 +6,14 @@ from torch import Tensor
 _BITS_BELOW = {torch.bfloat16: 9, torch.float16: 6}
 
 
+def shape(out: Tensor, dtype: torch.dtype) -> tuple[int, ...]:
+    """It has no columns, unless the output's `dtype` has 16 bits."""
+    return *out.shape[:-1], out.shape[-1] if dtype in _BITS_BELOW else 0
+
+
 def of(unrounded: Tensor, dtype: torch.dtype) -> Tensor:
-    """Zeros, unless the output's `dtype` has 16 bits."""
     if dtype not in _BITS_BELOW:
-        return unrounded.new_zeros(unrounded.shape, dtype=torch.int8)
+        return unrounded.new_zeros(shape(unrounded, dtype), dtype=torch.int8)
     bits, shift = unrounded.detach().view(torch.int32), _BITS_BELOW[dtype]
     return ((bits + 2 ** (shift - 1)) >> shift).char().contiguous()
 

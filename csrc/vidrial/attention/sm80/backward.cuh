@@ -34,10 +34,7 @@ VIDRIAL_FN void multistage_backward(typename L::Shared& shared, MakeRows&& make_
   typename L::Statistics::Loader statistics(shared.statistics(), in.statistics);
   typename Scored::Streamed::Copier scored_copier(in.scored.global().matrix(0, 0));
   typename Valued::Streamed::Copier valued_copier(in.valued.global().matrix(0, 0));
-  const auto key_head = [&] {
-    return int(ahead.job.head /
-               (heads / (L::rows_are_keys ? in.resident_scored.size(1) : in.scored.size(1))));
-  };
+  const auto key_head = [&] { return int(ahead.job.head / (heads / in.key_heads())); };
   const auto enter_head = [&] {
     const int head = L::rows_are_keys ? ahead.step.head : key_head();
     scored_copier.move_to(in.scored.global().matrix(ahead.job.batch, head));

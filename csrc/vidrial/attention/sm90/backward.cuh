@@ -1,8 +1,9 @@
-// The warp-specialised backward: its producer and its spare warps, which both main loops share.
+// The warp-specialised backward: its producer and its spare warps, which its main loops share.
 #pragma once
 
 #include <vidrial/attention/sm90/fused_backward.cuh>
 #include <vidrial/attention/sm90/two_pass_backward.cuh>
+#include <vidrial/attention/split_d/backward.cuh>
 
 namespace vidrial::attention {
 
@@ -16,9 +17,16 @@ struct WarpSpecializedBackward {
   static VIDRIAL_FN void run(typename L::Shared& shared, MakeRows&& rows,
                              const typename L::Inputs& inputs, const typename L::Results& results,
                              int heads, const typename L::Policies& policies) {
-    L::Roles::split([&] { produce(shared, inputs, heads, policies); },
-                    [&](int warpgroup) VIDRIAL_INLINED { Consumer(rows(warpgroup)).run(); },
-                    [&](int spare) { assist(spare, shared, inputs, results, heads, policies); });
+    L::Roles::split(
+        [&] {
+          if constexpr (Config::depth) produce_chunks(shared, inputs, heads, policies);
+          else produce(shared, inputs, heads, policies);
+        },
+        [&](int warpgroup) VIDRIAL_INLINED {
+          if constexpr (Config::depth) SplitDBackward<Config>::consume(rows(warpgroup));
+          else Consumer(rows(warpgroup)).run();
+        },
+        [&](int spare) { assist(spare, shared, inputs, results, heads, policies); });
   }
 
  private:
@@ -79,8 +87,7 @@ struct WarpSpecializedBackward {
     PipelineProducer valued(shared.valued());
     typename L::Mask::Loader mask(shared.mask(), policies.mask);
     typename L::Statistics::Loader statistics(shared.statistics(), in.statistics);
-    const unsigned heads_per_key_head =
-        heads / (L::rows_are_keys ? in.resident_scored.size(1) : in.scored.size(1));
+    const unsigned heads_per_key_head = heads / in.key_heads();
     int key_head = 0;
 
     const auto push_resident = [&](const Assignment& work) {
@@ -108,6 +115,23 @@ struct WarpSpecializedBackward {
     });
     unroll<Config::warpgroups>([&](int) { resident.push_metadata({}); });
     if constexpr (L::fused && Config::ragged) arch::wait_for_copies();
+  }
+
+  static VIDRIAL_FN void produce_chunks(typename L::Shared& shared, const typename L::Inputs& in,
+                                        unsigned heads, const typename L::Policies& policies) {
+    typename SplitDBackward<Config>::Loader chunks(shared, in, policies);
+    typename L::Mask::Loader mask(shared.mask(), policies.mask);
+    typename L::Statistics::Loader statistics(shared.statistics(), in.statistics);
+    int key_head = 0;
+    for_each_step(shared, in, heads, policies, [&](const Assignment& job, Step step, bool first) {
+      if (first) key_head = job.head / (heads / in.key_heads());
+      chunks.push_step(job, key_head, step, first, [&] {
+        if constexpr (!L::statistics_apart)
+          statistics.push(job, step, policies.sequences.cols(job));
+        mask.push(job, step);
+      });
+    });
+    chunks.finish();
   }
 
   // The rows that are in no sequence.

@@ -1,8 +1,8 @@
 // The forward's warp-specialised main loop: one warp of a block streams tiles in, and each other
-// warpgroup has one group of queries. Without WGMMA it serves only ragged sequences.
+// warpgroup has one group of queries. Without WGMMA it serves only ragged sequences and Split-D.
 #pragma once
 
-#include <vidrial/attention/forward_rows.cuh>
+#include <vidrial/attention/split_d/forward.cuh>
 
 namespace vidrial::attention {
 
@@ -117,15 +117,18 @@ struct WarpSpecializedForward {
                              const typename L::Values& v, const typename L::Results& results,
                              const typename L::Policies& policies,
                              const typename L::Source& source) {
-    L::Roles::split(
-        [&] { produce(shared, q, k, v, policies, source); },
-        [&](int warpgroup) VIDRIAL_INLINED { ForwardConsumer<Config>(rows(warpgroup)).run(); },
-        [&](int spare) {
-          if (spare == 0)
-            L::Policies::Scheduler::schedule_jobs(shared.jobs(), policies.sequences, q.size(1));
-          else if constexpr (Config::ragged)
-            clear_dead_rows(spare - 1, results, q.size(1), policies.sequences);
-        });
+    L::Roles::split([&] { produce(shared, q, k, v, policies, source); },
+                    [&](int warpgroup) VIDRIAL_INLINED {
+                      if constexpr (Config::depth) SplitDForward<Config>::consume(rows(warpgroup));
+                      else ForwardConsumer<Config>(rows(warpgroup)).run();
+                    },
+                    [&](int spare) {
+                      if (spare == 0)
+                        L::Policies::Scheduler::schedule_jobs(shared.jobs(), policies.sequences,
+                                                              q.size(1));
+                      else if constexpr (Config::ragged)
+                        clear_dead_rows(spare - 1, results, q.size(1), policies.sequences);
+                    });
   }
 
  private:
@@ -135,7 +138,10 @@ struct WarpSpecializedForward {
                                  const typename L::Source& source) {
     PipelineProducer queries(shared.queries());
     PipelineProducer keys(shared.keys());
-    PipelineProducer values(shared.values());
+    auto values = [&] {
+      if constexpr (Config::depth) return Absent{};
+      else return PipelineProducer(shared.values());
+    }();
     typename L::Mask::Loader mask(shared.mask(), policies.mask);
     const unsigned heads_per_key_head = unsigned(q.size(1)) / k.size(1);
     typename L::Policies::Scheduler scheduler(shared.jobs(), policies.sequences, q.size(1));
@@ -145,19 +151,27 @@ struct WarpSpecializedForward {
       const auto cols = policies.sequences.cols(block);
       auto iterator = policies.tile_iterator(block);
 
+      const auto push_queries = [&](bool wanted, int col, Reuse reuse) {
+        for (auto own = block; wanted && own.row < block.row + L::query_tile; own.row += mma_rows)
+          queries.push(rows_of(q, policies.sequences.rows(block)), {batch, head, own.row, col}, own,
+                       reuse);
+      };
+
       for (bool first = true, last = false; !last; first = false) {
         const Step step = iterator.next().of_head(head, true);
         const auto tile = source.template locate<typename L::Keys>(batch, cols, step.col());
         last = step.last();
         if (last) scheduler.request_next();
-        source.push(keys, k, tile, key_head, step);
-        // The queries follow the first keys, because their stage is the last to come free.
-        for (auto own = block; first && own.row < block.row + L::query_tile; own.row += mma_rows) {
-          queries.push(rows_of(q, policies.sequences.rows(block)), {batch, head, own.row, 0}, own,
-                       Reuse::never);
+        if constexpr (Config::depth) {
+          SplitDForward<Config>::push_step(keys, k, v, tile, key_head, step, first, push_queries,
+                                           [&] { mask.push(block, step); });
+        } else {
+          source.push(keys, k, tile, key_head, step);
+          // The queries follow the first keys, because their stage is the last to come free.
+          push_queries(first, 0, Reuse::never);
+          mask.push(block, step);
+          source.push(values, v, tile, key_head);
         }
-        mask.push(block, step);
-        source.push(values, v, tile, key_head);
       }
     }
     unroll<Config::warpgroups>([&](int) { queries.push_metadata({}); });
@@ -177,7 +191,8 @@ struct WarpSpecializedForward {
       if (to.statistics) {
         set(to.statistics.column(batch, head, int(shifts)), 0);
         set(to.statistics.column(batch, head, int(offsets)), -infinity);
-        fill(rows_of(to.remainder.matrix(batch, head), rows), 0);
+        if constexpr (is_half<typename L::T>)
+          fill(rows_of(to.remainder.matrix(batch, head), rows), 0);
       }
     });
   }

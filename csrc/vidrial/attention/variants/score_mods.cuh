@@ -11,13 +11,14 @@ struct NoScoreMod {
 };
 
 // The cap itself is part of the next scale that the scores meet.
+template <bool Approximate>
 struct Softcap {
   float scale;
 
   static VIDRIAL_FN Softcap assemble(float scale) { return {scale}; }
 
   VIDRIAL_FN Dual operator()(float score, Position) const {
-    const float capped = arch::approximate_tanh(score * scale);
+    const float capped = Approximate ? arch::approximate_tanh(score * scale) : tanhf(score * scale);
     return {capped, fmaf(-capped, capped, 1)};
   }
 };
@@ -53,8 +54,9 @@ struct TracedScoreMod {
 template <class Config>
 struct ScoreMods {
   static constexpr bool of_user = !cuda::std::is_void_v<typename Config::score_mod>;
-  using Mod = conditional_t<of_user, Scaled<typename Config::score_mod>,
-                            conditional_t<Config::softcap, Softcap, NoScoreMod>>;
+  using Mod = conditional_t<
+      of_user, Scaled<typename Config::score_mod>,
+      conditional_t<Config::softcap, Softcap<is_half<typename Config::dtype>>, NoScoreMod>>;
   using Slopes = conditional_t<Config::alibi, Alibi, NoAlibi>;
 
   Mod mod;

@@ -1,8 +1,7 @@
 // The Source policy: how a tile of keys or values gets from its tensor into a pipeline.
 #pragma once
 
-#include <vidrial/core/pipeline.cuh>
-#include <vidrial/core/ragged_tma.cuh>
+#include <vidrial/attention/split_d/chunks.cuh>
 
 namespace vidrial::attention {
 
@@ -23,8 +22,9 @@ struct Contiguous {
 
   template <class Writer, class Tensor, class Keys, class StageMetadata = NoMetadata>
   static VIDRIAL_FN void push(Writer& pipeline, const Tensor& tensor, Location<Keys> at, int head,
-                              StageMetadata metadata = {}, Reuse reuse = Reuse::likely) {
-    pipeline.push(rows_of(tensor, at.keys), {at.batch, head, at.key, 0}, metadata, reuse);
+                              StageMetadata metadata = {}, Reuse reuse = Reuse::likely,
+                              int col = 0) {
+    pipeline.push(rows_of(tensor, at.keys), {at.batch, head, at.key, col}, metadata, reuse);
   }
 
   template <int Loads>
@@ -62,11 +62,12 @@ struct Paged {
 
   template <class Writer, class Tensor, class Boxes, class StageMetadata = NoMetadata>
   static VIDRIAL_FN void push(Writer& pipeline, const Tensor& tensor, const Boxes& boxes, int head,
-                              StageMetadata metadata = {}, Reuse reuse = Reuse::likely) {
+                              StageMetadata metadata = {}, Reuse reuse = Reuse::likely,
+                              int col = 0) {
     pipeline.push_together(Tensor::bytes, metadata, [&](auto& tile, arch::Barrier& done) {
       const auto load = [&](Box at, int box) {
         rows_of(tensor, Range{0, at.live_rows})
-            .load(tile.view(), {at.page, head, at.row, 0}, done, reuse, box);
+            .load(tile.view(), {at.page, head, at.row, col}, done, reuse, box);
       };
       unroll<ceil_div(Tensor::boxes, warp_threads)>([&](int i) {
         const int first = i * warp_threads;
@@ -109,10 +110,9 @@ using SourceOf = conditional_t<Config::page_rows != 0, Paged, Contiguous>;
 
 // Tiles of Config::key_tile keys, in boxes that no page ends within.
 template <class Config, int Cols, int Warps = 1>
-using KeyTensor =
-    conditional_t<Config::ragged,
-                  RaggedTma<const typename Config::dtype, 4, Config::key_tile, Cols,
-                            cute::gcd(Config::page_rows, Config::key_tile)>,
-                  Tma<const typename Config::dtype, 4, Config::key_tile, Cols, Warps>>;
+using KeyTensor = conditional_t<Config::ragged,
+                                RaggedTma<const StreamedType<Config>, 4, Config::key_tile, Cols,
+                                          cute::gcd(Config::page_rows, Config::key_tile)>,
+                                Tma<const StreamedType<Config>, 4, Config::key_tile, Cols, Warps>>;
 
 }  // namespace vidrial::attention

@@ -18,6 +18,7 @@ from torch_vidrial.ops.attention.kernels import (
     likely,
     rules,
     sequences,
+    split_operand,
     variants,
 )
 from torch_vidrial.ops.attention.kernels.deltas import Output
@@ -108,15 +109,17 @@ def gradient_pass(
         output,
         keys if by_keys else queries,
     )
+    resident, streamed = ((p.k, p.v), (q, d_out)) if by_keys else ((q, d_out), (p.k, p.v))
     arguments = (
-        *((p.k, p.v, q, d_out, statistics) if by_keys else (q, d_out, p.k, p.v)),
-        *(() if by_keys else (out, remainder, d_lse, statistics, results[-1])),
+        *resident,
+        *split_operand.streamed(*streamed, spec.parts, p.q_lengths if by_keys else p.kv_lengths),
+        *((statistics,) if by_keys else (out, remainder, d_lse, statistics, results[-1])),
         *(found.get("k" if by_keys else "q"), found.get("v"), d_bias, heads),
         # The keys' gradient is a sum of queries, which have taken on the scale's sign.
         abs(p.softmax_scale) if by_keys else p.softmax_scale,
         *(fused.arguments(p, found["q"], heads) if spec.fused else ()),
         *variants.arguments(p, by_keys),
-        *sequences.arguments(p, batch * heads, rows, by_keys, in_order=spec.fused),
+        *sequences.arguments(p, spec, batch * heads, rows, by_keys),
     )
     typical = variants.typical(p)
     own, other = (typical.keys, typical.rows) if by_keys else (typical.rows, typical.keys)

@@ -34,6 +34,8 @@ class ForwardTuning:
     overlap: bool = choices(True, False)  # a warpgroup starts both its products together
     ping_pong: bool = choices(True, False)  # warpgroups use the tensor cores in rotation
     mma_m: int = choices(0, 1, 2)  # of those groups for each real one; 0 is warp-specialised
+    depth: int = 0  # for Split-D, the columns of a chunk. Stages then count chunks.
+    slices: int = 1  # and the blocks that share the result's columns
 
     @property
     def tile(self) -> int:
@@ -51,6 +53,8 @@ class BackwardTuning:
     staged_output: bool = choices(True, False)
     mma_m: int = choices(0, 1, 2)
     overlap_tiles: bool = choices(False, True)  # a job's first step overlaps the last job's last
+    depth: int = 0  # as in the forward. `value_stages` are then those of the resident rows.
+    slices: int = 1
 
 
 @dataclass(frozen=True)
@@ -136,6 +140,8 @@ def fused_width(head_size: int) -> int:
 
 def table_spec(spec: AnySpec) -> AnySpec:
     """The Spec in the shipped table whose configs this one borrows: the next larger in size."""
+    if spec.split_d:
+        return spec
     size = next(n for n in TABLE_HEAD_SIZES if n >= max(spec.head_size, spec.value_size))
     same: dict[str, Any] = {"sinks": False, "page_rows": 0} if isinstance(spec, ForwardSpec) else {}
     same |= {"dtype": torch.bfloat16, "aligned_output": True, "ragged": False}
@@ -143,6 +149,9 @@ def table_spec(spec: AnySpec) -> AnySpec:
     return replace(spec, head_size=size, value_size=size, **same)
 
 
-def key_passes(head_size: int, value_size: int) -> tuple[str, ...]:
+def key_passes(
+    head_size: int, value_size: int, dtype: torch.dtype = torch.bfloat16
+) -> tuple[str, ...]:
     """One pass finds both gradients, if they fit a warpgroup's registers together."""
-    return ("kv",) if -(-head_size // 16) - (-value_size // 16) <= 16 else ("k", "v")
+    unit, most = (32, 4) if dtype == torch.float32 else (16, 16)
+    return ("kv",) if -(-head_size // unit) - (-value_size // unit) <= most else ("k", "v")

@@ -19,12 +19,12 @@ _OFFSETS, DELTAS = 1, 2
 @dataclass(frozen=True)
 class Spec:
     dtype: torch.dtype
-    value_size: int
+    value_size: int  # or as much of it as is loaded at a time
     aligned: bool
 
 
 def spec_of(dtype: torch.dtype, value_size: int) -> Spec:
-    return Spec(dtype, -(-value_size // 64) * 64, value_size % 8 == 0)
+    return Spec(dtype, min(-(-value_size // 64) * 64, 512 // dtype.itemsize), value_size % 8 == 0)
 
 
 class Output(NamedTuple):

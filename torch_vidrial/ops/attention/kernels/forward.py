@@ -7,7 +7,15 @@ from torch import Tensor
 
 from torch_vidrial.jit.call import Call
 from torch_vidrial.ops.attention import fallback, positions, reference
-from torch_vidrial.ops.attention.kernels import cases, configs, likely, rules, sequences, variants
+from torch_vidrial.ops.attention.kernels import (
+    cases,
+    configs,
+    likely,
+    rules,
+    sequences,
+    split_operand,
+    variants,
+)
 from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.built_in import example_of, kernel
 
@@ -45,14 +53,15 @@ def forward(p: Params) -> Call[list[Tensor]]:
         return Call(_with_no_keys(results, p))
 
     spec = spec_of(p)
-    if spec.masked:  # whose summary would otherwise compile alone
+    if spec.masked or spec.parts > 1:  # or the kernel ahead would compile alone
         forward.start_compiling(spec, p.q.get_device(), p)
     k, v, source = sequences.source_arguments(p)
+    k, v = split_operand.streamed(k, v, spec.parts, p.kv_lengths)
     arguments = (
         *(variants.signed_queries(p), k, v, *(*results, None, None, None)[:4]),
         None if p.sinks is None else p.sinks.float(),
         *variants.arguments(p),
-        *sequences.arguments(p, batch * heads, rows),
+        *sequences.arguments(p, spec, batch * heads, rows),
         *source,
     )
     typical = variants.typical(p)

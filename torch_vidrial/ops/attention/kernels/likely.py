@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 
-from torch_vidrial.ops.attention.kernels import configs, deltas, key_mask, mask_summary, variants
+from torch_vidrial.ops.attention.kernels import (
+    configs,
+    deltas,
+    key_mask,
+    mask_summary,
+    split_operand,
+    variants,
+)
 from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.built_in import KERNELS
 from torch_vidrial.runtime.kernel import Kernel
@@ -52,13 +59,16 @@ def _gradient_pass(spec: variants.Spec, of: str) -> tuple[Kernel, Any]:
 
 
 def _two_passes(spec: variants.Spec, with_bias: bool) -> Guesses:
-    for of in ("q" + "b" * with_bias, *configs.key_passes(spec.head_size, spec.value_size)):
+    for of in (
+        "q" + "b" * with_bias,
+        *configs.key_passes(spec.head_size, spec.value_size, spec.dtype),
+    ):
         yield _gradient_pass(spec, of)
-    yield from _summaries(spec, by_keys=True)
+    yield from _preparations(spec, by_keys=True)
 
 
 def _fused(spec: variants.Spec) -> Guesses:
-    if not (spec.masked or spec.documents or spec.ragged or spec.score_mod):
+    if not (spec.masked or spec.documents or spec.ragged or spec.score_mod or spec.split_d):
         yield _gradient_pass(spec, "qkv")
         yield deltas.with_deltas, deltas.spec_of(spec.dtype, spec.value_size)
 
@@ -67,11 +77,13 @@ def _passes(spec: Any, training: bool, with_bias: bool = False) -> Guesses:
     yield KERNELS["attention"], spec
     if training:
         yield from _two_passes(spec, with_bias)
-    yield from _summaries(spec, by_keys=False)
+    yield from _preparations(spec, by_keys=False)
 
 
-def _summaries(spec: variants.Spec, by_keys: bool) -> Guesses:
-    """The length decides whether a mask is read in vectors."""
+def _preparations(spec: variants.Spec, by_keys: bool) -> Guesses:
+    """The passes ahead of a kernel. The length decides whether a mask is read in vectors."""
+    if spec.parts > 1:
+        yield split_operand.split, split_operand.Spec(spec.parts, True)
     is_bool = spec.mask_type == torch.bool
     for vector in (1, 16 // spec.mask_type.itemsize) if spec.masked and not spec.mask_mod else ():
         dtype = torch.uint8 if is_bool else spec.mask_type

@@ -14,14 +14,14 @@ def _score_mod(function: CppType) -> CppType:
     return CppType("ScoreMod", function.header, f"{function.definition}\n{alias}")
 
 
-def spec_fields(mods: Mods) -> dict[str, Any]:
+def spec_fields(mods: Mods, precise: bool) -> dict[str, Any]:
     fields: dict[str, Any] = {} if mods.mask is None else {"mask_mod": printer.struct(mods.mask)}
     if mods.score is not None:
         graph = mods.score.graph
         own = (
             CppType(mods.struct, mods.header)
             if mods.header
-            else _score_mod(printer.struct(mods.score))
+            else _score_mod(printer.struct(mods.score, precise=precise))
         )
         linear = graph.derivative is None or not graph.dependencies[graph.derivative]
         fields |= {"score_mod": own, "linear": linear}

@@ -37,7 +37,9 @@ def backward(
     # Aligned once, and not by the launcher for each kernel.
     d_out = torch.zeros_like(out) if d_out is None else jit.aligned(d_out)
     output = Output(out, remainder, torch.finfo(out.dtype).eps, d_out, d_lse)
-    passes = [of for of in configs.key_passes(*p.sizes[4:]) if any(x in wanted for x in of)]
+    passes = [
+        of for of in configs.key_passes(*p.sizes[4:], p.q.dtype) if any(x in wanted for x in of)
+    ]
     may_fuse = passes and "q" in wanted and "mask" not in wanted and jit.on_gpu(p.q)
     if may_fuse and fused.is_preferred(
         p, p.k.shape[1] * _splits(p), jit.target_of(p.q.get_device())

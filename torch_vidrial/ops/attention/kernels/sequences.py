@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from torch_vidrial.ops import live_sizes
+from torch_vidrial.ops.attention.kernels import split_d
+from torch_vidrial.ops.attention.kernels.variants import Spec
 from torch_vidrial.ops.attention.params import Params
 
 _LARGEST_KEY_TILE = 128
@@ -31,15 +33,16 @@ def ragged_arguments(p: Params, by_keys: bool = False, counters: int = 1) -> tup
 
 
 def arguments(
-    p: Params, problems: int, rows: int, by_keys: bool = False, in_order: bool = False
+    p: Params, spec: Spec, problems: int, rows: int, by_keys: bool = False
 ) -> tuple[Any, ...]:
     """Those, or the last of DenseSequences: a counter, if the tile scheduler is to be dynamic."""
+    counters = split_d.MOST_SLICES if spec.split_d else 1
     if p.ragged:
-        return ragged_arguments(p, by_keys)
+        return ragged_arguments(p, by_keys, counters)
     hides = p.masked or p.documents is not None
     uneven = hides or (p.reach is not None and rows <= _MOST_DYNAMIC_CAUSAL_ROWS)
-    dynamic = in_order or (uneven and problems * rows >= _LEAST_DYNAMIC_ROWS)
-    return (live_sizes.new_counters(p.q, 1) if dynamic else None,)
+    dynamic = getattr(spec, "fused", False) or (uneven and problems * rows >= _LEAST_DYNAMIC_ROWS)
+    return (live_sizes.new_counters(p.q, counters) if dynamic else None,)
 
 
 def source_arguments(p: Params) -> tuple[Tensor, Tensor, tuple[Any, ...]]:

@@ -7,16 +7,23 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torch_vidrial import jit
+from torch_vidrial import jit, settings
 from torch_vidrial.jit.program import VOID, CppType
 from torch_vidrial.ops import built_in
-from torch_vidrial.ops.attention import dropout
+from torch_vidrial.ops.attention import dropout, remainders
 from torch_vidrial.ops.attention.kernels import mask_summary, mods
 from torch_vidrial.ops.attention.params import Params, Sizes
 
 ROWS_PER_WARPGROUP = 64
 _LOG2_E = math.log2(math.e)
 _FLOAT32 = torch.finfo(torch.float32)
+
+
+def is_split_d(dtype: torch.dtype, head_size: int, value_size: int) -> bool:
+    """Whether a head's tiles and sums are too large for an SM: see split_d.py."""
+    if head_size > 256 or value_size > 256:  # a branch, so that Dynamo gets a constant
+        return True
+    return dtype == torch.float32
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,11 @@ class Spec:
     score_mod: CppType = VOID
     mask_mod: CppType = VOID
     linear: bool = True  # whether the derivative of the score mod is a constant
+    parts: int = 1  # of bfloat16, if float32 tensors are split into them to be streamed
+
+    @property
+    def split_d(self) -> bool:
+        return is_split_d(self.dtype, self.head_size, self.value_size)
 
     def shared_sizes(self) -> tuple[int, int]:
         """The head and value sizes, as shared tiles pad them."""
@@ -64,6 +76,9 @@ AnySpec = TypeVar("AnySpec", bound=Spec)
 def spec_of(kind: type[AnySpec], p: Params, **own: Any) -> AnySpec:
     # A box of one key must fill a whole line of the swizzle.
     unit = 64 if own.get("page_rows") == 1 else 16
+    float32 = p.q.dtype == torch.float32
+    if is_split_d(p.q.dtype, p.q.shape[3], p.v.shape[3]):  # whose least chunk this is
+        unit = 32 if float32 else 64
     fields: dict[str, Any] = {
         "head_size": -(-int(p.q.shape[3]) // unit) * unit,
         "value_size": -(-int(p.v.shape[3]) // unit) * unit,
@@ -77,8 +92,10 @@ def spec_of(kind: type[AnySpec], p: Params, **own: Any) -> AnySpec:
         "alibi": p.alibi_slopes is not None,
         "documents": p.documents is not None,
     }
+    if float32 and p.page_table is None:  # a call reads few of a pool's pages
+        fields["parts"] = 2 if settings.allows_tf32() else 3
     if p.mods is not None:
-        fields |= mods.spec_fields(p.mods)
+        fields |= mods.spec_fields(p.mods, precise=float32)
     return kind(p.q.dtype, **fields | own)
 
 
@@ -87,10 +104,14 @@ def unsupported_tensors(p: Params) -> str | None:
 
 
 def unsupported_heads(dtype: torch.dtype, head_size: int, value_size: int) -> str | None:
-    if reason := built_in.unsupported_dtype(dtype):
-        return reason
-    if not (0 < head_size <= 256 and 0 < value_size <= 256):
-        return f"its kernels take head sizes from 1 to 256, not {head_size} and {value_size}"
+    if dtype not in (*built_in.DTYPES, torch.float32):
+        return f"its kernels take bfloat16, float16 and float32, not {dtype}"
+    head, value = (256, 256) if dtype == torch.float32 else (576, 512)
+    if not (0 < head_size <= head and 0 < value_size <= value):
+        return (
+            f"in {dtype} its kernels take head sizes from 1 to {head} and value sizes from 1 to "
+            f"{value}, not {head_size} and {value_size}"
+        )
     return None
 
 
@@ -122,7 +143,7 @@ def new_results(p: Params) -> list[Tensor]:
         results.append(q.new_empty((batch, heads, rows), dtype=torch.float32))
     if p.for_backward:
         results.append(q.new_empty((batch, heads, 2, rows), dtype=torch.float32))
-        results.append(q.new_empty(results[0].shape, dtype=torch.int8))
+        results.append(q.new_empty(remainders.shape(results[0], q.dtype), dtype=torch.int8))
     return results
 
 
