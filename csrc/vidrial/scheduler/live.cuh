@@ -106,8 +106,9 @@ struct Piece {
   int problem, reduction;
   Range steps;
   int first_block, parts;
+  unsigned block;
 
-  VIDRIAL_FN int part() const { return blockIdx.x - first_block; }
+  VIDRIAL_FN int part() const { return block - first_block; }
   // Where its parts may leave their results, one after the other. Two for each block are enough.
   VIDRIAL_FN int first_slot() const { return 2 * first_block; }
 };
@@ -121,21 +122,22 @@ struct MergeCost {
 // Stream-K. Each problem has `reductions` reductions of describe(problem).steps() > 0 steps. They
 // are laid end to end, and each block takes an equal stretch, however unequal they are. Fewer
 // blocks work if that is faster. Calls f(piece, description) for this block's pieces.
+// Several blocks may count as one `worker`, and then get the same pieces.
 template <class Describe, class F>
 VIDRIAL_FN void stream_k(int problems, unsigned reductions, Describe describe, MergeCost cost,
-                         F&& f) {
+                         F&& f, Worker worker = Worker::in_grid(0, 1)) {
   ProblemCache problem_cache(describe);
   const auto count = [&](int problem) { return problem_cache.own(problem).steps(); };
   const auto [total, longest] = count_tiles(problems, count);
-  unsigned share = max((total * reductions + gridDim.x - 1) / gridDim.x,
+  unsigned share = max((total * reductions + worker.count - 1) / worker.count,
                        unsigned(arch::approximate_sqrt(longest * cost.steps_a_part)));
   // Where all are equally long, this share splits none.
   if (const unsigned whole = (share + longest - 1) / longest * longest; whole <= share + cost.steps)
     share = whole;
 
   TileLocator locator;
-  const unsigned end = min((blockIdx.x + 1) * share, total * reductions);
-  for (unsigned at = blockIdx.x * share; at < end;) {
+  const unsigned end = min((worker.index + 1) * share, total * reductions);
+  for (unsigned at = worker.index * share; at < end;) {
     const Job job = locator.find(at, problems, [&](int i) { return reductions * count(i); });
     const auto description = problem_cache.found(job.problem);
     const auto [step, reduction] = unravel(job.tile, description.steps());
@@ -146,7 +148,8 @@ VIDRIAL_FN void stream_k(int problems, unsigned reductions, Describe describe, M
             reduction,
             {step, int(at - origin)},
             int(first_block),
-            int(last_block - first_block + 1)},
+            int(last_block - first_block + 1),
+            worker.index},
       description);
   }
 }
