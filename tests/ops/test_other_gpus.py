@@ -110,7 +110,7 @@ def test_every_attention_spec_has_a_valid_config(arch):
     for head, value, mask, *policies in itertools.product(sizes, sizes, masks, *[flags] * 3):
         shared = torch.bfloat16, head, value, False, True, False, *mask, *policies
         forward = configs.ForwardSpec(*shared)
-        specs = [(rules, forward), (decode_configs, forward)]
+        specs = [(rules, forward), (decode_configs, decode_configs.spec_like(forward))]
         for of in ("q", *configs.key_passes(head, value)):
             specs.append((rules, configs.BackwardSpec(*shared, *(x in of for x in "qkv"))))
         for own, spec in specs:

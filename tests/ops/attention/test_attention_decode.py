@@ -50,6 +50,14 @@ def test_head_sizes(device, size, value_size, dtype):
     check_inference(*inputs, kv_lengths=lengths)
 
 
+@pytest.mark.parametrize(("size", "value_size"), [(64, 64), (256, 256), (7, 77)])
+def test_float32(device, size, value_size):
+    inputs, lengths = ragged_call(
+        device, rows=2, size=size, value_size=value_size, dtype=torch.float32
+    )
+    check_inference(*inputs, causal=True, kv_lengths=lengths)
+
+
 @pytest.mark.parametrize("window", [None, (0, 0), (700, 2), (None, 1)])
 def test_every_feature_together(device, window):
     inputs, lengths = ragged_call(device, rows=5)
@@ -172,6 +180,11 @@ def test_every_setting_gives_a_right_kernel(device):
         {"head_size": 64, "mask": "padding"},
         {"sinks": True, "softcap": 9.0},
         {"page_size": 16},
+        *({"head_size": 576, "value_size": 512, "latent": True, "page_size": n} for n in (1, 16)),
+        {"head_size": 576, "value_size": 512, "latent": True, "mask": "padding", "softcap": 9.0},
+        {"head_size": 576, "value_size": 256, "page_size": 64},
+        {"head_size": 512},
+        *({"head_size": size, "dtype": torch.float32} for size in (64, 128, 256)),
         *decode.definition.cases,
     ],
 )

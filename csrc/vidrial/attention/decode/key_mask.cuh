@@ -99,14 +99,15 @@ struct KeyMask : EveryKey {
     return starts;
   }
 
-  // For a tile of scores that starts at `col`, a multiple of a word. Past the end, any word will
+  // For a tile of scores that starts at `col`, a multiple of its width. Past the end, any word will
   // do.
   template <class P>
   VIDRIAL_FN auto fetch(const PerRow<const int*, P>& starts, int col) const {
-    cuda::std::array<PerRow<int, P>, P::cols / word_bits> words;
-    unroll<P::cols / word_bits>([&](int i) {
+    const int skipped = P::cols < word_bits ? col % word_bits : 0;
+    cuda::std::array<PerRow<int, P>, ceil_div(P::cols, word_bits)> words;
+    unroll<ceil_div(P::cols, word_bits)>([&](int i) {
       const int word = min(col / word_bits + i, bits.size(3) - 1);
-      for_each_row<P>([&](Element e) { words[i][e] = starts[e][word]; });
+      for_each_row<P>([&](Element e) { words[i][e] = starts[e][word] >> skipped; });
     });
     return words;
   }

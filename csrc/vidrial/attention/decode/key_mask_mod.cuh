@@ -1,5 +1,5 @@
 // A traced mask_mod for decode: a pass that lists the tiles in which it keeps something, and the
-// policy that visits those. A tile of keys is one block of the mask.
+// policy that visits those. A tile of keys is one block of the mask, or a part of one.
 #pragma once
 
 #include <vidrial/attention/variants/mask_blocks.cuh>
@@ -42,8 +42,9 @@ struct ListKeyTiles {
   }
 };
 
-template <class Function>
+template <class Function, int KeyTile>
 struct KeyMaskMod {
+  static_assert(mask_block % KeyTile == 0);
   const Global<const int, 2>& lists;
   MaskMod<Function> mod;
 
@@ -56,7 +57,8 @@ struct KeyMaskMod {
     return lists.row(batch)[{0, 0}] * mask_block;
   }
   VIDRIAL_FN int key_at(int batch, int place) const {
-    return lists.row(batch)[{0, 1 + place / mask_block}] * mask_block;
+    const int within = KeyTile < mask_block ? place % mask_block : 0;
+    return lists.row(batch)[{0, 1 + place / mask_block}] * mask_block + within;
   }
 
   // Where this thread's rows of folded heads have their kinds.
@@ -71,7 +73,6 @@ struct KeyMaskMod {
 
   template <class P>
   VIDRIAL_FN auto fetch(const PerRow<const unsigned char*, P>& starts, int col) const {
-    static_assert(P::cols == mask_block);
     PerRow<int, P> kinds;
     for_each_row<P>([&](Element e) { kinds[e] = starts[e][col / mask_block]; });
     return kinds;

@@ -3,6 +3,7 @@
 
 #include <vidrial/attention/decode/key_mask.cuh>
 #include <vidrial/attention/decode/key_mask_mod.cuh>
+#include <vidrial/attention/decode/weight_exchange.cuh>
 #include <vidrial/attention/variants/score_mods.cuh>
 #include <vidrial/attention/variants/sinks.cuh>
 #include <vidrial/attention/variants/sources.cuh>
@@ -13,56 +14,83 @@ namespace vidrial::attention {
 template <class Config>
 struct DecodeLayouts {
   using T = typename Config::dtype;
-  using Roles = WarpRoles<1>;
   static constexpr int key_tile = Config::key_tile;
 
+  // A warpgroup has registers for so many of the output's columns.
+  static constexpr int most_cols = is_half<T> ? 256 : 128;
+  static constexpr int warpgroups = ceil_div(Config::value_size, most_cols);
+  static constexpr int output_cols = Config::value_size / warpgroups;
+  static constexpr bool wide = Config::head_size > most_cols || warpgroups > 1;
+  using Roles = WarpRoles<warpgroups, Config::page_rows == 1 ? 56 : 40>;
+  static constexpr bool few_registers = warpgroups > 1 && !Roles::trades_registers;
+
   using QueryTile = SharedTile<T, mma_rows, round_up(Config::head_size, 32)>;
+  // Wide queries come in parts, which the warpgroups load by turns.
+  using QueryPart = conditional_t<wide, Fragment<T, WidePartition<mma_rows, 64>>,
+                                  MmaFragment<T, Config::head_size>>;
   using Scores = Accumulator<key_tile>;
-  using Output = Accumulator<Config::value_size>;
+  using Output = Accumulator<output_cols>;
   using P = typename Scores::Partition;
 
   // To merge parts, each warp takes a row. An accumulator's few live rows would all be in one warp.
-  static constexpr int merged_cols = round_up(Config::value_size, 64);
+  // Wide heads have more rows, and so a warp takes four.
+  static constexpr int merge_lanes = wide ? 8 : warp_threads;
+  static constexpr int merged_rows = warpgroup_threads / merge_lanes;
+  static constexpr int merged_cols = round_up(output_cols, 64);
   using Merged =
-      Fragment<float,
-               RowMajorPartition<4, merged_cols, 4, warp_threads, merged_cols % 128 ? 2 : 4>>;
-  static constexpr int parts_together = merged_cols <= 128 ? 16 : 8;
+      Fragment<float, RowMajorPartition<merged_rows, merged_cols, merged_rows, merge_lanes,
+                                        merged_cols % (4 * merge_lanes) ? 2 : 4>>;
+  static constexpr int parts_together = few_registers ? 2 : wide ? 4 : merged_cols <= 128 ? 16 : 8;
 
   using Mask = conditional_t<!cuda::std::is_void_v<typename Config::mask_mod>,
-                             KeyMaskMod<typename Config::mask_mod>,
+                             KeyMaskMod<typename Config::mask_mod, key_tile>,
                              conditional_t<Config::masked, KeyMask, NoKeyMask>>;
   using Sink = conditional_t<Config::sinks, Sinks, NoSinks>;
   using Source = SourceOf<Config>;
 
   // Tensors are (batch, head, position, feature). Shared tiles are padded as in the forward.
-  using Queries = Global<const T, 4, Config::aligned_output ? 2 : 1>;
+  using Queries = Global<const T, 4, !Config::aligned_output ? 1 : wide ? 16 / sizeof(T) : 2>;
   using Keys = KeyTensor<Config, round_up(Config::head_size, 32)>;
-  using Values = KeyTensor<Config, round_up(Config::value_size, 32)>;
+  // Latent values are the keys' first columns. They have no tensor, and no pipeline of their own.
+  using Values = conditional_t<Config::latent, Global<const T, 4>,
+                               KeyTensor<Config, round_up(Config::value_size, 32)>>;
+  using ValueTile = typename conditional_t<Config::latent, Keys, Values>::Tile;
   using Outputs = Global<T, 4, Config::aligned_output ? 4 : 1>;
   // (slot, row, column): a part's output before its division, then its running maximum and its
   // total.
   using PartialResults = Global<float, 3, 4>;
 
   using KeyPipeline = Pipeline<typename Keys::Tile, Config::stages>;
-  using ValuePipeline = Pipeline<typename Values::Tile, Config::stages>;
+  using ValuePipeline = Pipeline<ValueTile, Config::stages>;
 
   // Memory delivers most with about 64 KB in flight for each SM. A producer that issues many boxes
   // for a tile is the limit itself, and must not be held up.
   static constexpr bool bound_by_memory = Arch::has_tma && Keys::boxes == 1;
+  static constexpr int step_bytes = Keys::bytes + (Config::latent ? 0 : sizeof(ValueTile));
   static constexpr int tiles_in_flight =
-      bound_by_memory ? ceil_div(64 << 10, Keys::bytes + Values::bytes) : Config::stages;
-  static constexpr bool overlap = bound_by_memory;
+      bound_by_memory ? ceil_div(64 << 10, step_bytes) : Config::stages;
+  // It holds two stages of latents, and so needs a third to load into.
+  static constexpr bool overlap =
+      bound_by_memory && is_half<T> && warpgroups == 1 && (!Config::latent || Config::stages > 2);
+
+  using Exchange = conditional_t<Config::share_weights, WeightExchange<T, key_tile>, NoExchange>;
 
   struct Shared {
     QueryTile queries;
     KeyPipeline keys;
-    ValuePipeline values;
+    [[no_unique_address]] conditional_t<Config::latent, NoPipeline, ValuePipeline> own_values;
+    [[no_unique_address]] typename Exchange::Shared exchange;
+
+    VIDRIAL_FN ValuePipeline& values() {
+      if constexpr (Config::latent) return keys;
+      else return own_values;
+    }
   };
 
   static constexpr void describe(Facts& facts) {
     facts.layout<QueryTile>("queries");
     facts.layout<typename Keys::Tile>("keys");
-    facts.layout<typename Values::Tile>("values");
+    facts.layout<ValueTile>("values");
     facts.layout<Scores>("scores");
     facts.layout<Output>("output");
     facts.layout<Merged>("merged");

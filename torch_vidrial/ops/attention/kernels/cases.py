@@ -112,6 +112,7 @@ def decode_example(
     sinks: bool = False,
     padded: bool = False,
     page_size: int | None = None,
+    latent: bool = False,
 ) -> params.Params:
     p = example(
         *(device, batch, heads, length, head_size, True, dtype, keys, key_heads, value_size, mask),
@@ -120,7 +121,7 @@ def decode_example(
         padded=padded,
         page_size=page_size,
     )
-    return p._replace(q_lengths=None)
+    return p._replace(q_lengths=None, v=p.k[..., : p.v.shape[3]] if latent else p.v)
 
 
 def _case(size: int, causal: bool, batch: int, length: int, **more: Any) -> dict[str, Any]:
@@ -136,7 +137,9 @@ FORWARD_CASES = [
     for batch, length in ((1, 256), (4, 256), (1, 1024), (32, 512), (8, 2048), (2, 8192))
 ] + [_case(64, False, 128, 128)]  # no other case at this size wins with 128 queries a block
 
-DECODE_CASES = [{"head_size": size} for size in TABLE_HEAD_SIZES]
+DECODE_CASES: list[dict[str, Any]] = [{"head_size": size} for size in TABLE_HEAD_SIZES] + [
+    {"head_size": 576, "value_size": 512, "heads": 128, "key_heads": 1, "latent": True}
+]
 
 BACKWARD_CASES = [
     _case(size, causal, batch, length, of=of)

@@ -8,6 +8,7 @@ import torch
 
 from torch_vidrial.ops.attention.kernels import (
     configs,
+    decode_configs,
     deltas,
     key_mask,
     mask_summary,
@@ -45,7 +46,7 @@ def _other_calls(spec: configs.ForwardSpec, p: Params) -> Guesses:
     prefill = replace(spec, dropout=False, documents=False, ragged=ragged)
     prefills = [prefill] if ragged else [prefill, replace(prefill, masked=not spec.masked)]
     for each in prefills:
-        yield KERNELS["attention_decode"], replace(each, windowed=True, ragged=True)
+        yield KERNELS["attention_decode"], decode_configs.spec_like(each)
         yield from ((key_mask.pack, key_mask.Spec(vector)) for vector in (1, 16) if each.masked)
     if not spec.ragged:
         yield from _passes(replace(spec, masked=not spec.masked), p.for_backward)
