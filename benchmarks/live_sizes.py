@@ -12,17 +12,23 @@ from harness import curves, report
 from harness.contest import PEERS, Contest
 from harness.machine import prepare
 from harness.tables import Table, add_arguments, chosen_rows, publish, race
-from ops.attention import decode, packed
+from ops.attention import decode, latent, packed
 from ops.matmul import gemm
 
 TABLES = {
     "gemm": Table("gemm", gemm.SHAPES, functools.partial(gemm.row, weight=False)),
     "gemm, b transposed": Table("gemm", gemm.SHAPES, functools.partial(gemm.row, weight=True)),
     "decode": Table("decode", decode.SHAPES, decode.row),
+    "latent, 16 heads": Table(
+        "latent", latent.BOUND_BY_MEMORY, functools.partial(latent.row, rate="bytes")
+    ),
+    "latent, 128 heads": Table(
+        "latent", latent.BOUND_BY_PRODUCTS, functools.partial(latent.row, rate="flops")
+    ),
     "packed, forward": Table("packed", packed.SHAPES, functools.partial(packed.row, train=False)),
     "packed, training": Table("packed", packed.SHAPES, functools.partial(packed.row, train=True)),
 }
-SUITES = ["gemm", "decode", "packed", "curves"]
+SUITES = ["gemm", "decode", "latent", "packed", "curves"]
 
 
 def main() -> int:

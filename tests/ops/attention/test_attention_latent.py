@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import runpy
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ from config_checks import planned
 from devices import by_device
 from mods import formula
 from ragged import assert_right, check_inference, filled_past, integers, paged
-from support import captured, qkv
+from support import ROOT, captured, qkv
 
 import torch_vidrial as tv
 from torch_vidrial import jit
@@ -190,3 +191,12 @@ def test_a_call_with_no_config_is_left_to_the_forward():
     with tv.emulate("sm_86"):
         inputs = qkv("cpu", 1, 4, 1, 576, keys=20, key_heads=1, value_size=512)
         assert decoding.if_preferred(Params(*inputs)) is None
+
+
+@pytest.mark.emulates(0)
+def test_the_example_agrees_with_the_plain_form(device, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example = runpy.run_path(str(ROOT / "examples/latent_attention.py"))
+    layer = example["LatentAttention"](128, 16, 64).to(device, torch.bfloat16)
+    example["decode"](layer, [130, 0, 62], steps=3)  # which asserts it at each step
+    assert "lengths [133, 3, 65]" in capsys.readouterr().out
