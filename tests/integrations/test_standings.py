@@ -47,6 +47,11 @@ def test_wide_heads_and_float32_are_known_to_win_only_on_hopper(arch, ours, head
         attend(*qkv("cpu", rows=20, **heads))
 
 
+def test_float32_decode_is_not_known_to_win():
+    with tv.emulate("sm_90"), tv.patch_sdpa(), expect_our_op(False):
+        attend(*qkv("cpu", rows=1, keys=20, dtype=torch.float32))
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_strided_nested_tensors_stay_with_pytorch():
     x = torch.nested.nested_tensor([torch.randn(2, n, 8) for n in (3, 5)])
@@ -152,10 +157,10 @@ def test_compare_needs_a_gpu(monkeypatch, capsys):
 @pytest.mark.gpu
 def test_compare_on_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(standings, "HEAD_SIZES", (64,))
-    monkeypatch.setattr(standings, "SPLIT_D", [("float32 training", 64), ("forward", 512)])
+    monkeypatch.setattr(standings, "SPLIT_D", [("float32 training", 64), ("float32 decode", 64), ("forward", 512)])
     assert cli.main(["compare"]) == 0
     rows = re.findall(
         r" (?:64|512) +([\d.]+) +([\d.]+) +(?:vidrial|PyTorch)", capsys.readouterr().out
     )
-    assert len(rows) == 8 and all(float(x) > 0.1 for row in rows for x in row)
+    assert len(rows) == 9 and all(float(x) > 0.1 for row in rows for x in row)
     assert standings.path_of(jit.target_of(0)).exists()

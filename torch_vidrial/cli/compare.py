@@ -31,7 +31,11 @@ def _cases(work: str, head_size: int) -> list[Case]:
     masked = work.startswith("masked")
     shared: Case = {"head_size": head_size, "mask": "padding" if masked else None}
     if work.startswith("float32"):
-        shared["dtype"] = torch.float32
+        shared |= {
+            "dtype": torch.float32,
+            "heads": 8,
+            "key_heads": 8,
+        }  # PyTorch copies grouped ones
     if head_size > 256:
         shared["heads"] = 2
     if work.endswith("decode"):

@@ -24,13 +24,11 @@ from torch_vidrial.runtime import fallback
 HEAD_SIZES = (64, 128)  # a call counts as the first that is no smaller, or as the last
 WORKS = "forward", "masked forward", "training", "masked training", "decode", "masked decode"
 # Wide heads and float32 have a main loop of their own, and so races of their own.
-SPLIT_D = [
-    (f"{dtype}{work}", size)
-    for dtype, size in (("", 512), ("float32 ", 128))
-    for work in ("forward", "training")
-]
+SPLIT_D = [("forward", 512), ("training", 512)]
+SPLIT_D += [(f"float32 {work}", 128) for work in ("forward", "training", "decode")]
 # From Blackwell on, cuDNN has tensor-core instructions that our kernels do not use.
 _KNOWN_TO_WIN, _SPLIT_D_KNOWN_TO_WIN = range(80, 91), range(90, 91)
+_LOSES_IN_LARGE_BATCHES = "float32 decode, head size 128"
 _COMMAND = "`python -m torch_vidrial compare`"
 
 
@@ -79,7 +77,7 @@ def _losses(gpu: jit.Target, split_d: bool) -> dict[str, str]:
     for name in itertools.starmap(kind, races(split_d)):
         if name in wins and not wins[name]:
             losses[name] = f"PyTorch won at {name}, in {_COMMAND}"
-        elif name not in wins and not known:
+        elif name not in wins and (not known or name == _LOSES_IN_LARGE_BATCHES):
             losses[name] = f"our kernels are not known to win on {gpu.model}: run {_COMMAND}"
     return losses
 
@@ -147,12 +145,13 @@ def reason_to_leave(q: Tensor, k: Tensor, v: Tensor, masked: bool, dropout_p: fl
         fallback.warn(op.name, reason)
         return reason
     # A checkpoint's first run may record no gradient, yet must drop what its second does.
-    training = dropout_p or (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)))
-    work, dtype = "training" if training else "forward", _dtype_of(q)
+    if dropout_p or (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))):
+        work = "training"
+    else:
+        work = "decode" if not q.is_nested and q.shape[-2] <= MOST_QUERIES else "forward"
+    if (dtype := _dtype_of(q)) == torch.float32:
+        return _loss(_device_of(q), f"float32 {work}", 128)
     if is_split_d(dtype, q.size(-1), v.size(-1)):
-        race = (f"float32 {work}", 128) if dtype == torch.float32 else (work, 512)
-        return _loss(_device_of(q), *race)
-    if not training and not q.is_nested and q.shape[-2] <= MOST_QUERIES:
-        work = "decode"
+        return _loss(_device_of(q), work.replace("decode", "forward"), 512)
     size = HEAD_SIZES[0] if q.size(-1) <= HEAD_SIZES[0] else HEAD_SIZES[1]
     return _loss(_device_of(q), f"masked {work}" if masked else work, size)

@@ -1,260 +1,11 @@
 // Attention for a few queries, which is bound by reading the keys and values. The queries of all
 // the heads that share a key head make the rows of one tile, and the keys are split among the
 // blocks. Of the blocks that share a row, the last to finish merges their parts.
-//
-// Wide values are split by columns between two warpgroups. With `share_weights` only the first
-// finds the scores, as in FlashMLA.
 #pragma once
 
-#include <vidrial/attention/decode/tasks.cuh>
+#include <vidrial/attention/decode/consumer.cuh>
 
 namespace vidrial::attention {
-
-template <class Config>
-struct DecodeConsumer {
-  using L = DecodeLayouts<Config>;
-  using T = typename L::T;
-  using P = typename L::P;
-
-  const typename L::Queries& q;
-  const typename L::Outputs& out;
-  const Global<float, 3>& lse;
-  const typename L::PartialResults& partial;
-  const DecodeTasks<Config>& tasks;
-  const typename L::Source& source;
-  const ScoreMods<Config> mods;
-  const typename L::Sink sinks;
-  const float scale;
-  typename L::QueryTile& queries;
-  PipelineConsumer<typename L::KeyPipeline> keys;
-  PipelineConsumer<typename L::ValuePipeline> values;
-  const typename L::Exchange exchange;
-  const int warpgroup;
-
-  VIDRIAL_FN void run(const DecodeTask& task) {
-    // No tensor map can fold any number of heads.
-    typename L::QueryPart folded[query_loads];
-    unroll<query_loads>([&](int i) {
-      load(folded[i],
-           q.folded(task.batch, task.heads, task.queries).from(0, query_group(i) * query_cols));
-    });
-    const Counter counter(tasks.sequences.counters, tasks.interleaved(task.piece.first_block),
-                          task.piece.parts);
-    const bool split = task.piece.parts > 1, leader = warpgroup == 0 && P::thread() == 0;
-    if (split && leader) counter.open();
-    const bool spoiled = source.template lacks_any<8>(
-        task.batch, {max(task.keys.begin, task.first_seen), min(task.keys.end, task.band.cols)});
-
-    sync_consumers();
-    unroll<query_loads>([&](int i) {
-      if (query_group(i) < query_groups)
-        store(columns<query_cols>(query_tile(), query_group(i)), folded[i]);
-    });
-    arch::fence_shared_for_async();
-    sync_consumers();
-
-    typename L::Output output;
-    auto sums = sum_values(task, output);
-    if (spoiled) sums.total = PerRow<float, P>(not_a_number);
-    if (!split) return write(task, 0, output, sums);
-
-    const auto part = part_of(task, task.piece.part());
-    store_part(part.from(0, first_col()), output);
-    if (warpgroup == 0) {
-      store_rows<P>(part.from(0, Config::value_size), sums.running_max);
-      store_rows<P>(part.from(0, Config::value_size + 1), sums.total);
-    }
-    sync_consumers();
-    if (!sync_consumers(leader && counter.arrive())) return;
-    const int rows = task.heads.size() * q.size(2);
-    for (int row = 0; row < rows; row += L::Merged::Partition::rows) merge(task, row);
-  }
-
- private:
-  static constexpr int query_cols = L::QueryPart::Partition::cols;
-  static constexpr int query_groups = Config::head_size / query_cols;
-  static constexpr int query_loads = ceil_div(query_groups, L::warpgroups);
-
-  VIDRIAL_FN int query_group(int load) const { return load * L::warpgroups + warpgroup; }
-  VIDRIAL_FN int first_col() const { return warpgroup * L::output_cols; }
-
-  // As sync_warpgroup, and on its barrier.
-  static VIDRIAL_FN bool sync_consumers(bool condition = false) {
-    return arch::named_barrier_any(8, L::warpgroups * warpgroup_threads, condition);
-  }
-
-  // A product of floats reads its tile with ordinary loads.
-  static VIDRIAL_FN void pop(auto& pipeline) {
-    is_half<T> ? pipeline.pop_unfenced() : pipeline.pop();
-  }
-
-  // As col_group, but the view's width need not be a multiple of Count.
-  template <int Count, class View>
-  static VIDRIAL_FN auto columns(View view, int group) {
-    view.origin += View::bytes_to(0, group * Count);
-    return view.template first_cols<Count>();
-  }
-
-  VIDRIAL_FN auto query_tile() const {
-    return queries.view().template first_cols<Config::head_size>();
-  }
-
-  VIDRIAL_FN auto value_tile() const {
-    return columns<L::output_cols>(values.tile(), warpgroup).transposed();
-  }
-
-  VIDRIAL_FN RowSums<P::slots> sum_values(const DecodeTask& task, typename L::Output& output) {
-    if constexpr (Config::share_weights) {
-      if (warpgroup > 0) return follow(task, output);
-    }
-    return attend(task, output);
-  }
-
-  // For the warpgroup that is sent its weights.
-  VIDRIAL_FN RowSums<P::slots> follow(const DecodeTask& task, typename L::Output& output) {
-    fill(output, 0.f);
-    for (int place = uniform(task.keys.begin), end = uniform(task.keys.end); place < end;
-         place += L::key_tile) {
-      MmaFragment<T, L::key_tile> weights;
-      values.wait();
-      exchange.receive(weights, output);
-      gemm_add(output, weights, value_tile());
-      gemm_wait(output), pop(values);
-    }
-    return exchange.receive_sums();
-  }
-
-  VIDRIAL_FN auto attend(const DecodeTask& task, typename L::Output& output) {
-    OnlineSoftmax<P> softmax(scale);
-    softmax.clear();
-    const auto mask_rows = tasks.mask.template rows<P>(task.batch, task.heads, task.queries);
-    fill(output, 0.f);
-    MmaFragment<T, L::key_tile> weights;
-    const auto start_values = [&] {
-      if constexpr (!Config::latent) values.wait();
-      gemm_add(output, weights, value_tile());
-    };
-    const auto finish_values = [&] { gemm_wait(output), pop(values); };
-
-    // Finds a tile's weights. With `overlap`, the values of the tile before are added meanwhile.
-    const auto weigh = [&](int place, bool overlap) __attribute__((always_inline)) {
-      const int col = tasks.mask.key_at(task.batch, place);
-      typename L::Scores scores;
-      keys.wait();
-      gemm(scores, query_tile(), keys.tile().template first_cols<Config::head_size>());
-      const auto words = tasks.mask.template fetch<P>(mask_rows, col);
-      if (overlap) start_values(), gemm_wait<1>(scores);
-      else gemm_wait(scores);
-      Config::latent ? keys.advance() : pop(keys);  // latents go when their values are added
-
-      const ScoreTile<false> tile{task.batch,
-                                  task.heads.begin,
-                                  {0, col},
-                                  task.band.upper - tasks.upper,
-                                  unsigned(task.heads.size())};
-      mods.apply(scores, tile);
-      tasks.mask.apply(scores, words, tile);
-      task.band.hide_outside(scores, tile.corner, tile.fold);
-      softmax.extend(scores);
-      if (overlap) finish_values();
-      softmax.rescale(output);
-      weights = convert<T>(scores);
-      exchange.send(weights, softmax);
-    };
-
-    int place = uniform(task.keys.begin);
-    const int end = uniform(task.keys.end);
-    if constexpr (L::overlap) {
-      weigh(place, false);
-      while ((place += L::key_tile) < end) weigh(place, true);
-      start_values(), finish_values();
-    } else {
-      for (; place < end; place += L::key_tile)
-        weigh(place, false), start_values(), finish_values();
-    }
-    const auto sums = softmax.sums();
-    exchange.send(sums);
-    return sums;
-  }
-
-  VIDRIAL_FN auto part_of(const DecodeTask& task, int part) const {
-    const Range rows{0, task.heads.size() * task.queries};
-    return rows_of(partial.matrix(tasks.interleaved(task.piece.first_slot() + part)), rows);
-  }
-
-  // As `store`, but with one address for each row. One for each pair would spill at large sizes.
-  static VIDRIAL_FN void store_part(GlobalView<float, 4> part, const typename L::Output& output) {
-    using O = typename L::Output::Partition;
-    const auto own = part.from(O::origin().row, O::origin().col);
-    unroll<O::values / 2>([&](int pair) {
-      const Place p = O::offset(2 * pair);
-      const uint32_t words[] = {output.words()[2 * pair], output.words()[2 * pair + 1]};
-      arch::store_words_if(p.row < own.rows, &own[p], words);
-    });
-  }
-
-  // A softmax over the parts' maxima, of which each lane of a row takes one. The order is fixed, so
-  // the bits never vary.
-  VIDRIAL_FN void merge(const DecodeTask& task, int row) const {
-    using M = typename L::Merged::Partition;
-    using Number = PerRow<float, M>;
-    constexpr int together = L::parts_together;
-    const int lane = lane_index() % L::merge_lanes;
-    const auto first_part = part_of(task, 0).from(row);
-    const int parts = first_part.contains({M::origin().row, 0}) ? task.piece.parts : 0;
-    const int64_t stride = &part_of(task, 1)[{0, 0}] - &part_of(task, 0)[{0, 0}];
-    typename L::Merged output;
-    fill(output, 0.f);
-    float running_max = -infinity, total = 0;
-
-    for (int first = 0; first < task.piece.parts; first += together) {
-      typename L::Merged outputs[together];
-      unroll<together>([&](int i) {
-        auto part = first_part.from(0, first_col());
-        part.origin += (first + i) * stride, part.rows = first + i < parts ? M::rows : 0;
-        load(outputs[i], part);
-      });
-      const int own = first + lane;
-      const bool present = lane < together && own < parts;
-      const float* sums = &first_part[{M::origin().row, Config::value_size}] + own * stride;
-      const float own_max = present ? sums[0] : -infinity, own_total = present ? sums[1] : 0;
-
-      const float top = combine_threads<M>(Number(fmaxf(running_max, own_max)), Max{}).values[0];
-      const auto weight_of = [&](float x) {
-        return x == -infinity ? 0 : fast_exp2((x - top) * scale);
-      };
-      const float weight = weight_of(own_max);
-      scale_rows(output, Number(weight_of(running_max)));
-      total = total * weight_of(running_max) + own_total * weight, running_max = top;
-      unroll<together>([&](int i) {
-        const float factor = __shfl_sync(~0u, weight, lane_index() - lane + i);
-        for_each_element<M>([&](Element e) { output[e] += factor * outputs[i][e]; });
-      });
-    }
-    write(task, row, output, {Number(running_max), combine_threads<M>(Number(total), Sum{})});
-  }
-
-  template <class R>
-  VIDRIAL_FN void write(const DecodeTask& task, int first_row, Fragment<float, R>& output,
-                        const RowSums<R::slots>& sums) const {
-    auto totals = OnlineSoftmax<R>(scale).totals(sums);
-    sinks.template join<R>(totals, scale, [&](int row) {
-      return task.heads.begin + (first_row + row) % task.heads.size();
-    });
-    scale_rows(output, totals.reciprocal);
-
-    const int live_rows = task.heads.size() * task.queries - first_row;
-    fill_from_column(output, 0.f, [&](int row) { return row < live_rows ? R::cols : 0; });
-    store(out.folded(task.batch, task.heads, out.size(2)).from(first_row, first_col()),
-          convert<T>(output));
-    if (!lse || warpgroup > 0) return;
-    for_each_row<R>([&](Element e) {
-      if (place_of<R>(e).row >= live_rows) totals.log_sum_exp[e] = -infinity;
-    });
-    store_rows<R>(lse.folded(task.batch, task.heads, out.size(2)).from(first_row),
-                  totals.log_sum_exp);
-  }
-};
 
 // Lets a producer have only so many loads in flight, however many of its stages are free.
 template <class Pipeline, int Loads>
@@ -288,16 +39,16 @@ struct Decode : DecodeLayouts<Config> {
       k.prefetch_map();
       if constexpr (!Config::latent) v.prefetch_map();
       constexpr int warps = L::Roles::consumer_warps;
-      shared.keys.init(Config::share_weights && !Config::latent ? warps / 2 : warps);
-      shared.own_values.init(warps);
+      shared.keys().init(Config::share_weights && !Config::latent ? warps / 2 : warps);
+      if constexpr (!Config::latent) shared.values().init(warps);
     }
     __syncthreads();
     arch::wait_for_earlier_kernels();
 
     const auto produce = [&] {
-      PipelineProducer keys(shared.keys);
+      PipelineProducer keys(shared.keys());
       PipelineProducer values(shared.values());
-      LoadThrottle<typename L::KeyPipeline, L::tiles_in_flight> key_throttle(shared.keys);
+      LoadThrottle<typename L::KeyPipeline, L::tiles_in_flight> key_throttle(shared.keys());
       LoadThrottle<typename L::ValuePipeline, L::tiles_in_flight> value_throttle(shared.values());
       // Each fold reads the keys again, and sequences may share pages.
       const Reuse reuse = tasks.folds > 1 || Config::page_rows ? Reuse::likely : Reuse::never;
@@ -313,7 +64,7 @@ struct Decode : DecodeLayouts<Config> {
       });
     };
     L::Roles::split(produce, [&](int warpgroup) {
-      PipelineConsumer<typename L::KeyPipeline> keys(shared.keys);
+      PipelineConsumer<typename L::KeyPipeline> keys(shared.keys());
       PipelineConsumer<typename L::ValuePipeline> values(shared.values());
       DecodeConsumer<Config> consumer{q,
                                       out,
@@ -324,10 +75,10 @@ struct Decode : DecodeLayouts<Config> {
                                       mods,
                                       {sinks},
                                       exponent_scale,
-                                      shared.queries,
+                                      shared.queries(),
                                       keys,
                                       values,
-                                      {shared.exchange, warpgroup},
+                                      {shared.exchange(), warpgroup},
                                       L::warpgroups > 1 ? warpgroup : 0};
       tasks.for_each([&](const DecodeTask& task) { consumer.run(task), __syncwarp(); });
     });

@@ -75,16 +75,13 @@ struct DecodeLayouts {
 
   using Exchange = conditional_t<Config::share_weights, WeightExchange<T, key_tile>, NoExchange>;
 
-  struct Shared {
-    QueryTile queries;
-    KeyPipeline keys;
-    [[no_unique_address]] conditional_t<Config::latent, NoPipeline, ValuePipeline> own_values;
-    [[no_unique_address]] typename Exchange::Shared exchange;
-
-    VIDRIAL_FN ValuePipeline& values() {
-      if constexpr (Config::latent) return keys;
-      else return own_values;
-    }
+  struct Shared
+      : Parts<QueryTile, KeyPipeline, conditional_t<Config::latent, NoPipeline, ValuePipeline>,
+              typename Exchange::Shared> {
+    VIDRIAL_FN auto& queries() { return this->template part<0>(); }
+    VIDRIAL_FN auto& keys() { return this->template part<1>(); }
+    VIDRIAL_FN auto& values() { return this->template part<Config::latent ? 1 : 2>(); }
+    VIDRIAL_FN auto& exchange() { return this->template part<3>(); }
   };
 
   static constexpr void describe(Facts& facts) {
