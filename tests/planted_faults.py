@@ -27,7 +27,7 @@ class Fault(NamedTuple):
 
 
 FAULTS = [
-    Fault("a missing gemm_wait", "attention/decode/decode.cuh",
+    Fault("a missing gemm_wait", "attention/decode/consumer.cuh",
           "else gemm_wait(scores);", "", "attention_decode"),
     Fault("a gemm_wait that leaves its own product in flight",
           "attention/sm90/two_pass_backward.cuh",
@@ -48,7 +48,7 @@ FAULTS = [
           "== 128  ? 1u", "== 128  ? 2u", "attention_values"),
     Fault("a wrong swizzle for ldmatrix", "core/shared_tile.cuh",
           "(first ^ within) + (bytes - within)", "first + bytes", "attention_values"),
-    Fault("an edge tile not masked", "attention/decode/decode.cuh",
+    Fault("an edge tile not masked", "attention/decode/consumer.cuh",
           "task.band.hide_outside(scores, tile.corner, tile.fold);", "", "attention_decode"),
     Fault("the tail past a live length not zeroed", "matmul/operands.cuh",
           "zero_from_column(slice(a, last), live), zero_from_column(slice(b, last), live);", "",
