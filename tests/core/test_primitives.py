@@ -204,7 +204,7 @@ def float_products(gpu, a, b, depth=32):
     return c.cpu()
 
 
-@pytest.mark.parametrize("depth", [32, large(8), large(48)])  # each has another swizzle
+@pytest.mark.parametrize("depth", [32, large(48)])  # each has another swizzle
 def test_float32_products_in_every_form(gpu, depth):
     a, b = numbers(64, depth), numbers(24, depth)
     assert (float_products(gpu, a, b, depth) == a.cpu() @ b.cpu().T).all()

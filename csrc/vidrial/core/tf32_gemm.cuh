@@ -10,10 +10,11 @@ enum class Precision { highest, high };
 
 namespace detail {
 
-// The nearest TF32 once the low 13 bits are dropped, as the tensor cores drop them. A finite value
-// stays finite.
+// Adds half a unit, so that dropping the low 13 bits, as the tensor cores do, rounds to the nearest
+// TF32. An integer add would overflow the largest floats, and turn the GPU's NaN into zero.
 VIDRIAL_FN uint32_t round_to_tf32(uint32_t bits) {
-  return fabsf(__uint_as_float(bits)) < 0x1.ffep127f ? bits + 0x1000 : bits;
+  const float power_of_two = __uint_as_float(bits & 0xff800000);
+  return __float_as_uint(__fmaf_rz(power_of_two, 0x1p-11f, __uint_as_float(bits)));
 }
 
 // Each operand is the sum of a `big` TF32 and a `small` one, but for its last bit.
@@ -35,9 +36,8 @@ struct Tf32Parts {
 template <class View, bool IsA, bool Pair>
 class Tf32Loader {
  public:
-  VIDRIAL_FN explicit Tf32Loader(View view, int first_row = IsA ? first_row_of_warp() : 0)
-      : matrices(view, first_row) {
-    const int row = first_row + lane_index() / 4, t = lane_index() % 4;
+  VIDRIAL_FN explicit Tf32Loader(View view) : matrices(view) {
+    const int row = (IsA ? first_row_of_warp() : 0) + lane_index() / 4, t = lane_index() % 4;
     unroll<2>([&](int i) {
       first[i] = view.address_from_eighth_line(row, Pair ? 2 * t + i : t + 4 * i);
     });
@@ -63,57 +63,53 @@ class Tf32Loader {
   uint32_t first[2];
 };
 
-// c(i) += a(i) b^T for each i under Count. `load_a(words, i, k)` and `load_b(words, n, k)` give
-// blocks of 16 x 8.
-template <Precision Level, int Count, int N, int K, class C, class A, class B>
-VIDRIAL_FN void multiply_tf32(C&& c, A&& load_a, B&& load_b) {
-  constexpr int steps = Level == Precision::high ? 1 : cute::gcd(K / 8, Count == 1 ? 4 : 2);
-  unroll<K / 8 / steps>([&](int group) {
-    uint32_t words[steps][4];
-    Tf32Parts<4> a[Count][steps];
-    unroll<Count * steps>([&](int j) {
-      load_a(words[0], j / steps, 8 * (group * steps + j % steps));
-      a[j / steps][j % steps].split(words[0]);
-    });
-    unroll<N / 8>([&](int n) {
-      Tf32Parts<2> b[steps];
-      unroll<steps>([&](int step) {
-        if (n % 2 == 0) load_b(words[step], 8 * n, 8 * (group * steps + step));
-        b[step].split(words[step] + n % 2 * 2);
-      });
-      unroll<Count>([&](int i) {
-        float* const sums = c(i).values + 4 * n;
-        if constexpr (Level == Precision::high)
-          return arch::mma<float>(sums, a[i][0].big, b[0].big);
-        // The tensor cores truncate their sums, so they get short ones, the small terms first.
-        float part[4] = {};
-        unroll<steps>([&](int step) {
-          arch::mma<float>(part, a[i][step].small, b[step].big);
-          arch::mma<float>(part, a[i][step].big, b[step].small);
-        });
-        // The small part of an infinity is NaN. The big parts alone then decide.
-        unroll<4>([&](int j) { part[j] = fmaxf(part[j], -0x1p127f); });
-        unroll<steps>([&](int step) { arch::mma<float>(part, a[i][step].big, b[step].big); });
-        unroll<4>([&](int j) { sums[j] += part[j]; });
-      });
-    });
+// The tensor cores truncate their sums, so they get a short one, with its small terms first.
+template <int Steps>
+VIDRIAL_FN void add_three_products(float* sums, const Tf32Parts<4>* a, const Tf32Parts<2>* b) {
+  float part[4] = {};
+  unroll<Steps>([&](int i) {
+    arch::mma<float>(part, a[i].small, b[i].big), arch::mma<float>(part, a[i].big, b[i].small);
   });
+  // The small part of an infinity is NaN. The big parts alone then decide.
+  unroll<4>([&](int i) { part[i] = fmaxf(part[i], -0x1p127f); });
+  unroll<Steps>([&](int i) { arch::mma<float>(part, a[i].big, b[i].big); });
+  unroll<4>([&](int i) { sums[i] += part[i]; });
 }
 
-// For one warpgroup. Each warp takes its 16 rows, and all of b.
+// c += a b^T. Each warp of a warpgroup takes its 16 rows, and all of b.
 template <Precision Level, class P, class A, class B>
 VIDRIAL_FN void multiply_tf32(Fragment<float, P>& c, const A& a, B b) {
-  constexpr bool pair = !is_shared_view<A> || !B::row_major;
+  constexpr bool pair = !is_shared_view<A> || !B::row_major, is_high = Level == Precision::high;
+  constexpr int steps = is_high ? 1 : cute::gcd(B::cols / 8, 4);
   const Tf32Loader<B, false, pair> of_b(b);
-  multiply_tf32<Level, 1, B::rows, B::cols>(
-      [&](int) -> auto& { return c; },
-      [&](uint32_t* words, int, int k) {
-        if constexpr (is_shared_view<A>) Tf32Loader<A, true, pair>(a).load(words, 0, k);
-        else
-          unroll<4>(
-              [&](int i) { words[i] = __float_as_uint(a.values[k / 2 + i % 2 * 2 + i / 2]); });
-      },
-      [&](uint32_t* words, int n, int k) { of_b.load(words, n, k); });
+  const auto add_steps = [&](int k) {
+    uint32_t words[steps][4];
+    Tf32Parts<4> left[steps];
+    unroll<steps>([&](int step) {
+      if constexpr (is_shared_view<A>) {
+        Tf32Loader<A, true, pair>(a).load(words[step], 0, k + 8 * step);
+      } else {
+        const float* four = a.values + k / 2 + 4 * step;
+        unroll<4>([&](int i) { words[step][i] = __float_as_uint(four[i % 2 * 2 + i / 2]); });
+      }
+      left[step].split(words[step]);
+    });
+    unroll<B::rows / 8>([&](int n) {
+      Tf32Parts<2> right[steps];
+      unroll<steps>([&](int step) {
+        if (n % 2 == 0) of_b.load(words[step], 8 * n, k + 8 * step);
+        right[step].split(words[step] + n % 2 * 2);
+      });
+      if constexpr (is_high) arch::mma<float>(c.values + 4 * n, left[0].big, right[0].big);
+      else add_three_products<steps>(c.values + 4 * n, left, right);
+    });
+  };
+  if constexpr (is_shared_view<A> && !is_high) {
+#pragma unroll 1  // or ptxas starts so many at once that it spills
+    for (int k = 0; k < B::cols; k += 8 * steps) add_steps(k);
+  } else {
+    unroll<B::cols / 8 / steps>([&](int i) { add_steps(8 * steps * i); });
+  }
 }
 
 }  // namespace detail

@@ -22,7 +22,7 @@ struct Kernel {
 
 enum class Shuffle { index, up, down, butterfly };
 enum class Reduction { add, min, max, all_bits, any_bits, odd_bits };
-enum class Element { bfloat16, float16 };
+enum class Element { bfloat16, float16, tf32 };
 
 // One thread's operands. `a` lies in `a_words`, unless that is null.
 struct Wgmma {
@@ -79,7 +79,6 @@ uint32_t round_to(Element element, float low, float high);
 void load_matrices(uint32_t* words, uint32_t row, int count, bool transposed);
 void store_matrices(uint32_t row, const uint32_t* words);
 void mma(Element element, float* d, const uint32_t* a, const uint32_t* b);
-void mma_tf32(float* d, const uint32_t* a, const uint32_t* b);
 void wgmma(const Wgmma& operands);
 void wgmma_commit();
 void wgmma_wait(int pending);

@@ -156,6 +156,11 @@ inline float __fadd_rn(float a, float b) { return a + b; }
 inline double __dadd_rn(double a, double b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
+inline float __fmaf_rz(float a, float b, float c) {
+  const double sum = double(a) * b + c;
+  const float nearest = sum;
+  return __uint_as_float(__float_as_uint(nearest) - (fabs(nearest) > fabs(sum)));
+}
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline float __fadd_rd(float a, float b) {
   const float sum = a + b, part = sum - a, error = (a - (sum - part)) + (b - part);

@@ -11,8 +11,9 @@ namespace emulator {
 inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 
 template <class T>
-inline constexpr Element element_of =
-    cuda::std::is_same_v<T, bfloat16> ? Element::bfloat16 : Element::float16;
+inline constexpr Element element_of = cuda::std::is_same_v<T, bfloat16> ? Element::bfloat16
+                                      : cuda::std::is_same_v<T, float>  ? Element::tf32
+                                                                        : Element::float16;
 
 inline const abi::TensorMap& map_at(const void* map) {
   return *static_cast<const abi::TensorMap*>(map);
@@ -228,8 +229,7 @@ using emulator::store_matrices;
 
 template <class T>
 void mma(float* d, const uint32_t* a, const uint32_t* b) {
-  if constexpr (cuda::std::is_same_v<T, float>) emulator::mma_tf32(d, a, b);
-  else emulator::mma(emulator::element_of<T>, d, a, b);
+  emulator::mma(emulator::element_of<T>, d, a, b);
 }
 
 // wgmma.cuh

@@ -1,4 +1,5 @@
 // Hopper's asynchronous matrix product: a warpgroup computes D (64 x N) += A (64 x 16) B (16 x N).
+// Floats have half the depth, count as TF32, and need an A in registers and a K-major B.
 #pragma once
 
 #include <vidrial/arch/types.cuh>
@@ -18,11 +19,22 @@ template <class T>
 struct WgmmaTypes;
 template <>
 struct WgmmaTypes<bfloat16> {
-  static constexpr char text[] = "f32.bf16.bf16";
+  static constexpr char text[] = "16.f32.bf16.bf16";
 };
 template <>
 struct WgmmaTypes<float16> {
-  static constexpr char text[] = "f32.f16.f16";
+  static constexpr char text[] = "16.f32.f16.f16";
+};
+template <>
+struct WgmmaTypes<float> {
+  static constexpr char text[] = "8.f32.tf32.tf32";
+};
+
+// The last operand, which TF32 lacks.
+template <class T, bool Transposed>
+struct WgmmaTransposeB {
+  static constexpr char text[] = {sizeof(T) == 2 ? ',' : ' ',
+                                  sizeof(T) == 2 ? '0' + Transposed : ' ', 0};
 };
 
 // Defined for N = 8, 16, ..., 256. An operand is "transposed" when K is not its contiguous mode.
@@ -70,7 +82,7 @@ struct Wgmma;
 #define VIDRIAL_NEXT_OPERAND(i) , "+f"(d[i])
 #define VIDRIAL_WGMMA_HEAD(N, types, accumulate)                                                   \
   "{ .reg .pred p; setp.ne.b32 p, %" #accumulate ", 0;"                                            \
-  " wgmma.mma_async.sync.aligned.m64n" #N "k16.%" #types                                           \
+  " wgmma.mma_async.sync.aligned.m64n" #N "k%" #types                                              \
   " {" VIDRIAL_ACC_##N(VIDRIAL_FIRST_NAME, VIDRIAL_NEXT_NAME) "}, "
 
 // The arguments after N are the numbers of the operands that follow the accumulator.
@@ -89,10 +101,11 @@ struct Wgmma;
     static VIDRIAL_FN void from_registers(float* d, const uint32_t* a, uint64_t b,                 \
                                           bool accumulate) {                                       \
       asm volatile(VIDRIAL_WGMMA_HEAD(N, TYPES, ACCUMULATE)                                        \
-                   "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", p, 1, 1, %" #TRANSPOSE_B    \
+                   "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", p, 1, 1%" #TRANSPOSE_B      \
                    "; }"                                                                           \
                    : VIDRIAL_ACC_##N(VIDRIAL_FIRST_OPERAND, VIDRIAL_NEXT_OPERAND)                  \
-                   : "C"(WgmmaTypes<T>::text), "r"(int(accumulate)), "l"(b), "n"(int(TransposeB)), \
+                   : "C"(WgmmaTypes<T>::text), "r"(int(accumulate)), "l"(b),                       \
+                     "C"(WgmmaTransposeB<T, TransposeB>::text),                                    \
                      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                  \
     }                                                                                              \
   };

@@ -1,5 +1,5 @@
 // ldmatrix, stmatrix, mma.sync and WGMMA. In each 8 x 8 matrix of a fragment, lane l holds row
-// l / 4, and the two columns from l % 4 * 2 on.
+// l / 4, and the two columns from l % 4 * 2 on. Of TF32, a matrix is 8 x 4, and it has one.
 #pragma once
 
 #include <cstring>
@@ -72,12 +72,27 @@ VIDRIAL_WIDE_VECTORS static void multiply(float* d, const float* a, const float*
   }
 }
 
+// With half the depth. A float32 result shows that the chip truncates its sums, so this does too.
+VIDRIAL_WIDE_VECTORS static void multiply_tf32(float* d, const float* a, const float* b, int cols) {
+  for (int row = 0; row < warp_rows; ++row) {
+    for (int col = 0; col < cols; ++col) {
+      double sum = d[row * cols + col];
+      for (int k = 0; k < depth / 2; ++k) sum += double(a[k * warp_rows + row]) * b[k * cols + col];
+      d[row * cols + col] = toward_zero(sum);
+    }
+  }
+}
+
 // Into an operand of `multiply`, whose rows run along K and have `size` elements.
 inline void unpack(Element element, const uint32_t* words, int lane, float* operand, int size) {
   for (int i = 0; i < size / 4; ++i) {
     const int row = lane / 4 + i % (size / 8) * 8, k = lane % 4 * 2 + i / (size / 8) * 8;
-    operand[k * size + row] = widen(element, words[i]);
-    operand[(k + 1) * size + row] = widen(element, words[i] >> 16);
+    if (element == Element::tf32) {
+      operand[k / 2 * size + row] = tf32_of(words[i]);
+    } else {
+      operand[k * size + row] = widen(element, words[i]);
+      operand[(k + 1) * size + row] = widen(element, words[i] >> 16);
+    }
   }
 }
 
@@ -88,13 +103,11 @@ void for_each_sum(int lane, int cols, F&& f) {
     f(i, (lane / 4 + (i & 2) * 4) * cols + i / 4 * 8 + lane % 4 * 2 + i % 2);
 }
 
-struct MmaRegisters {
-  float* d;
-  const uint32_t *a, *b;
-};
-
 void mma(Element element, float* d, const uint32_t* a, const uint32_t* b) {
-  MmaRegisters own{d, a, b};
+  struct {
+    float* d;
+    const uint32_t *a, *b;
+  } own{d, a, b};
   whole_warp("mma.sync", own, [&](auto&& of) {
     static float left[depth * warp_rows], right[depth * 8], sums[warp_rows * 8];
     for (int lane = 0; lane < lanes; ++lane) {
@@ -102,30 +115,9 @@ void mma(Element element, float* d, const uint32_t* a, const uint32_t* b) {
           unpack(element, of(lane).b, lane, right, 8);
       for_each_sum(lane, 8, [&](int i, int place) { sums[place] = of(lane).d[i]; });
     }
-    multiply(sums, left, right, 8);
+    (element == Element::tf32 ? multiply_tf32 : multiply)(sums, left, right, 8);
     for (int lane = 0; lane < lanes; ++lane) {
       for_each_sum(lane, 8, [&](int i, int place) { of(lane).d[i] = sums[place]; });
-    }
-  });
-}
-
-// Lane l holds columns l % 4 and l % 4 + 4 of K. A float32 result shows that the chip truncates its
-// sums, so this does too.
-void mma_tf32(float* d, const uint32_t* a, const uint32_t* b) {
-  MmaRegisters own{d, a, b};
-  whole_warp("mma.sync", own, [&](auto&& of) {
-    double left[warp_rows][8], right[8][8];
-    for (int lane = 0; lane < lanes; ++lane) {
-      const int row = lane / 4, k = lane % 4;
-      for (int i = 0; i < 4; ++i) left[row + i % 2 * 8][k + i / 2 * 4] = tf32_of(of(lane).a[i]);
-      for (int i = 0; i < 2; ++i) right[row][k + i * 4] = tf32_of(of(lane).b[i]);
-    }
-    for (int lane = 0; lane < lanes; ++lane) {
-      for_each_sum(lane, 8, [&](int i, int place) {
-        double sum = of(lane).d[i];
-        for (int k = 0; k < 8; ++k) sum += left[place / 8][k] * right[place % 8][k];
-        of(lane).d[i] = toward_zero(sum);
-      });
     }
   });
 }
@@ -166,8 +158,12 @@ inline void read_operand(Element element, uint64_t descriptor, bool transposed, 
                      : row / 8 * stride + row % 8 * line + 2 * k;
       reading.push_back(swizzled(start + offset, line));
       const auto* piece = reinterpret_cast<const uint16_t*>(begin_async_read(reading.back()));
-      float* to = operand + k * size + row - first;
-      for (int i = 0; i < 8; ++i) to[transposed ? i : i * size] = widen(element, piece[i]);
+      float* to = operand + (element == Element::tf32 ? k / 2 : k) * size + row - first;
+      if (element == Element::tf32) {
+        for (int i = 0; i < 4; ++i) to[i * size] = tf32_of(piece[2 * i] | piece[2 * i + 1] << 16);
+      } else {
+        for (int i = 0; i < 8; ++i) to[transposed ? i : i * size] = widen(element, piece[i]);
+      }
     }
   }
 }
@@ -200,6 +196,7 @@ Accumulator& accumulator_of(Of&& of) {
 // the sums, before the wait, so that is the same as computing them then.
 void wgmma(const Wgmma& own) {
   require_sm90("WGMMA");
+  if (own.element == Element::tf32 && own.transpose_b) fail("gives WGMMA a transposed float32 b");
   whole_warp("WGMMA", const_cast<Wgmma&>(own), [&](auto&& of) {
     static float left[depth * warp_rows], right[depth * most_cols];
     for (int lane = 0; lane < lanes; ++lane) {
@@ -215,7 +212,8 @@ void wgmma(const Wgmma& own) {
     read_operand(own.element, own.b, own.transpose_b, 0, own.cols, right);
     Accumulator& sums = accumulator_of(of);
     sums.group = thread->product_groups;
-    multiply(sums.sums.data(), left, right, own.cols);
+    (own.element == Element::tf32 ? multiply_tf32 : multiply)(sums.sums.data(), left, right,
+                                                              own.cols);
   });
 }
 
