@@ -6,7 +6,7 @@ from functools import partial
 
 from harness.machine import prepare
 from harness.tables import Table, add_arguments, chosen_rows, publish, race
-from ops.matmul import epilogues, experts, mlp, narrow
+from ops.matmul import epilogues, experts, float32, mlp, narrow
 
 TABLES = {
     "skinny": Table("skinny", narrow.SKINNY, narrow.skinny_row),
@@ -23,13 +23,15 @@ TABLES = {
     "grouped, weight gradient": Table(
         "grouped", experts.SHAPES, partial(experts.row, weight_gradient=True)
     ),
+    "float32": Table("float32", float32.SHAPES, partial(float32.row, precision="highest")),
+    "TF32": Table("float32", float32.SHAPES, partial(float32.row, precision="high")),
 }
 PEERS = ("cuBLAS", "torch.compile", "eager", "F.grouped_mm")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser, ["skinny", "nvfp4", "dual", "epilogue", "grouped"], PEERS)
+    add_arguments(parser, ["skinny", "nvfp4", "dual", "epilogue", "grouped", "float32"], PEERS)
     options = parser.parse_args()
     if not chosen_rows(TABLES, options) or options.rounds < 1:
         parser.error("--shapes must match a row, and --rounds must be positive")

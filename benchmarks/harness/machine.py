@@ -1,13 +1,25 @@
 """What every race does before it starts."""
 
 import argparse
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from torch_vidrial import jit, settings
 from torch_vidrial.tuning import records
+
+
+@contextlib.contextmanager
+def matmul_precision(precision: str) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def prepare(parser: argparse.ArgumentParser, out: Path) -> dict[str, str]:

@@ -89,9 +89,9 @@ def results(make, function, inputs):
 @pytest.mark.gpu
 @every_call
 @pytest.mark.filterwarnings("ignore::torch_vidrial.FallbackWarning", "ignore:Synchronization debug")
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["kernel", "fallback"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=["kernel", "fallback"])
 def test_no_call_synchronises(make, dtype, request):
-    if dtype == torch.float32:
+    if dtype == torch.float64:
         request.getfixturevalue("lenient")
     function, inputs = make("cuda", 264, dtype)
     with never_synchronising():

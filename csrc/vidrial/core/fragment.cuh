@@ -103,6 +103,17 @@ VIDRIAL_FN void scale_rows(Fragment<float, P>& x, const PerRow<float, P>& factor
   for_each_element<P>([&](Element e) { x[e] *= factor[e]; });
 }
 
+// Kahan's summation: `part` keeps what the sums have rounded away, for the next terms to join. Of
+// an infinite sum that would be NaN.
+template <class P>
+VIDRIAL_FN void add_compensated(Fragment<float, P>& sums, Fragment<float, P>& part) {
+  for_each_element<P>([&](Element e) {
+    const float before = sums[e];
+    sums[e] += part[e];
+    part[e] = fmaxf(before - sums[e] + part[e], -0x1p127f);
+  });
+}
+
 // Replaces each row's elements from column end_of(row) on.
 template <class T, class P, class F>
 VIDRIAL_FN void fill_from_column(Fragment<T, P>& x, cuda::std::type_identity_t<T> filler,

@@ -53,7 +53,7 @@ VIDRIAL_FN bool sync_warpgroup(int warpgroup, bool condition = false) {
 
 // Makes warpgroups start their products in rotation, so that one's softmax or epilogue runs under
 // another's products. Each must `wait` and `arrive` equally often. With one it does nothing.
-template <int Warpgroups>
+template <int Warpgroups, int FirstBarrier = 1>
 class PingPong {
  public:
   VIDRIAL_FN explicit PingPong(int warpgroup) : warpgroup(warpgroup) {
@@ -61,12 +61,14 @@ class PingPong {
   }
 
   VIDRIAL_FN void wait() const {
-    if constexpr (Warpgroups > 1) arch::named_barrier_wait(1 + warpgroup, 2 * warpgroup_threads);
+    if constexpr (Warpgroups > 1)
+      arch::named_barrier_wait(FirstBarrier + warpgroup, 2 * warpgroup_threads);
   }
 
   VIDRIAL_FN void arrive() const {
     const int next = warpgroup == Warpgroups - 1 ? 0 : warpgroup + 1;
-    if constexpr (Warpgroups > 1) arch::named_barrier_arrive(1 + next, 2 * warpgroup_threads);
+    if constexpr (Warpgroups > 1)
+      arch::named_barrier_arrive(FirstBarrier + next, 2 * warpgroup_threads);
   }
 
  private:

@@ -12,9 +12,9 @@ struct HalfAsWide : Config {
 };
 
 template <class Config>
-struct GateAndUp : HalfTiles<Config> {
-  using A = typename GateAndUp::HalfTiles::A;
-  using B = typename HalfTiles<HalfAsWide<Config>>::B;
+struct GateAndUp : PlainTiles<Config> {
+  using A = typename GateAndUp::PlainTiles::A;
+  using B = typename PlainTiles<HalfAsWide<Config>>::B;
   static_assert(Config::depth <= 64 && Config::cols % 128 == 0, "each half must be whole panels");
   const typename A::Tensor& a;
   const typename B::Tensor& gate;

@@ -21,7 +21,8 @@ struct Gemm {
   using Stage = typename Operands::Stage;
   using Stages = Pipeline<Stage, Config::stages, NoMetadata, multicast_blocks<Config>>;
   using Sums = typename Operands::Sums;
-  using Workspace = SplitKWorkspace<Scheduler, Roles::consumer_warps, typename Sums::Partition>;
+  using Workspace = SplitKWorkspace<Scheduler, Roles::consumer_warps, typename Sums::Partition, 1,
+                                    is_same_v<typename Config::dtype, float>>;
   static constexpr int threads = Roles::threads;
   static constexpr bool starts_early = true;
 
@@ -51,6 +52,10 @@ struct Gemm {
  private:
   static constexpr bool splits = Scheduler::splits_a_block > 0;
   static constexpr int counters_open = 1;  // a named barrier
+  static constexpr int loaded_bytes = [] {
+    if constexpr (requires { Stage::loaded_bytes; }) return Stage::loaded_bytes;
+    else return sizeof(Stage);
+  }();
 
   // Never unrolled: the ptxas of CUDA 13.0 can then miscount a loop whose end is a minimum.
   template <class F>
@@ -73,7 +78,7 @@ struct Gemm {
       }
       if (early) arch::wait_for_earlier_kernels(), early = false;
       for_each_step(task.k, [&](int k) {
-        stages.push(sizeof(Stage), {}, [&](Stage& stage, arch::Barrier& done) {
+        stages.push(loaded_bytes, {}, [&](Stage& stage, arch::Barrier& done) {
           operands.load(stage, task, k, done);
         });
       });

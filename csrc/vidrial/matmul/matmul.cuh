@@ -3,6 +3,7 @@
 
 #include <vidrial/matmul/fused.cuh>
 #include <vidrial/matmul/gemm.cuh>
+#include <vidrial/matmul/tf32_wgmma.cuh>
 
 namespace vidrial::matmul {
 
@@ -18,8 +19,12 @@ template <class C>
 using BatchFor = conditional_t<C::fused_with_live_sizes, BatchWithSomeK, Batch>;
 
 template <class C>
-using Matmul =
-    GemmFor<C, TwoMatrices<C>, MaybeFused<C, ByRows<C>>, BatchFor<C>, MatmulScheduler<C>>;
+using TilesFor = conditional_t<Arch::has_wgmma && is_same_v<typename C::dtype, float>,
+                               Tf32WgmmaTiles<C>, PlainTiles<C>>;
+
+template <class C>
+using Matmul = GemmFor<C, TwoMatrices<C, TilesFor<C>>, MaybeFused<C, ByRows<C>>, BatchFor<C>,
+                       MatmulScheduler<C>>;
 
 // The long operand is `a`, so that the other is the tensor cores' narrow side.
 template <class C>

@@ -1,4 +1,4 @@
-// Operands of 16 bits: how a stage of them is loaded, and multiplied where it lies.
+// How a stage of operands is loaded, and multiplied where it lies.
 #pragma once
 
 #include <vidrial/matmul/tile_scheduler.cuh>
@@ -61,7 +61,7 @@ struct Operand {
 };
 
 template <class Config>
-struct HalfTiles {
+struct PlainTiles {
   using T = typename Config::dtype;
   using A = Operand<T, Tiles<Config>::block_rows, Config::depth, Config::transposed_a>;
   using B = Operand<T, Config::cols, Config::depth, Config::transposed_b, multicast_blocks<Config>>;
@@ -84,6 +84,18 @@ struct HalfTiles {
     const auto a = [&] { return a_view(*stages.tile()).template row_group<mma_rows>(warpgroup); };
     const auto b = [&] { return b_view(*stages.tile()); };
     const int length = uniform(k.size()), steps = length / Config::depth;
+    if constexpr (is_same_v<T, float>) {  // whose products end at once
+      Sums part = sums = {};
+#pragma unroll 1
+      for (int left = length; left > 0; left -= Config::depth) {
+        stages.wait();
+        multiply_start_of_tile(Config::tf32 ? sums : part, a(), b(), min(left, Config::depth),
+                               true);
+        stages.pop();
+        if (!Config::tf32) add_compensated(sums, part);
+      }
+      return;
+    }
     for (int step = 0; step < steps; ++step) {
       stages.wait();
       gemm_add(sums, a(), b(), step > 0);
@@ -109,6 +121,8 @@ struct HalfTiles {
 
  private:
   static constexpr int barrier = 2;  // Gemm has the first
+  static constexpr auto precision =
+      requires { requires Config::tf32; } ? Precision::high : Precision::highest;
 
   // Past the live K, TMA loads whatever is there. Zero times NaN is NaN, so both operands lose it.
   template <class ViewA, class ViewB>
@@ -122,7 +136,7 @@ struct HalfTiles {
     }
 #pragma unroll 1
     for (int i = 0; i < ceil_div(length, mma_depth); ++i) {
-      gemm_add(sums, slice(a, i), slice(b, i), keep || i > 0);
+      gemm_add<precision>(sums, slice(a, i), slice(b, i), keep || i > 0);
     }
   }
 
@@ -139,10 +153,10 @@ struct HalfTiles {
   }
 };
 
-template <class Config>
-struct TwoMatrices : HalfTiles<Config> {
-  using A = typename TwoMatrices::HalfTiles::A;
-  using B = typename TwoMatrices::HalfTiles::B;
+template <class Config, class Base = PlainTiles<Config>>
+struct TwoMatrices : Base {
+  using A = typename Base::A;
+  using B = typename Base::B;
   const typename A::Tensor& a;
   const typename B::Tensor& b;
 

@@ -95,7 +95,8 @@ struct SplitKScheduler {
   // With the square root, adding up the parts takes about as long as computing one. However few
   // they are, that takes as long as `least_saved` steps.
   static VIDRIAL_FN unsigned parts_of(unsigned steps, unsigned most) {
-    constexpr unsigned least_saved = (Arch::has_wgmma ? 1536 : 384) / Config::depth;
+    constexpr bool fast_steps = Arch::has_wgmma && is_half<typename Config::dtype>;
+    constexpr unsigned least_saved = (fast_steps ? 1536 : 384) / Config::depth;
     if (most <= 1 || steps <= least_saved) return 1;
     const unsigned root = arch::approximate_sqrt(steps * parts_together);
     const unsigned parts = min(most, root - root % parts_together);

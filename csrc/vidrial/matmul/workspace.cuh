@@ -12,8 +12,8 @@ using WholeLines = Partition<Rows, 32, Layout<Ints<8, 4, Rows / 16>, Ints<4 * Ro
                              Layout<Ints<4, 4>, Ints<Rows, 4>>>;
 
 // A thread's sums are Count fragments of P, one below the other. They begin at `inset` in the tile,
-// and the task's corner is theirs.
-template <class Scheduler, int Warps, class P, int Count = 1>
+// and the task's corner is theirs. A float32 result needs them Compensated.
+template <class Scheduler, int Warps, class P, int Count = 1, bool Compensated = false>
 struct SplitKWorkspace {
   // A narrow tile is one group that keeps its order, so that only its live columns are stored.
   using Stored = conditional_t<Scheduler::narrow, P, WholeLines<P::rows>>;
@@ -89,12 +89,14 @@ struct SplitKWorkspace {
 
   VIDRIAL_FN auto total_of(const Task& task, Place inset, int group) const {
     constexpr int together = Scheduler::parts_together;
-    Fragment<float, MmaPartition<P::rows, Stored::cols>> total = {};
+    Fragment<float, MmaPartition<P::rows, Stored::cols>> total = {}, carry = {};
     for (int first = 0; first < task.parts; first += together) {
       Fragment<float, Stored> parts[together];
       unroll<together>([&](int i) { load(parts[i], slot(task, first + i, inset, group)); });
       unroll<together>([&](int i) {
-        unroll<Stored::values>([&](int value) { total.values[value] += parts[i].values[value]; });
+        auto& to = Compensated ? carry : total;
+        unroll<Stored::values>([&](int value) { to.values[value] += parts[i].values[value]; });
+        if constexpr (Compensated) add_compensated(total, carry);
       });
     }
     return total;

@@ -141,9 +141,9 @@ def test_vmap(device, batch):
 
 
 @pytest.mark.kernels
-def test_float32_takes_the_fallback(device, lenient):
-    with pytest.warns(tv.FallbackWarning, match="not torch.float32"):
-        check(*operands(device, 9, 8, 7, dtype=torch.float32), k=integers(3, device))
+def test_float64_takes_the_fallback(device, lenient):
+    with pytest.warns(tv.FallbackWarning, match="not torch.float64"):
+        check(*operands(device, 9, 8, 7, dtype=torch.float64), k=integers(3, device))
 
 
 WRONG = {

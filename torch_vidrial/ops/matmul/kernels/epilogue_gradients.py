@@ -70,9 +70,9 @@ def _example(
 def of_sums(p: EpilogueGradientParams) -> Call[list[Tensor]]:
     (*batch, rows, cols), results = p.d_out.shape, new_results(p)
     count, has_d_sums = math.prod(batch), p.traced.graph.derivative is not None
-    if call := planning.without_launch(results, p.d_out, count, rows, cols, 1):
+    if call := planning.without_launch(results, p.d_out, count, rows, cols, 1, takes_float32=True):
         return call
-    function = printer.struct(p.traced, _summed)
+    function = printer.struct(p.traced, _summed, precise=p.d_out.dtype == torch.float32)
     spec = Spec(p.d_out.dtype, cols % 8 == 0, p.sums is not None, has_d_sums, function)
     matrices = p.d_out, p.sums, results[0] if has_d_sums else None
     arguments = (

@@ -42,7 +42,7 @@ def epilogue(
         keeps_sums=p.keeps_sums,
         fused_with_live_sizes=any(size is not None for size in (p.m, p.n, p.k)),
         transposed_output=transposed,
-        function=_struct(p.traced, narrow),
+        function=_struct(p.traced, narrow, precise=p.a.dtype == torch.float32),
     )
     own = *printer.arguments(p.traced), p.matrix_rows or p.a.shape[-2]
     return vars(spec), (*outputs[0], *outputs[-1], *own, *planning.sizes_of_batch(p.k))
@@ -84,11 +84,12 @@ def _member(loads: str) -> Callable[[printer.Printer], str]:
     return lambda _: f"  VIDRIAL_FN void with_direct_loads(auto&& f) const {{ f({loads}); }}\n"
 
 
-def _struct(traced: Traced, narrow: bool) -> CppType:
+def _struct(traced: Traced, narrow: bool, precise: bool) -> CppType:
     def printed(load: _DirectLoad) -> str:
         x = traced.tensors[load.tensor]
         kind = CPP_TYPES[x.dtype], load.row_dim, load.col_dim, 1 if narrow else load.width(x)
         return f"matmul::DirectLoad<{', '.join(map(str, kind))}>{{tensor{load.tensor}.raw}}"
 
     text, loads = _with_loads_as_inputs(traced.graph)
-    return printer.struct(traced._replace(text=text), _member(", ".join(map(printed, loads))))
+    member = _member(", ".join(map(printed, loads)))
+    return printer.struct(traced._replace(text=text), member, precise)

@@ -6,21 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_vidrial import settings
 from torch_vidrial.jit import Target
 from torch_vidrial.jit.call import Call, Result, tensors_in
 from torch_vidrial.ops import built_in, live_sizes
 from torch_vidrial.ops.matmul.kernels import configs
 
+WITH_FLOAT32 = *built_in.DTYPES, torch.float32
 NO_SCRATCH = None, None
 _MOST_WARPS = 8
 
 
 def without_launch(
-    result: Result, like: Tensor, count: int, rows: int, cols: int, depth: int
+    result: Result,
+    like: Tensor,
+    count: int,
+    rows: int,
+    cols: int,
+    depth: int,
+    *,
+    takes_float32: bool = False,
 ) -> Call[Result] | None:
     """The call, unless it is one for the kernel. `like` has the dtype."""
-    if reason := built_in.unsupported_dtype(like.dtype):
+    if takes_float32 and like.dtype not in WITH_FLOAT32:
+        reason = f"its kernels take bfloat16, float16 and float32, not {like.dtype}"
         return Call(result, unsupported=reason)
+    if not takes_float32 and like.dtype not in built_in.DTYPES:
+        return Call(result, unsupported=built_in.unsupported_dtype(like.dtype))
     if 0 in (count, rows, cols, depth):
         for tensor in tensors_in(result):
             tensor.zero_()
@@ -29,6 +41,11 @@ def without_launch(
     if any(n > built_in.LARGEST_COUNT for n in (rows, cols, depth, tiles)):
         return Call(result, unsupported="a size, or the number of tiles, is over 2^29")
     return None
+
+
+def uses_tf32(like: Tensor) -> bool:
+    """Whether one TF32 product takes the place of three."""
+    return like.dtype == torch.float32 and settings.allows_tf32()
 
 
 def is_transposed(lines: Tensor) -> bool:

@@ -45,7 +45,7 @@ def _new_scratch(like: Tensor, rows: int, cols: int) -> tuple[Tensor, Tensor]:
 def product(p: Params | FusedParams) -> Call[Any]:
     (a, b, m, n, k), result = p[:5], new_result(p)
     count, (rows, depth), cols = a.shape[0] if a.dim() == 3 else 1, a.shape[-2:], b.shape[-1]
-    if call := planning.without_launch(result, a, count, rows, cols, depth):
+    if call := planning.without_launch(result, a, count, rows, cols, depth, takes_float32=True):
         if isinstance(p, FusedParams) and depth == 0 and not call.unsupported:
             fallback.filled("vidrial::matmul", result, reference.product(p))  # a function of zeros
         return call
@@ -56,7 +56,9 @@ def product(p: Params | FusedParams) -> Call[Any]:
     fields, written = fused.epilogue(
         p, [(planning.as_stored(x, False),) for x in tensors_in(result)]
     )
-    spec = product_configs.Spec(a.dtype, *orders, cols % 8 == 0, split, **fields)
+    spec = product_configs.Spec(
+        a.dtype, *orders, cols % 8 == 0, split, planning.uses_tf32(a), **fields
+    )
     arguments = (
         *map(planning.as_stored, (a, b.mT), orders),
         *written,

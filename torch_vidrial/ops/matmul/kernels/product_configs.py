@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_vidrial.jit import Target
-from torch_vidrial.ops.matmul.kernels import configs, fused
+from torch_vidrial.ops.matmul.kernels import configs, float_configs, fused
 from torch_vidrial.tuning.space import choices
 
 # The workspace of a split product is planned for tiles of up to these rows and columns.
@@ -32,7 +32,7 @@ _CLUSTER_PARTS = {
 
 @dataclass(frozen=True)
 class Spec(fused.Spec, configs.Spec):
-    pass
+    tf32: bool = False  # whether float32 takes one TF32 product, and not three
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,8 @@ def uses_workspace(spec: Spec, tuning: Tuning) -> bool:
 
 
 def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
+    if spec.dtype == torch.float32:
+        return float_configs.valid(spec, tuning, gpu)
     if uses_workspace(spec, tuning):
         fits = tuning.rows <= LARGEST_SPLIT_TILE[0] and tuning.blocks_per_cluster <= 2
     elif tuning.cluster_parts > 1:  # whose float32 sums, in groups of 32, overwrite the stages
@@ -66,6 +68,8 @@ def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
 
 
 def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
+    if spec.dtype == torch.float32:
+        return float_configs.promising(spec, tuning, gpu)
     if not gpu.generation.has_wgmma:
         return not tuning.split_by_cluster and configs.promising(spec, tuning, gpu)
     tile, parts = (tuning.rows, tuning.cols), tuning.cluster_parts
@@ -87,6 +91,8 @@ def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
 
 
 def heuristic(spec: Spec, gpu: Target) -> list[Tuning]:
+    if spec.dtype == torch.float32:
+        return float_configs.heuristic(spec, Tuning(), gpu)
     usual = Tuning(*astuple(configs.heuristic(spec, gpu)))
     if not usual.multistage:
         return [usual]
@@ -101,6 +107,8 @@ def heuristic(spec: Spec, gpu: Target) -> list[Tuning]:
 def cost(spec: Spec, tuning: Tuning, sizes: Mapping[str, int], gpu: Target) -> float:
     """A rough time at exact sizes, from how well the tiles fill them and the GPU. The numbers are
     microseconds, fitted to sweeps on an H100 and an H200."""
+    if spec.dtype == torch.float32:
+        return float_configs.cost(spec, tuning, sizes, gpu)
     (m, n, k, batch), rows, cols = sizes.values(), tuning.rows, tuning.cols
     size, parts, area = tuning.blocks_per_cluster, tuning.cluster_parts, rows * cols
     sharing, blocks = size // parts, gpu.multiprocessors  # so many blocks share their loads of b
@@ -131,6 +139,8 @@ def cost(spec: Spec, tuning: Tuning, sizes: Mapping[str, int], gpu: Target) -> f
 def table_spec(spec: Spec) -> Spec:
     """The operands' orders hardly change which config is best. A large output that cannot be staged
     borrows nothing, for the only rows that could run it are those that split K."""
+    if spec.dtype == torch.float32:  # of which the table has no rows
+        return spec
     return Spec(torch.bfloat16, False, True, spec.aligned_output or spec.split, spec.split)
 
 

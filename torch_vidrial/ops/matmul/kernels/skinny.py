@@ -1,13 +1,13 @@
 """Products with up to 32 rows or columns, which are as fast as their other operand can be read."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from torch_vidrial.jit import Target
 from torch_vidrial.jit.call import Call, tensors_in
-from torch_vidrial.ops import built_in
 from torch_vidrial.ops.built_in import example_of, kernel
 from torch_vidrial.ops.matmul import reference
 from torch_vidrial.ops.matmul.kernels import cases, fused, narrow_configs, planning
@@ -24,20 +24,27 @@ class Spec(fused.Spec):
     transposed_a: bool  # whether K is not the contiguous dimension of the long operand
     cols: int  # the lines of the narrow one in a tile
     transposed_b: bool = False
+    tf32: bool = False
 
 
 SPACE = narrow_configs.Space(
-    stage_bytes=lambda spec, tuning: 2 * (tuning.rows + spec.cols) * tuning.depth,
+    stage_bytes=lambda spec, tuning: spec.dtype.itemsize * (tuning.rows + spec.cols) * tuning.depth,
     deepest=256,
     preferred=[(1, 256, 5), (1, 256, 4), (1, 256, 3), (1, 128, 4)],
 )
+# One warpgroup cannot split float32 as fast as it arrives.
+_OF_FLOAT32 = replace(SPACE, preferred=[(2, 128, 3), (2, 128, 2), (1, 128, 2)])
+
+
+def _heuristic(spec: Spec, gpu: Target) -> narrow_configs.Tuning:
+    return (_OF_FLOAT32 if spec.dtype == torch.float32 else SPACE).heuristic(spec, gpu)
 
 
 def if_preferred(p: Params | FusedParams) -> Any:
     """The op's result, or None if the plain kernel is to give it."""
     (*batch, rows, depth), cols = p.a.shape, p.b.shape[-1]
     preferred = (
-        p.a.dtype in built_in.DTYPES
+        p.a.dtype in planning.WITH_FLOAT32
         and torch.sym_min(rows, cols) <= _COLS[-1]
         and depth >= _LEAST_K
         and narrow_configs.can_number_its_steps(
@@ -53,7 +60,7 @@ def if_preferred(p: Params | FusedParams) -> Any:
     "matmul/matmul.cuh",
     "matmul::Skinny",
     listed_as="matmul_skinny",
-    **SPACE.options(),
+    **SPACE.options() | {"heuristic": _heuristic},
     reference=reference.product,
     example=example_of(cases.skinny_example),
     cases=cases.SKINNY_CASES,
@@ -69,13 +76,17 @@ def skinny(p: Params | FusedParams) -> Call[Any]:
         long.shape[-2:],
         narrow.shape[-2],
     )
-    if call := planning.without_launch(result, a, count, rows, cols, depth):
+    if call := planning.without_launch(result, a, count, rows, cols, depth, takes_float32=True):
         return call
 
     outputs = [(planning.as_stored(x, transposed), None) for x in tensors_in(result)]
     fields, written = fused.epilogue(p, outputs, narrow=True, transposed=transposed)
     spec = Spec(
-        a.dtype, planning.is_transposed(long), narrow_configs.tile_cols(cols, _COLS), **fields
+        a.dtype,
+        planning.is_transposed(long),
+        narrow_configs.tile_cols(cols, _COLS),
+        tf32=planning.uses_tf32(a),
+        **fields,
     )
     arguments = (
         planning.as_stored(long, spec.transposed_a),
