@@ -41,6 +41,9 @@ def test_the_tutorial_builds_the_example(tutorial_folder):
         assert (tutorial_folder / name).read_text() in (EXAMPLES / name).read_text()
     for excerpt in blocks("tutorial.md", "python")[3:5]:
         assert excerpt in (EXAMPLES / "cute_gemv.py").read_text()
+    attention = " ".join((EXAMPLES / "flash_attention.cuh").read_text().split())
+    for excerpt in blocks("tutorial.md", "cpp")[1:]:
+        assert " ".join(excerpt.split()) in attention
     tree, difference, drawing = map(run_line, blocks("tutorial.md", "sh")[1].splitlines())
     assert "1 x 4096 float16" in tree and "Tuning / lanes" in difference and "T1v0" in drawing
 
