@@ -36,8 +36,11 @@ def example_of(params: Callable[..., Any]) -> Callable[..., tuple[Any]]:
     return functools.wraps(params)(lambda *args, **case: (params(*args, **case),))
 
 
-def unsupported_dtype(dtype: torch.dtype) -> str | None:
-    return None if dtype in DTYPES else f"its kernels take bfloat16 and float16, not {dtype}"
+def unsupported_dtype(dtype: torch.dtype, takes_float32: bool = False) -> str | None:
+    if dtype in DTYPES or (takes_float32 and dtype == torch.float32):
+        return None
+    names = "bfloat16, float16 and float32" if takes_float32 else "bfloat16 and float16"
+    return f"its kernels take {names}, not {dtype}"
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -104,8 +104,8 @@ def unsupported_tensors(p: Params) -> str | None:
 
 
 def unsupported_heads(dtype: torch.dtype, head_size: int, value_size: int) -> str | None:
-    if dtype not in (*built_in.DTYPES, torch.float32):
-        return f"its kernels take bfloat16, float16 and float32, not {dtype}"
+    if reason := built_in.unsupported_dtype(dtype, takes_float32=True):
+        return reason
     head, value = (256, 256) if dtype == torch.float32 else (576, 512)
     if not (0 < head_size <= head and 0 < value_size <= value):
         return (

@@ -12,7 +12,6 @@ from torch_vidrial.jit.call import Call, Result, tensors_in
 from torch_vidrial.ops import built_in, live_sizes
 from torch_vidrial.ops.matmul.kernels import configs
 
-WITH_FLOAT32 = *built_in.DTYPES, torch.float32
 NO_SCRATCH = None, None
 _MOST_WARPS = 8
 
@@ -28,11 +27,8 @@ def without_launch(
     takes_float32: bool = False,
 ) -> Call[Result] | None:
     """The call, unless it is one for the kernel. `like` has the dtype."""
-    if takes_float32 and like.dtype not in WITH_FLOAT32:
-        reason = f"its kernels take bfloat16, float16 and float32, not {like.dtype}"
+    if reason := built_in.unsupported_dtype(like.dtype, takes_float32):
         return Call(result, unsupported=reason)
-    if not takes_float32 and like.dtype not in built_in.DTYPES:
-        return Call(result, unsupported=built_in.unsupported_dtype(like.dtype))
     if 0 in (count, rows, cols, depth):
         for tensor in tensors_in(result):
             tensor.zero_()

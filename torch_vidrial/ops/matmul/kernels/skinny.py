@@ -8,7 +8,7 @@ import torch
 
 from torch_vidrial.jit import Target
 from torch_vidrial.jit.call import Call, tensors_in
-from torch_vidrial.ops.built_in import example_of, kernel
+from torch_vidrial.ops.built_in import example_of, kernel, unsupported_dtype
 from torch_vidrial.ops.matmul import reference
 from torch_vidrial.ops.matmul.kernels import cases, fused, narrow_configs, planning
 from torch_vidrial.ops.matmul.kernels.product import new_result
@@ -44,7 +44,7 @@ def if_preferred(p: Params | FusedParams) -> Any:
     """The op's result, or None if the plain kernel is to give it."""
     (*batch, rows, depth), cols = p.a.shape, p.b.shape[-1]
     preferred = (
-        p.a.dtype in planning.WITH_FLOAT32
+        not unsupported_dtype(p.a.dtype, takes_float32=True)
         and torch.sym_min(rows, cols) <= _COLS[-1]
         and depth >= _LEAST_K
         and narrow_configs.can_number_its_steps(
