@@ -157,7 +157,9 @@ def test_compare_needs_a_gpu(monkeypatch, capsys):
 @pytest.mark.gpu
 def test_compare_on_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(standings, "HEAD_SIZES", (64,))
-    monkeypatch.setattr(standings, "SPLIT_D", [("float32 training", 64), ("float32 decode", 64), ("forward", 512)])
+    monkeypatch.setattr(
+        standings, "SPLIT_D", [("float32 training", 64), ("float32 decode", 64), ("forward", 512)]
+    )
     assert cli.main(["compare"]) == 0
     rows = re.findall(
         r" (?:64|512) +([\d.]+) +([\d.]+) +(?:vidrial|PyTorch)", capsys.readouterr().out

@@ -199,6 +199,7 @@ def test_a_training_step_is_validated_once_and_the_next_not_at_all(device):
     replay.forget_all()
 
 
+@pytest.mark.emulated("sm_90")
 def test_what_does_not_know_a_new_argument_of_attention_leaves_the_call_alone():
     defaults = AttentionParams._field_defaults | {"new": None}
     p = AttentionParams(*qkv("cpu", rows=1, keys=300, key_heads=2))

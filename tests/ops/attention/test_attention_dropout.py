@@ -25,7 +25,7 @@ def identity(device):
 
 def assert_one_mask_both_ways(out, d_v, upstream):
     assert out.unique().tolist() == [0, 2 / 64]
-    torch.testing.assert_close(d_v, (out.float().mT @ upstream.float()).to(d_v.dtype))
+    torch.testing.assert_close(d_v, (out.double().mT @ upstream.double()).to(d_v.dtype))
 
 
 def train(function, v):

@@ -172,7 +172,7 @@ def test_the_formula_trains_in_linear_memory(monkeypatch):
             out = tv.attention(*inputs, causal=True)
         return sum(sizes), torch.autograd.grad(out, inputs, out)
 
-    inputs = [x.requires_grad_() for x in qkv("cpu", 1, 2, 300, 8, dtype=torch.float32)]
+    inputs = [x.requires_grad_() for x in qkv("cpu", 1, 2, 300, 8, dtype=torch.float64)]
     _, at_once = gradients()
     monkeypatch.setattr(reference, "_MOST_SCORES_ON_CPU", 30_000)
     saved, by_blocks = gradients()
