@@ -18,9 +18,7 @@ pytest.register_assert_rewrite("config_checks", "products", "retention_formula")
 
 
 def pytest_addoption(parser):
-    help_text = (
-        "run every sampled and every emulated case, and compile and run every default config"
-    )
+    help_text = "run every case that is left out by default, and every default config"
     parser.addoption("--every-config", action="store_true", help=help_text)
 
 
@@ -54,6 +52,9 @@ def left_out_of_samples(items):
     for name, found in cases_by_test(items, "sampled"):
         (count,) = found[0].get_closest_marker("sampled").args
         yield from random.Random(name).sample(found, len(found))[count:]
+    for _, found in cases_by_test(items, "gpu_cases"):
+        (count,) = found[0].get_closest_marker("gpu_cases").args
+        yield from [case for case in found if case.get_closest_marker("gpu")][count:]
     for name, found in cases_by_test(items, "emulated"):
         marker = found[0].get_closest_marker("emulates")
         (count,) = marker.args if marker else (1,)

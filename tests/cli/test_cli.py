@@ -135,6 +135,7 @@ def test_a_report_shows_every_config_beside_the_peers(tmp_path):
 
 @gpu
 @pytest.mark.slow
+@pytest.mark.gpu_cases(0)
 def test_a_config_that_hangs_or_faults_costs_only_itself(cli, no_records, tmp_path):
     output = cli(f"tune flawed:reckless size=500 --patience 10 --out {tmp_path}")
     statuses = dict(re.findall(r"^ +(\d) [ \d.]+ ([a-z ]+)", output, re.MULTILINE))
@@ -147,6 +148,7 @@ def test_a_config_that_hangs_or_faults_costs_only_itself(cli, no_records, tmp_pa
 
 @gpu
 @pytest.mark.slow
+@pytest.mark.gpu_cases(0)
 def test_tune_rewrites_its_rows_of_a_table(cli, no_records, tmp_path):
     table, file = tmp_path / "table.json", tmp_path / "tabled.py"
     file.write_text(

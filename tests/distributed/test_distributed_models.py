@@ -121,6 +121,7 @@ def test_the_layer_on_a_split_sequence(mesh):
 @pytest.mark.slow
 @pytest.mark.timeout(200)
 @pytest.mark.not_emulated
+@pytest.mark.gpu_cases(0)
 def test_the_example(device, no_records):
     output = run_python(
         *("-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"),

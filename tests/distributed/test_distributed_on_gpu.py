@@ -75,6 +75,7 @@ def dtensor_matmul(mesh):
 @pytest.mark.parametrize(
     "check", [causal_attention, windowed_attention, retention, dtensor_attention, dtensor_matmul]
 )
+@pytest.mark.gpu_cases(1)
 def test_the_ranks_equal_one_process(check):
     groups = [Group(count, "cuda") for count in (2, 4)]  # the second starts while the first works
     try:

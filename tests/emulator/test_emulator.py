@@ -137,7 +137,7 @@ def test_printf(capfd):
     assert capfd.readouterr().out == "thread 77 has 2.5\n"
 
 
-@pytest.mark.slow
+@pytest.mark.sampled(0)
 @pytest.mark.skipif(not shutil.which("gdb"), reason="needs gdb")
 def test_gdb_stops_in_a_kernel_and_sees_its_variables(tmp_path):
     header = ROOT / "examples/kernels/softmax.cuh"

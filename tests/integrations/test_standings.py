@@ -155,6 +155,7 @@ def test_compare_needs_a_gpu(monkeypatch, capsys):
 
 
 @pytest.mark.gpu
+@pytest.mark.gpu_cases(0)
 def test_compare_on_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(standings, "HEAD_SIZES", (64,))
     monkeypatch.setattr(

@@ -112,6 +112,7 @@ def check(ours, plain, exact, inputs):
 
 @pytest.mark.parametrize("padding", ["none", "right", "left"])
 @pytest.mark.parametrize("name", ["llama", "gemma2", "bert"])
+@pytest.mark.gpu_cases(3)
 def test_text_models(device, name, padding):
     check(*build(name, device), text(device, padding))
 

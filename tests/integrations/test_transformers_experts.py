@@ -90,6 +90,7 @@ def test_the_experts_of_other_ranks_add_nothing(device, layout):
     assert not found[2][elsewhere].any()
 
 
+@pytest.mark.gpu_cases(0)
 def test_compiled_training(device):
     torch.compiler.reset()
     (ours, *stock), inputs = build("transposed, with biases", device), routed(device)

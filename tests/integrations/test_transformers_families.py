@@ -58,6 +58,7 @@ def test_agrees(family):
 @pytest.mark.parametrize(
     "family", [x for x in sample() if x in SERVED and not catalog.picks_queries(x)]
 )
+@pytest.mark.gpu_cases(6)
 def test_on_our_kernels(device, family):
     check_agreement(family, device, torch.bfloat16)
 

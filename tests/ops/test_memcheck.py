@@ -107,13 +107,13 @@ PROGRAMS = {
     f.__name__: f
     for f in (
         every_feature,
-        head_sizes,
         ragged,
-        fused_backward,
         caches,
         products,
-        variations,
         retention,
+        fused_backward,
+        variations,
+        head_sizes,
     )
 }
 
@@ -122,6 +122,7 @@ PROGRAMS = {
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.gpu_cases(5)
 def test_memcheck_is_clean(name):
     # Without the caching allocator, each tensor has bounds of its own.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

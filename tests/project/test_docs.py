@@ -67,6 +67,7 @@ def test_the_emulator_example_runs():
 
 @pytest.mark.gpu
 @pytest.mark.slow
+@pytest.mark.gpu_cases(0)
 def test_the_tutorial_on_a_gpu(tutorial_folder, no_records):
     assert "9 configs are right" in run_python("-c", blocks("tutorial.md", "python")[2])
     assert "9 configs in" in run_line(blocks("tutorial.md", "sh")[0])

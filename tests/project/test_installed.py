@@ -115,6 +115,7 @@ def test_importing_touches_neither_the_gpu_nor_the_compilers():
 
 @pytest.mark.slow
 @pytest.mark.not_emulated
+@pytest.mark.gpu_cases(0)
 def test_the_transformer_example(device):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     context = 64 if device == "cpu" else 3000
@@ -139,6 +140,7 @@ def test_the_first_command(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "flags"), [("attention", []), ("training", ["--train"])])
 @pytest.mark.slow
+@pytest.mark.gpu_cases(1)
 def test_the_benchmark(tmp_path, name, flags):
     # A stand-in for a package of that name, with a wrong result.
     (tmp_path / "flash_attn_interface.py").write_text(
@@ -158,6 +160,7 @@ def test_the_benchmark(tmp_path, name, flags):
 
 
 @pytest.mark.gpu
+@pytest.mark.gpu_cases(0)
 def test_the_benchmark_of_live_sizes(tmp_path):
     options = "--shapes", "64x128", "--rounds", 1, "--peers", "exact", "--out", tmp_path
     run_python(ROOT / "benchmarks/live_sizes.py", *options)
@@ -166,6 +169,7 @@ def test_the_benchmark_of_live_sizes(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.gpu_cases(0)
 def test_the_benchmark_of_the_gemm_family(tmp_path):
     options = "--shapes", "m1 n4096 k4096", "--rounds", 1, "--out", tmp_path
     run_python(ROOT / "benchmarks/gemm_family.py", *options)

@@ -25,6 +25,7 @@ def train(device, folder, *more):
 
 @pytest.mark.slow
 @pytest.mark.not_emulated
+@pytest.mark.gpu_cases(0)
 def test_both_attentions_learn_alike(device, tmp_path):
     _, (their_start, their_end), (our_start, our_end) = train(device, tmp_path)
     assert abs(our_start - their_start) < 0.01
@@ -34,6 +35,7 @@ def test_both_attentions_learn_alike(device, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.not_emulated
+@pytest.mark.gpu_cases(0)
 def test_retention_learns_and_generates(device, tmp_path):
     options = "--layer", "retention", "--prompt", "Once upon", "--tokens", 20
     output, (_, their_end), (our_start, our_end) = train(device, tmp_path, *options)

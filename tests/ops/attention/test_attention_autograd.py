@@ -204,6 +204,7 @@ def test_they_are_fallbacks(device, way):
 
 
 @gpu
+@pytest.mark.gpu_cases(0)
 def test_autotune_tunes_the_backward(no_records):
     inputs = [x.requires_grad_() for x in qkv("cuda", 1, 3, 200, 256)]
     out = causal(*inputs)

@@ -42,6 +42,7 @@ def check_random_call(device, seed, causal, padded, window):
     ("causal", "padded", "window"),
     [(True, True, True), (True, False, False), (False, False, False)],
 )
+@pytest.mark.gpu_cases(1)
 def test_random_documents(device, causal, padded, window):
     for seed in range(20 if device == "cuda" else 4):
         check_random_call(device, seed, causal, padded, window)
@@ -50,6 +51,7 @@ def test_random_documents(device, causal, padded, window):
 @pytest.mark.kernels
 @pytest.mark.emulates(0)
 @pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.gpu_cases(1)
 def test_random_documents_in_the_fused_backward(device, fused_backward, padded):
     for seed in range(20 if device == "cuda" else 4):
         check_random_call(device, seed, True, padded, window=padded)

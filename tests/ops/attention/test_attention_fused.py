@@ -47,6 +47,7 @@ def test_jobs_add_in_turn_and_give_the_same_bits(device):
     ("size", "value_size", "dtype"),
     [(128, 128, torch.bfloat16), (72, 96, torch.float16), (7, 128, torch.bfloat16)],
 )
+@pytest.mark.gpu_cases(1)
 def test_head_sizes(device, size, value_size, dtype):
     check_training(*qkv(device, rows=333, size=size, keys=401, value_size=value_size, dtype=dtype))
 

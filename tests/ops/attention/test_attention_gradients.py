@@ -37,6 +37,7 @@ def test_usual_shapes(device, size, dtype, causal):
     ("size", "value_size"), [(1, 1), (7, 7), (40, 40), (72, 72), (192, 128), (8, 256), (200, 250)]
 )
 @pytest.mark.emulates(0)
+@pytest.mark.gpu_cases(4)
 def test_head_sizes(device, size, value_size):
     inputs = qkv(device, size=size, keys=301, value_size=value_size)
     check_sdpa_training(*inputs, is_causal=size % 16 == 0)

@@ -215,6 +215,7 @@ def test_graph_replays_read_a_new_mask():
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("shape", [(1, 4, 300, 300), (1, 1, 1, 300)])
+@pytest.mark.emulates(0)
 def test_deterministic_mode_covers_a_broadcast_bias(device, shape):
     q, k, v = qkv(device, batch=by_device(device, 16, 2), rows=300)
     tensors = {"q": q, "k": k, "v": v, "mask": torch.randn(shape, device=device)}

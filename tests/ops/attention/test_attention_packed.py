@@ -30,6 +30,7 @@ def ragged_call(device, **shape):
 
 
 @pytest.mark.parametrize(("size", "dtype", "causal"), KERNELS)
+@pytest.mark.gpu_cases(2)
 def test_each_sequence_trains_as_if_alone(device, size, dtype, causal):
     call = ragged_call(device, size=size, dtype=dtype)
     found = check_packed_training(*call, causal=causal, return_lse=True)
@@ -51,6 +52,7 @@ def test_every_feature_together(device):
         *map(large, [[2100, 5, 1300], [130] * 70, [1, 0, 2, 40] * 50]),
     ],
 )
+@pytest.mark.gpu_cases(2)
 def test_more_tiles_than_blocks(device, lengths):
     offsets, (heads, repeats) = offsets_of(lengths, device), by_device(device, (16, 200), (4, 2))
     inputs = tokens(device, sum(lengths), sum(lengths), heads=heads, key_heads=heads // 4)

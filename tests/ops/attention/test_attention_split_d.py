@@ -59,6 +59,7 @@ def inputs(device, **heads):
     ],
     ids=str,
 )
+@pytest.mark.gpu_cases(2)
 def test_wide_heads_train(device, heads):
     check_training(*inputs(device, **heads), causal=True, return_lse=True)
 
@@ -187,6 +188,7 @@ def test_three_parts_hold_every_bit():
 @pytest.mark.emulates(0)
 @pytest.mark.parametrize("of", ["", "q", "k", "v"])
 @pytest.mark.parametrize("case", [{"head_size": 512}, {"dtype": torch.float32}], ids=str)
+@pytest.mark.gpu_cases(2)
 def test_the_defaults_and_a_sweep_s_configs_are_right(device, case, of, some_of):
     kernel, gpu = gradient_pass if of else forward, gpu_of(device)
     case = ragged_shape(device) | case | {"causal": True} | ({"of": of} if of else {})

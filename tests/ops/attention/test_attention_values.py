@@ -29,6 +29,7 @@ def test_usual_shapes(device, dtype, size, causal):
     [(1, 1), (7, 7), (24, 24), (40, 40), (72, 72), (96, 96), (112, 112), (160, 160), (192, 128),
      (8, 256), (256, 8), (200, 250), (64, 12)],
 )  # fmt: skip
+@pytest.mark.gpu_cases(6)
 def test_head_sizes(device, size, value_size):
     check_sdpa(*qkv(device, size=size, keys=301, value_size=value_size), is_causal=size % 16 == 0)
 

@@ -62,6 +62,7 @@ def test_the_formula_is_pytorch_s(device, name):
 
 @pytest.mark.emulates(0)
 @pytest.mark.parametrize("name", NAMES[:-1])
+@pytest.mark.gpu_cases(2)
 def test_a_variant(device, name):
     length = by_device(device, 700, 200)
     score_mod, mask_mod, learned = variants(4, length, device)[name]
@@ -210,6 +211,7 @@ def test_as_many_tensors_as_may_be_captured():
 @pytest.mark.kernels
 @pytest.mark.emulates(0)
 @pytest.mark.parametrize("tile", [80, 48, 32])
+@pytest.mark.gpu_cases(1)
 def test_tiles_that_cut_across_the_blocks(device, tile, monkeypatch):
     def choose(kernel, call, gpu, choices, usual=selection.best_fit):
         fitting = [t for t in every_tuning(kernel.tuning) if getattr(t, "tile", 0) == tile]

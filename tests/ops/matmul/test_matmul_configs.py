@@ -156,6 +156,7 @@ def test_the_variations_are_right_as_shipped_and_in_every_setting(device, name, 
 
 @pytest.mark.gpu
 @pytest.mark.slow
+@pytest.mark.gpu_cases(0)
 def test_autotune_reaches_each_variation(no_records):
     x, weight = torch.randn(2, 256, 256, device="cuda").bfloat16()
     with tv.autotune(seconds=200, progress=False) as session:

@@ -81,6 +81,7 @@ def check_training(function, given):
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.gpu_cases(2)
 def test_values_and_gradients(device, function):
     check_training(function, tensors(device, function))
 

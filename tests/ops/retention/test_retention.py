@@ -80,6 +80,7 @@ def test_output_and_gradients(place, dtype, chunk_size):
 @pytest.mark.parametrize(
     ("size", "value_size", "dtype"), [(32, 32, FP16), (128, 128, BF16), (128, 32, BF16)], ids=str
 )
+@pytest.mark.gpu_cases(1)
 def test_other_sizes(device, size, value_size, dtype):
     q, k, v, log_g = tokens(
         device,
@@ -132,6 +133,7 @@ def test_gates_of_any_float_dtype(place):
 
 
 @pytest.mark.parametrize(("deg", "dtype"), [(4, BF16), (14, FP16)], ids=str)
+@pytest.mark.gpu_cases(1)
 def test_higher_degrees_stay_in_range(device, deg, dtype):
     q, k, v, log_g = tokens(device, 420, dtype=dtype)
     check_training(q * 50, k * 50, v, log_g, deg=deg)
