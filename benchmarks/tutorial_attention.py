@@ -14,6 +14,7 @@ from ops.attention.peers import OURS
 from ops.matmul.common import judge_by
 
 import torch_vidrial as tv
+from torch_vidrial.tuning.accuracy import input_scale
 
 sys.path.append(str(Path(__file__).parent.parent / "examples/kernels"))
 from flash_attention import attention, reference
@@ -39,7 +40,8 @@ def row(shape: Shape, contest: Contest, dtype: torch.dtype, precision: str = "hi
             contenders[OURS]()
         contest.enter(contenders)
         with tv.testing.at_matmul_precision():
-            judge = judge_by(partial(reference, causal=causal), q[-1], k[-1], v[-1])
+            inputs = q[-1], k[-1], v[-1]
+            judge = judge_by(partial(reference, causal=causal), *inputs, scale=input_scale(inputs))
     flops = 4 * q.numel() * length // (1 + causal)
     return {"flops": flops, **contest.run(lambda out: judge(out[-1]))}
 

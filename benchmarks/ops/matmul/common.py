@@ -34,6 +34,6 @@ def weight_gradient(d_out: Tensor, function: Callable[..., Tensor], *inputs: Ten
     return torch.autograd.grad(function(*leaves), leaves, d_out.to(inputs[0].dtype))[1]
 
 
-def judge_by(formula: Callable[..., Tensor], *inputs: Tensor) -> Judge:
+def judge_by(formula: Callable[..., Tensor], *inputs: Tensor, scale: float = 0) -> Judge:
     exact, plain = formula(*(x.double() for x in inputs)), formula(*inputs)
-    return Bound(exact, plain, plain.dtype, 0).violation
+    return Bound(exact, plain, plain.dtype, scale).violation
