@@ -1,11 +1,9 @@
 """Races the variations of the GEMM, and writes JSON and tables."""
 
-import argparse
 import sys
 from functools import partial
 
-from harness.machine import prepare
-from harness.tables import Table, add_arguments, chosen_rows, publish, race
+from harness.tables import Table, main
 from ops.matmul import epilogues, experts, float32, mlp, narrow
 
 TABLES = {
@@ -29,15 +27,5 @@ TABLES = {
 PEERS = ("cuBLAS", "torch.compile", "eager", "F.grouped_mm")
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser, ["skinny", "nvfp4", "dual", "epilogue", "grouped", "float32"], PEERS)
-    options = parser.parse_args()
-    if not chosen_rows(TABLES, options) or options.rounds < 1:
-        parser.error("--shapes must match a row, and --rounds must be positive")
-    results = {"machine": prepare(parser, options.out), "curves": {}}
-    return publish(results | {"suites": race(TABLES, options)}, options.out / "gemm_family")
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main("gemm_family", __doc__, TABLES, PEERS))

@@ -1,6 +1,5 @@
 """Tunes the tutorial's attention, and races it against `tv.attention` and PyTorch's SDPA."""
 
-import argparse
 import sys
 from functools import partial
 from pathlib import Path
@@ -8,8 +7,8 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from harness.contest import Contest, Row
-from harness.machine import matmul_precision, prepare
-from harness.tables import Table, add_arguments, chosen_rows, publish, race
+from harness.machine import matmul_precision
+from harness.tables import Table, main
 from ops.attention.peers import OURS
 from ops.matmul.common import judge_by
 
@@ -53,15 +52,5 @@ TABLES = {
 }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser, [table.suite for table in TABLES.values()], PEERS)
-    options = parser.parse_args()
-    if not chosen_rows(TABLES, options) or options.rounds < 1:
-        parser.error("--shapes must match a row, and --rounds must be positive")
-    results = {"machine": prepare(parser, options.out), "curves": {}}
-    return publish(results | {"suites": race(TABLES, options)}, options.out / "tutorial_attention")
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main("tutorial_attention", __doc__, TABLES, PEERS))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from harness import report
 from harness.contest import Contest, Row, is_ours
+from harness.machine import prepare
 
 
 class Table(NamedTuple):
@@ -53,3 +54,16 @@ def publish(results: report.Results, path: Path) -> int:
     path.with_suffix(".md").write_text(report.text(results))
     print(f"\n{report.text(results)}")
     return int(any(is_ours(name) for name, _ in report.absences(results)))
+
+
+def main(
+    name: str, description: str | None, tables: Mapping[str, Table], peers: Sequence[str]
+) -> int:
+    """The whole of a benchmark that has nothing but tables."""
+    parser = argparse.ArgumentParser(description=description)
+    add_arguments(parser, list(dict.fromkeys(table.suite for table in tables.values())), peers)
+    options = parser.parse_args()
+    if not chosen_rows(tables, options) or options.rounds < 1:
+        parser.error("--shapes must match a row, and --rounds must be positive")
+    results = {"machine": prepare(parser, options.out), "curves": {}}
+    return publish(results | {"suites": race(tables, options)}, options.out / name)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.nn.functional as F
 from harness.contest import Contest, Row
+from harness.machine import matmul_precision
 from harness.tables import Table
 from torch import Tensor
 
@@ -57,22 +58,17 @@ def _row(suite: str, train: bool, shape: Shape, contest: Contest) -> Row:
         errors = torch.stack([(x[-1:, -1:] - right).norm() / right.norm() for x, right in pairs])
         return None if errors.max() < _LARGEST_ERROR[suite] else f"it is off by {errors.max():.1e}"
 
-    torch.set_float32_matmul_precision("high" if suite == "tf32" else "highest")
+    step = functools.partial(_step, inputs=inputs, causal=p.causal, train=train)
     sdpas = {OURS: tv.scaled_dot_product_attention, PEER: theirs}
-    contest.enter(
-        {
-            name: functools.partial(_step, sdpa, inputs, p.causal, train)
-            for name, sdpa in sdpas.items()
-        }
-    )
+    with matmul_precision("high" if suite == "tf32" else "highest"):  # which each graph keeps
+        contest.enter({name: functools.partial(step, sdpa) for name, sdpa in sdpas.items()})
     return {"flops": flops(shape, train), **contest.run(judge)}
 
 
-SUITES = list(_LARGEST_ERROR)
 TABLES = {
     f"{suite}, {'training' if train else 'forward'}": Table(
         suite, _WIDE if suite == "wide" else _FLOAT32, functools.partial(_row, suite, train)
     )
-    for suite in SUITES
+    for suite in _LARGEST_ERROR
     for train in (False, True)
 }
