@@ -14,6 +14,7 @@ from torch_vidrial import jit
 from torch_vidrial.cli import drawing
 
 gpu = pytest.mark.gpu
+E4M3 = torch.float8_e4m3fn
 
 
 def compiled(struct, gpu=HOPPER, **config):
@@ -107,6 +108,13 @@ def test_products_in_every_operand_order(device, n, depth, transposed_a, transpo
     for k in (8, 3 * depth, 5 * depth - 8):  # one, stages + 1 and 2 stages + 1 tiles
         a, b = operand(64, k, transposed_a), operand(n, k, transposed_b)
         assert tv.testing.check_configs(product, a, b, depth) == 2
+
+
+@pytest.mark.kernels
+def test_products_of_e4m3(device):
+    for k in (16, 3 * 64, 5 * 64 - 16):
+        a, b = (torch.randint(-3, 4, (rows, k), device=device).to(E4M3) for rows in (64, 48))
+        assert tv.testing.check_configs(product, a, b, 64) == 2
 
 
 @gpu

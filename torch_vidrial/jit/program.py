@@ -17,6 +17,7 @@ from torch_vidrial.jit.target import Target
 CPP_TYPES = {
     torch.bfloat16: "vidrial::bfloat16",
     torch.float16: "vidrial::float16",
+    torch.float8_e4m3fn: "vidrial::float8_e4m3",
     torch.float32: "float",
     torch.float64: "double",
     torch.bool: "bool",

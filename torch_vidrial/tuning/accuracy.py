@@ -7,13 +7,15 @@ import torch
 
 
 def _largest_finite(tensor: torch.Tensor) -> float:
-    finite = tensor.detach().nan_to_num(nan=0, posinf=0, neginf=0)
+    wide = tensor.float() if tensor.element_size() == 1 else tensor  # FP8 has no arithmetic
+    finite = wide.detach().nan_to_num(nan=0, posinf=0, neginf=0)
     return finite.abs().max().item() if tensor.numel() else 0.0
 
 
 def input_scale(inputs: Iterable[object]) -> float:
     floats = (x for x in inputs if isinstance(x, torch.Tensor) and x.is_floating_point())
-    return max(map(_largest_finite, floats), default=0.0)
+    # The size of an FP8 value says nothing without its scale.
+    return max((_largest_finite(x) for x in floats if x.element_size() > 1), default=0.0)
 
 
 def _place(flat_index: torch.Tensor, shape: torch.Size) -> tuple[int, ...]:

@@ -14,6 +14,16 @@ VIDRIAL_FN float unpack(uint32_t word, bool high) {
   }
 }
 
+// To the nearest, and from beyond the largest to that, for a GPU with no such instruction.
+VIDRIAL_FN uint32_t round_to_e4m3(float x) {
+  if (x != x) return 0x7f;
+  const float size = fminf(fabsf(x), largest_e4m3);
+  const uint32_t sign = __float_as_uint(x) >> 24 & 0x80, bits = __float_as_uint(size);
+  // The last bit of 2^14 is worth the smallest subnormal.
+  if (size < 0x1p-6f) return sign | (__float_as_uint(size + 0x1p14f) & 0xf);
+  return sign | (bits - (120 << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+}
+
 // The highest byte of each word, with a's lowest.
 VIDRIAL_FN uint32_t top_bytes(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
   return __byte_perm(__byte_perm(a, b, 0x73), __byte_perm(c, d, 0x73), 0x5410);

@@ -2,6 +2,7 @@
 // all else, which adds the rest. Each function has a twin for the CPU in host/instructions.h.
 #pragma once
 
+#include <vidrial/arch/bits.cuh>
 #include <vidrial/arch/sm80/async_copy.cuh>
 #include <vidrial/arch/sm80/atomic.cuh>
 #include <vidrial/arch/sm80/math.cuh>

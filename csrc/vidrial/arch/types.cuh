@@ -29,11 +29,17 @@ using cuda::std::uint64_t;
 
 using bfloat16 = __nv_bfloat16;
 using float16 = __half;
+// PyTorch's float8_e4m3fn, which ends at 448 and has no infinity. `convert` makes and reads it.
+enum class float8_e4m3 : unsigned char {};
 
 template <class T>
 inline constexpr bool is_half =
     cuda::std::is_same_v<T, bfloat16> || cuda::std::is_same_v<T, float16>;
 
+template <class T>
+inline constexpr bool is_fp8 = cuda::std::is_same_v<T, float8_e4m3>;
+
+inline constexpr float largest_e4m3 = 448;
 inline constexpr float infinity = cuda::std::numeric_limits<float>::infinity();
 inline constexpr float not_a_number = cuda::std::numeric_limits<float>::quiet_NaN();
 

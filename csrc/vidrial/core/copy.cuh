@@ -65,15 +65,16 @@ VIDRIAL_FN T* shared_pointer(View view, Place p) {
   return static_cast<T*>(__cvta_shared_to_generic(view.address(p.row, p.col)));
 }
 
-template <class T, class P>
+template <class T, class P, class View>
 constexpr bool moves_as_matrices() {
-  if constexpr (sizeof(T) == 2 && P::rows % 16 == 0 && P::cols % 16 == 0) {
-    return is_same_v<P, MmaPartition<P::rows, P::cols>>;
+  if constexpr ((sizeof(T) == 2 || (is_fp8<T> && View::row_major)) && P::rows % 16 == 0 &&
+                P::cols * sizeof(T) % 32 == 0) {
+    return is_same_v<P, MmaPartition<P::rows, P::cols, mma_run<T>>>;
   }
   return false;
 }
 
-// Calls f(words, address) for each ldmatrix or stmatrix. Row r of matrix m starts at value 2m of
+// Calls f(words, address) for each ldmatrix or stmatrix. Row r of matrix m starts at word m of
 // lane 4r, so the partition itself says which address a lane must give. In a transposed view, that
 // lane gives column r.
 template <class P, class Word, class View, class F>
@@ -81,10 +82,10 @@ VIDRIAL_FN void for_each_four_matrices(Word* words, View view, F&& f) {
   const unsigned lane = lane_index();
   const int row = P::origin(P::thread() - lane + (View::row_major ? lane % 8 * 4 : 0)).row;
   const int col = View::row_major ? 0 : lane % 8;
-  const Place matrix = P::offset(lane / 8 * 2);
+  const Place matrix = P::offset(lane / 8 * P::run);
   const uint32_t first = view.address(row + matrix.row, col + matrix.col);
-  unroll<P::values / 8>(
-      [&](int i) { f(words + 4 * i, View::block_from(first, 0, P::offset(8 * i).col)); });
+  unroll<P::values / (4 * P::run)>(
+      [&](int i) { f(words + 4 * i, View::block_from(first, 0, P::offset(4 * P::run * i).col)); });
 }
 
 }  // namespace detail
@@ -154,7 +155,7 @@ VIDRIAL_FN void load(Fragment<T, P>& x, SharedView<U, Rows, Cols, Offsets, Swizz
   static_assert(detail::check_load<T, U>());
   static_assert(P::rows == Rows && P::cols == Cols,
                 "a fragment and a shared view must have the same rows and columns");
-  if constexpr (detail::moves_as_matrices<T, P>()) {
+  if constexpr (detail::moves_as_matrices<T, P, decltype(from)>()) {
     detail::for_each_four_matrices<P>(x.words(), from, [&](uint32_t* words, uint32_t at) {
       if constexpr (decltype(from)::row_major) arch::load_matrices(words, at);
       else arch::load_matrices_transposed(words, at);
@@ -172,7 +173,7 @@ VIDRIAL_FN void store(SharedView<U, Rows, Cols, Offsets, Swizzle> to, const Frag
   static_assert(detail::check_store<T, U>());
   static_assert(P::rows == Rows && P::cols == Cols,
                 "a fragment and a shared view must have the same rows and columns");
-  if constexpr (Arch::has_stmatrix && detail::moves_as_matrices<T, P>() &&
+  if constexpr (Arch::has_stmatrix && detail::moves_as_matrices<T, P, decltype(to)>() &&
                 decltype(to)::row_major) {
     detail::for_each_four_matrices<P>(
         x.words(), to, [](const uint32_t* words, uint32_t at) { arch::store_matrices(at, words); });

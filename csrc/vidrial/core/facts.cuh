@@ -54,6 +54,7 @@ constexpr const char* dtype_name() {
   using U = remove_const_t<T>;
   if constexpr (is_same_v<U, bfloat16>) return "bfloat16";
   else if constexpr (is_same_v<U, float16>) return "float16";
+  else if constexpr (is_fp8<U>) return "float8_e4m3fn";
   else if constexpr (is_same_v<U, float>) return "float32";
   else if constexpr (is_same_v<U, double>) return "float64";
   else if constexpr (is_same_v<U, bool>) return "bool";
@@ -65,7 +66,7 @@ constexpr const char* dtype_name() {
   else
     static_assert(sizeof(T) == 0,
                   "a parameter of run must be a Global, a Tma or a number, and its dtype bfloat16, "
-                  "float16, float, double, bool, unsigned char or a signed integer");
+                  "float16, float8_e4m3, float, double, bool, unsigned char or a signed integer");
 }
 
 template <class T, class P>

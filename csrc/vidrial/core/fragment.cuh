@@ -77,8 +77,8 @@ VIDRIAL_FN void fill(Fragment<T, P>& x, cuda::std::type_identity_t<T> value) {
     unsigned short bits;
     memcpy(&bits, &value, sizeof(bits));
     unroll<P::values / 2>([&](int i) { x.words()[i] = bits * 0x10001u; });
-  } else if constexpr (is_same_v<T, int8_t> && P::values % 4 == 0) {
-    unroll<P::values / 4>([&](int i) { x.words()[i] = (value & 0xff) * 0x1010101u; });
+  } else if constexpr ((is_same_v<T, int8_t> || is_fp8<T>) && P::values % 4 == 0) {
+    unroll<P::values / 4>([&](int i) { x.words()[i] = (int(value) & 0xff) * 0x1010101u; });
   } else {
     for_each_element<P>([&](Element e) { x[e] = value; });
   }
@@ -87,7 +87,21 @@ VIDRIAL_FN void fill(Fragment<T, P>& x, cuda::std::type_identity_t<T> value) {
 template <class To, class From, class P>
 VIDRIAL_FN Fragment<To, P> convert(const Fragment<From, P>& x) {
   Fragment<To, P> y;
-  if constexpr (is_same_v<From, float> && is_half<To> && Fragment<To, P>::paired) {
+  if constexpr (is_same_v<To, From>) {
+    y = x;
+  } else if constexpr (is_fp8<To>) {
+    static_assert(P::values % 4 == 0, "convert makes e4m3 four at a time");
+    const auto wide = convert<float>(x);
+    unroll<P::values / 4>([&](int i) {
+      const float* four = wide.values + 4 * i;
+      y.words()[i] = arch::pack_e4m3(four[0], four[1], four[2], four[3]);
+    });
+  } else if constexpr (is_fp8<From> && is_same_v<To, float16>) {
+    static_assert(P::values % 4 == 0, "convert reads e4m3 four at a time");
+    unroll<P::values / 2>([&](int i) { y.words()[i] = arch::widen_e4m3(x.words()[i / 2], i % 2); });
+  } else if constexpr (is_fp8<From>) {
+    y = convert<To>(convert<float>(convert<float16>(x)));
+  } else if constexpr (is_same_v<From, float> && is_half<To> && Fragment<To, P>::paired) {
     unroll<P::values / 2>(
         [&](int i) { y.words()[i] = arch::pack<To>(x.values[2 * i], x.values[2 * i + 1]); });
   } else if constexpr (is_same_v<To, float> && is_half<From> && Fragment<From, P>::paired) {

@@ -1,4 +1,4 @@
-// Matrix products on the tensor cores, for one warpgroup. Only Hopper's 16-bit ones are
+// Matrix products on the tensor cores, for one warpgroup. Only Hopper's 8- and 16-bit ones are
 // asynchronous.
 #pragma once
 
@@ -7,10 +7,15 @@
 
 namespace vidrial {
 
-inline constexpr int mma_rows = Arch::mma_rows, mma_depth = Arch::mma_depth<bfloat16>;
+inline constexpr int mma_rows = Arch::mma_rows;
+
+// The elements of K that the tensor cores take at a time.
+template <class T>
+inline constexpr int mma_depth_of = Arch::mma_depth<T>;
+inline constexpr int mma_depth = mma_depth_of<bfloat16>;
 
 template <class T, int Cols>
-using MmaFragment = Fragment<T, MmaPartition<mma_rows, Cols>>;
+using MmaFragment = Fragment<T, MmaPartition<mma_rows, Cols, mma_run<T>>>;
 
 template <int Cols>
 using Accumulator = MmaFragment<float, Cols>;
@@ -40,13 +45,13 @@ VIDRIAL_FN void start_wgmma(Fragment<float, P>& c, A& a, SharedView<T, N, K, Off
   for_each_element<P>([&](Element e) { Add ? arch::pin(c[e]) : arch::forget(c[e]); });
 
   arch::wgmma_begin();
-  unroll<K / mma_depth>([&](int step) {
-    const uint64_t b_step = descriptor_of(b).at(B::bytes_to(0, step * mma_depth));
+  unroll<K / mma_depth_of<T>>([&](int step) {
+    const uint64_t b_step = descriptor_of(b).at(B::bytes_to(0, step * mma_depth_of<T>));
     if constexpr (a_in_registers) {
       arch::Wgmma<N>::template from_registers<T, !B::row_major>(c.values, a.words() + 4 * step,
                                                                 b_step, keep || step > 0);
     } else {
-      const uint64_t a_step = descriptor_of(a).at(A::bytes_to(0, step * mma_depth));
+      const uint64_t a_step = descriptor_of(a).at(A::bytes_to(0, step * mma_depth_of<T>));
       arch::Wgmma<N>::template from_shared<T, !A::row_major, !B::row_major>(
           c.values, a_step, b_step, keep || step > 0);
     }
@@ -60,14 +65,16 @@ struct OperandOf {
                 "gemm's a must be a shared view, or an MmaFragment that is not const");
   using T = typename A::value_type;
   static constexpr int rows = A::rows, cols = A::cols;
+  static constexpr bool k_major = A::row_major;
 };
 
 template <class Value, class P>
 struct OperandOf<Fragment<Value, P>> {
-  static_assert(is_same_v<P, MmaPartition<P::rows, P::cols>>,
+  static_assert(is_same_v<P, MmaPartition<P::rows, P::cols, mma_run<Value>>>,
                 "a fragment that is gemm's a must be an MmaFragment");
   using T = Value;
   static constexpr int rows = P::rows, cols = P::cols;
+  static constexpr bool k_major = true;
 };
 
 template <bool Add, Precision Level, class P, class A, class B>
@@ -75,15 +82,18 @@ VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a, B b, bool keep = Add)
   static_assert(is_shared_view<B>, "gemm's b must be a shared view, such as tile.view()");
   using Left = OperandOf<A>;
   using T = typename B::value_type;
-  static_assert((is_half<T> || is_same_v<T, float>) && is_same_v<typename Left::T, T>,
-                "gemm's a and b must have one dtype: bfloat16, float16 or float32");
+  static_assert((is_half<T> || is_fp8<T> || is_same_v<T, float>) && is_same_v<typename Left::T, T>,
+                "gemm's a and b must have one dtype: bfloat16, float16, e4m3 or float32");
+  static_assert(!is_fp8<T> || (Left::k_major && B::row_major),
+                "gemm takes no transposed view of e4m3");
   static_assert(Left::rows == mma_rows,
                 "gemm's a must have 64 rows: take a row_group<64> of a taller tile");
   static_assert(Left::cols == B::cols,
                 "gemm computes a b^T, so a and b must have the same number of columns: a b of K x "
                 "N needs .transposed()");
-  static_assert(B::cols % Arch::mma_depth<T> == 0,
-                "gemm's a and b must have a multiple of 16 columns, or of 8 in float32");
+  static_assert(
+      B::cols % Arch::mma_depth<T> == 0,
+      "gemm's a and b must have a multiple of 16 columns, or of 8 in float32 and 32 in e4m3");
   static_assert(B::rows % 8 == 0 && B::rows <= 256,
                 "gemm's b must have a multiple of 8 rows, up to 256");
   static_assert(is_same_v<P, MmaPartition<mma_rows, B::rows>>,
@@ -104,7 +114,7 @@ VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a, B b, bool keep = Add)
 }  // namespace detail
 
 // Starts c = a b^T. `a` (64 x K) is a fragment or a shared view, and `b` (N x K) a shared view;
-// either view may be transposed. All three stay in use until gemm_wait. Only float32 heeds
+// either may be transposed, but for e4m3. All three stay in use until gemm_wait. Only float32 heeds
 // the Precision.
 template <Precision Level = Precision::highest, class P, class A, class B>
 VIDRIAL_FN void gemm(Fragment<float, P>& c, A&& a, B b) {

@@ -57,10 +57,15 @@ struct Partition {
 };
 
 // The tensor cores' accumulator, with Rows / 16 warps stacked. Read sixteen columns at a time, it
-// is also the layout of their A operand, so one product's result can feed the next.
-template <int Rows, int Cols>
-using MmaPartition = Partition<Rows, Cols, Layout<Ints<4, 8, Rows / 16>, Ints<2 * Rows, 1, 16>>,
-                               Layout<Ints<2, 2, Cols / 8>, Ints<Rows, 8, 8 * Rows>>>;
+// is also the layout of their 16-bit A operand, so one product's result can feed the next. An 8-bit
+// operand has a Run of 4.
+template <int Rows, int Cols, int Run = 2>
+using MmaPartition =
+    Partition<Rows, Cols, Layout<Ints<4, 8, Rows / 16>, Ints<Run * Rows, 1, 16>>,
+              Layout<Ints<Run, 2, Cols / (4 * Run)>, Ints<Rows, 8, 4 * Run * Rows>>>;
+
+template <class T>
+inline constexpr int mma_run = is_fp8<T> ? 4 : 2;
 
 // Each thread has the rows that it has in MmaPartition, but runs of eight columns.
 template <int Rows, int Cols>

@@ -6,6 +6,22 @@
 
 namespace vidrial::detail {
 
+// By two float16 products for e4m3, which are exact and which every GPU has. They take K in another
+// order, which is the same for a and b.
+template <class T>
+VIDRIAL_FN void multiply_block(float* d, const uint32_t* a, const uint32_t* b) {
+  if constexpr (is_fp8<T>) {
+    unroll<2>([&](int half) {
+      uint32_t left[4], right[2];
+      unroll<4>([&](int i) { left[i] = arch::widen_e4m3(a[2 * half + i % 2], i / 2); });
+      unroll<2>([&](int i) { right[i] = arch::widen_e4m3(b[half], i); });
+      arch::mma<float16>(d, left, right);
+    });
+  } else {
+    arch::mma<T>(d, a, b);
+  }
+}
+
 VIDRIAL_FN int first_row_of_warp() { return threadIdx.x % warpgroup_threads / warp_threads * 16; }
 
 // Loads blocks of 16 rows by 32 bytes of a view whose columns are K, in the register order of mma's
@@ -18,8 +34,8 @@ class BlockLoader {
   // Its blocks count from `first_row`, which must be a multiple of those that it loads in a panel.
   VIDRIAL_FN BlockLoader(View view, int first_row) {
     const int lane = lane_index(), line = lane % 8, second = lane & 8, third = lane >> 1 & 8;
-    constexpr int halves = sizeof(typename View::value_type) / 2;
-    const int row = first_row + (IsA ? second : third), col = (IsA ? third : second) / halves;
+    constexpr int bytes = sizeof(typename View::value_type);
+    const int row = first_row + (IsA ? second : third), col = (IsA ? third : second) * 2 / bytes;
     first = View::row_major ? view.address_from_eighth_line(row + line, col)
                             : view.address_from_eighth_line(row, col + line);
   }
@@ -37,7 +53,7 @@ class BlockLoader {
 
 template <class T, class P>
 VIDRIAL_FN void load_a(uint32_t* words, const Fragment<T, P>& a, int k) {
-  unroll<4>([&](int i) { words[i] = a.words()[k / 4 + i]; });
+  unroll<4>([&](int i) { words[i] = a.words()[k * sizeof(T) / 8 + i]; });
 }
 
 template <class T, int Rows, int Cols, class Offsets, int Swizzle>
@@ -54,12 +70,14 @@ VIDRIAL_FN void load_a(uint32_t* words, BlockLoader<View, true> a, int k) {
 template <int Count, class C, class A, class T, int N, int K, class Offsets, int Swizzle>
 VIDRIAL_FN void multiply_by_warps(
     C&& c, A&& a, BlockLoader<SharedView<T, N, K, Offsets, Swizzle>, false> blocks) {
-  unroll<K / 16>([&](int step) {
+  constexpr int depth = Arch::mma_depth<T>;
+  unroll<K / depth>([&](int step) {
     uint32_t left[Count][4], right[4];
-    unroll<Count>([&](int i) { load_a(left[i], a(i), 16 * step); });
+    unroll<Count>([&](int i) { load_a(left[i], a(i), depth * step); });
     unroll<N / 8>([&](int n) {
-      if (n % 2 == 0) blocks.load(right, 8 * n, 16 * step);
-      unroll<Count>([&](int i) { arch::mma<T>(c(i).values + 4 * n, left[i], right + n % 2 * 2); });
+      if (n % 2 == 0) blocks.load(right, 8 * n, depth * step);
+      unroll<Count>(
+          [&](int i) { multiply_block<T>(c(i).values + 4 * n, left[i], right + n % 2 * 2); });
     });
   });
 }

@@ -22,7 +22,7 @@ struct Kernel {
 
 enum class Shuffle { index, up, down, butterfly };
 enum class Reduction { add, min, max, all_bits, any_bits, odd_bits };
-enum class Element { bfloat16, float16, tf32 };
+enum class Element { bfloat16, float16, tf32, e4m3 };
 
 // One thread's operands. `a` lies in `a_words`, unless that is null.
 struct Wgmma {
@@ -76,6 +76,7 @@ void tma_multicast(uint32_t to, const abi::TensorMap& map, const int* at, uint32
                    uint32_t ranks);
 
 uint32_t round_to(Element element, float low, float high);
+uint32_t widen_pair(uint16_t e4m3);
 void load_matrices(uint32_t* words, uint32_t row, int count, bool transposed);
 void store_matrices(uint32_t row, const uint32_t* words);
 void mma(Element element, float* d, const uint32_t* a, const uint32_t* b);

@@ -13,6 +13,7 @@ inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : 
 template <class T>
 inline constexpr Element element_of = cuda::std::is_same_v<T, bfloat16> ? Element::bfloat16
                                       : cuda::std::is_same_v<T, float>  ? Element::tf32
+                                      : is_fp8<T>                       ? Element::e4m3
                                                                         : Element::float16;
 
 inline const abi::TensorMap& map_at(const void* map) {
@@ -50,6 +51,14 @@ uint32_t pack(float low, float high) {
 inline uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return pack<bfloat16>(unpack<bfloat16>(a, false) * unpack<bfloat16>(b, false),
                         unpack<bfloat16>(a, true) * unpack<bfloat16>(b, true));
+}
+
+inline uint32_t pack_e4m3(float a, float b, float c, float d) {
+  return round_to_e4m3(a) | round_to_e4m3(b) << 8 | round_to_e4m3(c) << 16 | round_to_e4m3(d) << 24;
+}
+
+inline uint32_t widen_e4m3(uint32_t word, bool high) {
+  return emulator::widen_pair(word >> 16 * high);
 }
 
 inline uint32_t repeat_half(uint32_t word, bool high) {

@@ -1,5 +1,5 @@
 // Hopper's asynchronous matrix product: a warpgroup computes D (64 x N) += A (64 x 16) B (16 x N).
-// Floats have half the depth, count as TF32, and need an A in registers and a K-major B.
+// The depth is 32 bytes: 32 of e4m3, or 8 floats, which count as TF32. Both must be K-major.
 #pragma once
 
 #include <vidrial/arch/types.cuh>
@@ -29,10 +29,14 @@ template <>
 struct WgmmaTypes<float> {
   static constexpr char text[] = "8.f32.tf32.tf32";
 };
+template <>
+struct WgmmaTypes<float8_e4m3> {
+  static constexpr char text[] = "32.f32.e4m3.e4m3";
+};
 
-// The last operand, which TF32 lacks.
+// One of the last operands, which only the 16-bit types have.
 template <class T, bool Transposed>
-struct WgmmaTransposeB {
+struct WgmmaTranspose {
   static constexpr char text[] = {sizeof(T) == 2 ? ',' : ' ',
                                   sizeof(T) == 2 ? '0' + Transposed : ' ', 0};
 };
@@ -92,10 +96,11 @@ struct Wgmma;
     template <class T, bool TransposeA, bool TransposeB>                                           \
     static VIDRIAL_FN void from_shared(float* d, uint64_t a, uint64_t b, bool accumulate) {        \
       asm volatile(VIDRIAL_WGMMA_HEAD(N, TYPES, ACCUMULATE)                                        \
-                   "%" #A0 ", %" #B ", p, 1, 1, %" #A1 ", %" #TRANSPOSE_B "; }"                    \
+                   "%" #A0 ", %" #B ", p, 1, 1%" #A1 "%" #TRANSPOSE_B "; }"                        \
                    : VIDRIAL_ACC_##N(VIDRIAL_FIRST_OPERAND, VIDRIAL_NEXT_OPERAND)                  \
-                   : "C"(WgmmaTypes<T>::text), "r"(int(accumulate)), "l"(b), "n"(int(TransposeB)), \
-                     "l"(a), "n"(int(TransposeA)));                                                \
+                   : "C"(WgmmaTypes<T>::text), "r"(int(accumulate)), "l"(b),                       \
+                     "C"(WgmmaTranspose<T, TransposeB>::text), "l"(a),                             \
+                     "C"(WgmmaTranspose<T, TransposeA>::text));                                    \
     }                                                                                              \
     template <class T, bool TransposeB>                                                            \
     static VIDRIAL_FN void from_registers(float* d, const uint32_t* a, uint64_t b,                 \
@@ -105,7 +110,7 @@ struct Wgmma;
                    "; }"                                                                           \
                    : VIDRIAL_ACC_##N(VIDRIAL_FIRST_OPERAND, VIDRIAL_NEXT_OPERAND)                  \
                    : "C"(WgmmaTypes<T>::text), "r"(int(accumulate)), "l"(b),                       \
-                     "C"(WgmmaTransposeB<T, TransposeB>::text),                                    \
+                     "C"(WgmmaTranspose<T, TransposeB>::text),                                     \
                      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                  \
     }                                                                                              \
   };

@@ -1,4 +1,4 @@
-// The 16-bit floats, and TF32.
+// The 8- and 16-bit floats, and TF32.
 #pragma once
 
 #include <vidrial/emulator/instructions.h>
@@ -27,6 +27,11 @@ inline uint16_t narrow(Element element, float x) {
   return sign | (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
 }
 
+inline float e4m3_of(uint8_t bits) {
+  if ((bits & 0x7f) == 0x7f) return NAN;
+  return widen(Element::float16, (bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256;
+}
+
 inline float tf32_of(uint32_t bits) { return std::bit_cast<float>(bits & ~0x1fffu); }
 
 inline float toward_zero(double x) {
@@ -37,6 +42,10 @@ inline float toward_zero(double x) {
 
 uint32_t round_to(Element element, float low, float high) {
   return narrow(element, low) | uint32_t(narrow(element, high)) << 16;
+}
+
+uint32_t widen_pair(uint16_t e4m3) {
+  return round_to(Element::float16, e4m3_of(e4m3), e4m3_of(e4m3 >> 8));
 }
 
 }  // namespace vidrial::emulator

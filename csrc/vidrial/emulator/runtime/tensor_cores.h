@@ -1,5 +1,5 @@
 // ldmatrix, stmatrix, mma.sync and WGMMA. In each 8 x 8 matrix of a fragment, lane l holds row
-// l / 4, and the two columns from l % 4 * 2 on. Of TF32, a matrix is 8 x 4, and it has one.
+// l / 4, and the two columns from l % 4 * 2 on. Of TF32 it holds one column, and of e4m3 four.
 #pragma once
 
 #include <cstring>
@@ -83,12 +83,45 @@ VIDRIAL_WIDE_VECTORS static void multiply_tf32(float* d, const float* a, const f
   }
 }
 
+// With twice the depth. Hopper cuts each term, the old sum too, 13 bits below the largest, and then
+// the new sum to 13 bits of fraction.
+VIDRIAL_WIDE_VECTORS static void multiply_e4m3(float* d, const float* a, const float* b, int cols) {
+  using Eight [[gnu::vector_size(32), gnu::aligned(4)]] = float;
+  using Bits [[gnu::vector_size(32)]] = int;
+  constexpr int terms = 2 * depth, exponent = 0x7f800000, kept = 13;
+  for (int row = 0; row < warp_rows; ++row) {
+    for (int col = 0; col < cols; col += 8) {
+      Eight& sum = *reinterpret_cast<Eight*>(d + row * cols + col);
+      Eight term[terms + 1], plain = term[terms] = sum;
+      Bits top = Bits{} + (32 << 23), units = {};
+      for (int k = 0; k < terms; ++k)
+        plain += term[k] =
+            a[k * warp_rows + row] * *reinterpret_cast<const Eight*>(b + k * cols + col);
+      for (const Eight& x : term) top = (Bits(x) & exponent) > top ? Bits(x) & exponent : top;
+      const Bits unit = top - (kept << 23);
+      for (const Eight& x : term)
+        units += __builtin_convertvector(x * Eight((254 << 23) - unit), Bits);
+      const Bits cut =
+          Bits(__builtin_convertvector(units, Eight) * Eight(unit)) & (-1 << (23 - kept));
+      sum = top == exponent ? plain : Eight(cut);
+    }
+  }
+}
+
+inline auto* product_of(Element element) {
+  return element == Element::tf32   ? multiply_tf32
+         : element == Element::e4m3 ? multiply_e4m3
+                                    : multiply;
+}
+
 // Into an operand of `multiply`, whose rows run along K and have `size` elements.
 inline void unpack(Element element, const uint32_t* words, int lane, float* operand, int size) {
   for (int i = 0; i < size / 4; ++i) {
     const int row = lane / 4 + i % (size / 8) * 8, k = lane % 4 * 2 + i / (size / 8) * 8;
     if (element == Element::tf32) {
       operand[k / 2 * size + row] = tf32_of(words[i]);
+    } else if (element == Element::e4m3) {
+      for (int j = 0; j < 4; ++j) operand[(2 * k + j) * size + row] = e4m3_of(words[i] >> 8 * j);
     } else {
       operand[k * size + row] = widen(element, words[i]);
       operand[(k + 1) * size + row] = widen(element, words[i] >> 16);
@@ -115,7 +148,7 @@ void mma(Element element, float* d, const uint32_t* a, const uint32_t* b) {
           unpack(element, of(lane).b, lane, right, 8);
       for_each_sum(lane, 8, [&](int i, int place) { sums[place] = of(lane).d[i]; });
     }
-    (element == Element::tf32 ? multiply_tf32 : multiply)(sums, left, right, 8);
+    product_of(element)(sums, left, right, 8);
     for (int lane = 0; lane < lanes; ++lane) {
       for_each_sum(lane, 8, [&](int i, int place) { of(lane).d[i] = sums[place]; });
     }
@@ -158,9 +191,12 @@ inline void read_operand(Element element, uint64_t descriptor, bool transposed, 
                      : row / 8 * stride + row % 8 * line + 2 * k;
       reading.push_back(swizzled(start + offset, line));
       const auto* piece = reinterpret_cast<const uint16_t*>(begin_async_read(reading.back()));
-      float* to = operand + (element == Element::tf32 ? k / 2 : k) * size + row - first;
+      const int first_k = element == Element::tf32 ? k / 2 : element == Element::e4m3 ? 2 * k : k;
+      float* to = operand + first_k * size + row - first;
       if (element == Element::tf32) {
         for (int i = 0; i < 4; ++i) to[i * size] = tf32_of(piece[2 * i] | piece[2 * i + 1] << 16);
+      } else if (element == Element::e4m3) {
+        for (int i = 0; i < 16; ++i) to[i * size] = e4m3_of(piece[i / 2] >> i % 2 * 8);
       } else {
         for (int i = 0; i < 8; ++i) to[transposed ? i : i * size] = widen(element, piece[i]);
       }
@@ -196,9 +232,11 @@ Accumulator& accumulator_of(Of&& of) {
 // the sums, before the wait, so that is the same as computing them then.
 void wgmma(const Wgmma& own) {
   require_sm90("WGMMA");
-  if (own.element == Element::tf32 && own.transpose_b) fail("gives WGMMA a transposed float32 b");
+  const bool is_half = own.element == Element::bfloat16 || own.element == Element::float16;
+  if (!is_half && (own.transpose_a || own.transpose_b))
+    fail("gives WGMMA a transposed operand that is not of 16 bits");
   whole_warp("WGMMA", const_cast<Wgmma&>(own), [&](auto&& of) {
-    static float left[depth * warp_rows], right[depth * most_cols];
+    static float left[2 * depth * warp_rows], right[2 * depth * most_cols];
     for (int lane = 0; lane < lanes; ++lane) {
       const Wgmma& other = of(lane);
       if (other.a != own.a || other.b != own.b || other.cols != own.cols ||
@@ -212,8 +250,7 @@ void wgmma(const Wgmma& own) {
     read_operand(own.element, own.b, own.transpose_b, 0, own.cols, right);
     Accumulator& sums = accumulator_of(of);
     sums.group = thread->product_groups;
-    (own.element == Element::tf32 ? multiply_tf32 : multiply)(sums.sums.data(), left, right,
-                                                              own.cols);
+    product_of(own.element)(sums.sums.data(), left, right, own.cols);
   });
 }
 
