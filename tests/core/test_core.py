@@ -116,6 +116,12 @@ def test_products_of_e4m3(device):
         a, b = (torch.randint(-3, 4, (rows, k), device=device).to(E4M3) for rows in (64, 48))
         assert tv.testing.check_configs(product, a, b, 64) == 2
 
+    # Hopper's accumulator loses a term that is 2^-16 of the sum.
+    a, b = (torch.ones(rows, 128, device=device) for rows in (64, 48))
+    a[:, 0] = b[:, 0] = 256
+    lost = 127 * gpu_of(device).generation.has_wgmma
+    assert (product(a.to(E4M3), b.to(E4M3)) == 65536 + 127 - lost).all()
+
 
 @gpu
 def test_a_barrier_that_times_out_traps():

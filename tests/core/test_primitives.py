@@ -176,6 +176,21 @@ def test_widening_keeps_each_element_in_its_place(gpu, dtype):
     assert torch.equal(out, F.pad(x, (0, 16)))
 
 
+def test_e4m3_converts_as_in_pytorch_but_saturates(gpu):
+    every = torch.arange(256, device=device()).byte().view(1, -1).view(torch.float8_e4m3fn)
+    values = every.float()
+    ties = (values + values.roll(1)) / 2
+    huge = values * 1e37
+    floats = torch.cat(
+        [values, ties, ties.nextafter(huge), ties.nextafter(-huge), huge, values / 999]
+    )
+    rounded, widened = torch.empty_like(floats, dtype=every.dtype), torch.empty_like(values)
+    launch("Fp8Conversions", gpu, floats, rounded, every, widened)
+    right = floats.clamp(-448, 448).to(every.dtype).float()
+    for found, expected in (widened, values), (rounded.float(), right):
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize(
     ("staged", "ragged", "dtype"),
     [*itertools.product([False, True], [False, True], [torch.half]), (False, False, torch.float)],

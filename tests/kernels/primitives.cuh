@@ -113,9 +113,23 @@ struct Widening {
   static constexpr int threads = warpgroup_threads;
 
   static VIDRIAL_FN void run(Global<const T, 2> from, Global<T, 2, 8> to) {
-    MmaFragment<T, 48> tile;
+    Fragment<T, MmaPartition<mma_rows, 48>> tile;
     load(tile, from.matrix());
     store(to.matrix(), widen(tile));
+  }
+};
+
+// Rounds floats to e4m3, and widens e4m3 to floats.
+template <class Config>
+struct Fp8Conversions {
+  static constexpr int threads = warpgroup_threads;
+
+  static VIDRIAL_FN void run(Global<const float, 2> floats, Global<float8_e4m3, 2> rounded,
+                             Global<const float8_e4m3, 2> bytes, Global<float, 2> widened) {
+    Fragment<float, RowMajorPartition<16, 256, 4, 32, 4>> x;
+    Fragment<float8_e4m3, typename decltype(x)::Partition> y;
+    load(x, floats.matrix()), store(rounded.matrix(), convert<float8_e4m3>(x));
+    load(y, bytes.matrix()), store(widened.matrix(), convert<float>(y));
   }
 };
 

@@ -67,7 +67,7 @@ VIDRIAL_FN T* shared_pointer(View view, Place p) {
 
 template <class T, class P, class View>
 constexpr bool moves_as_matrices() {
-  if constexpr ((sizeof(T) == 2 || (is_fp8<T> && View::row_major)) && P::rows % 16 == 0 &&
+  if constexpr ((sizeof(T) == 2 || (sizeof(T) == 1 && View::row_major)) && P::rows % 16 == 0 &&
                 P::cols * sizeof(T) % 32 == 0) {
     return is_same_v<P, MmaPartition<P::rows, P::cols, mma_run<T>>>;
   }
@@ -234,7 +234,7 @@ VIDRIAL_FN void transpose_four_words(uint32_t* words) {
 template <class T, class P>
 VIDRIAL_FN auto widen(const Fragment<T, P>& x) {
   static_assert(sizeof(T) <= 2 && is_same_v<P, MmaPartition<P::rows, P::cols>>,
-                "widen takes an MmaFragment of 8- or 16-bit values");
+                "widen takes 8- or 16-bit values in the accumulator's partition");
   // A word holds a pair of one row, or, of bytes, the pairs of both rows.
   constexpr int blocks = ceil_div(P::cols, 32), words_a_pair = sizeof(T);
   using PairOfRowOfBlock = Layout<Shape<Int<4>, Ints<words_a_pair, blocks>>,

@@ -150,7 +150,7 @@ VIDRIAL_FN void fill_to_column(Fragment<T, P>& x, cuda::std::type_identity_t<T> 
 // Keeps the compiler from moving work on the fragment across this point.
 template <class T, class P>
 VIDRIAL_FN void pin(Fragment<T, P>& x) {
-  if constexpr (is_same_v<T, float>) {
+  if constexpr (is_same_v<T, float> || is_same_v<T, int>) {
     for_each_element<P>([&](Element e) { arch::pin(x[e]); });
   } else {
     unroll<sizeof(x.values) / 4>([&](int i) { arch::pin(x.words()[i]); });

@@ -35,10 +35,11 @@ VIDRIAL_FN arch::MatrixDescriptor descriptor_of(View view) {
   return {view.origin, descriptor_leading<View>, descriptor_stride<View>, View::swizzle_bytes};
 }
 
-template <bool Add, class P, class A, class T, int N, int K, class Offsets, int Swizzle>
-VIDRIAL_FN void start_wgmma(Fragment<float, P>& c, A& a, SharedView<T, N, K, Offsets, Swizzle> b,
+template <bool Add, class C, class P, class A, class T, int N, int K, class Offsets, int Swizzle>
+VIDRIAL_FN void start_wgmma(Fragment<C, P>& c, A& a, SharedView<T, N, K, Offsets, Swizzle> b,
                             bool keep) {
   using B = decltype(b);
+  using Wgmma = conditional_t<is_same_v<C, int>, arch::IntegerWgmma<N>, arch::Wgmma<N>>;
   constexpr bool a_in_registers = is_same_v<A, MmaFragment<T, K>>;
   if constexpr (a_in_registers) pin(a);
   // Telling the compiler that the old values are dead frees their registers until here.
@@ -48,12 +49,12 @@ VIDRIAL_FN void start_wgmma(Fragment<float, P>& c, A& a, SharedView<T, N, K, Off
   unroll<K / mma_depth_of<T>>([&](int step) {
     const uint64_t b_step = descriptor_of(b).at(B::bytes_to(0, step * mma_depth_of<T>));
     if constexpr (a_in_registers) {
-      arch::Wgmma<N>::template from_registers<T, !B::row_major>(c.values, a.words() + 4 * step,
-                                                                b_step, keep || step > 0);
+      Wgmma::template from_registers<T, !B::row_major>(c.values, a.words() + 4 * step, b_step,
+                                                       keep || step > 0);
     } else {
       const uint64_t a_step = descriptor_of(a).at(A::bytes_to(0, step * mma_depth_of<T>));
-      arch::Wgmma<N>::template from_shared<T, !A::row_major, !B::row_major>(
-          c.values, a_step, b_step, keep || step > 0);
+      Wgmma::template from_shared<T, !A::row_major, !B::row_major>(c.values, a_step, b_step,
+                                                                   keep || step > 0);
     }
   });
   arch::wgmma_commit();
@@ -77,15 +78,21 @@ struct OperandOf<Fragment<Value, P>> {
   static constexpr bool k_major = true;
 };
 
-template <bool Add, Precision Level, class P, class A, class B>
-VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a, B b, bool keep = Add) {
+template <bool Add, Precision Level, class C, class P, class A, class B>
+VIDRIAL_FN void start_product(Fragment<C, P>& c, A& a, B b, bool keep = Add) {
   static_assert(is_shared_view<B>, "gemm's b must be a shared view, such as tile.view()");
   using Left = OperandOf<A>;
   using T = typename B::value_type;
-  static_assert((is_half<T> || is_fp8<T> || is_same_v<T, float>) && is_same_v<typename Left::T, T>,
-                "gemm's a and b must have one dtype: bfloat16, float16, e4m3 or float32");
-  static_assert(!is_fp8<T> || (Left::k_major && B::row_major),
-                "gemm takes no transposed view of e4m3");
+  constexpr bool integers = is_same_v<T, int8_t>;
+  static_assert((is_half<T> || is_fp8<T> || integers || is_same_v<T, float>) &&
+                    is_same_v<typename Left::T, T>,
+                "gemm's a and b must have one dtype: bfloat16, float16, e4m3, int8 or float32");
+  static_assert(is_same_v<C, conditional_t<integers, int, float>>,
+                "gemm's c must be of float, or of int for int8");
+  static_assert(!integers || (Arch::has_wgmma && B::rows % 64 == 0),
+                "gemm of int8 needs WGMMA, and a b with a multiple of 64 rows");
+  static_assert(sizeof(T) > 1 || (Left::k_major && B::row_major),
+                "gemm takes no transposed view of 8-bit values");
   static_assert(Left::rows == mma_rows,
                 "gemm's a must have 64 rows: take a row_group<64> of a taller tile");
   static_assert(Left::cols == B::cols,
@@ -93,7 +100,7 @@ VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a, B b, bool keep = Add)
                 "N needs .transposed()");
   static_assert(
       B::cols % Arch::mma_depth<T> == 0,
-      "gemm's a and b must have a multiple of 16 columns, or of 8 in float32 and 32 in e4m3");
+      "gemm's a and b must have a multiple of 16 columns, or of 8 in float32 and 32 in 8 bits");
   static_assert(B::rows % 8 == 0 && B::rows <= 256,
                 "gemm's b must have a multiple of 8 rows, up to 256");
   static_assert(is_same_v<P, MmaPartition<mma_rows, B::rows>>,
@@ -114,16 +121,16 @@ VIDRIAL_FN void start_product(Fragment<float, P>& c, A& a, B b, bool keep = Add)
 }  // namespace detail
 
 // Starts c = a b^T. `a` (64 x K) is a fragment or a shared view, and `b` (N x K) a shared view;
-// either may be transposed, but for e4m3. All three stay in use until gemm_wait. Only float32 heeds
-// the Precision.
-template <Precision Level = Precision::highest, class P, class A, class B>
-VIDRIAL_FN void gemm(Fragment<float, P>& c, A&& a, B b) {
+// either may be transposed, but for 8-bit values. All three stay in use until gemm_wait. Only
+// float32 heeds the Precision.
+template <Precision Level = Precision::highest, class C, class P, class A, class B>
+VIDRIAL_FN void gemm(Fragment<C, P>& c, A&& a, B b) {
   detail::start_product<false, Level>(c, a, b);
 }
 
 // Starts c += a b^T. Unless it is to `keep` them, the old values count as zero.
-template <Precision Level = Precision::highest, class P, class A, class B>
-VIDRIAL_FN void gemm_add(Fragment<float, P>& c, A&& a, B b, bool keep = true) {
+template <Precision Level = Precision::highest, class C, class P, class A, class B>
+VIDRIAL_FN void gemm_add(Fragment<C, P>& c, A&& a, B b, bool keep = true) {
   detail::start_product<true, Level>(c, a, b, keep);
 }
 
@@ -151,8 +158,8 @@ VIDRIAL_FN void gemm_wait() {
 }
 
 // Waits for the product into `c`, leaving the `Later` products started after it in flight.
-template <int Later = 0, class P>
-VIDRIAL_FN void gemm_wait(Fragment<float, P>& c) {
+template <int Later = 0, class C, class P>
+VIDRIAL_FN void gemm_wait(Fragment<C, P>& c) {
   gemm_wait<Later>();
   if constexpr (Arch::has_wgmma) pin(c);
 }

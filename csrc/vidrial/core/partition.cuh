@@ -65,7 +65,7 @@ using MmaPartition =
               Layout<Ints<Run, 2, Cols / (4 * Run)>, Ints<Rows, 8, 4 * Run * Rows>>>;
 
 template <class T>
-inline constexpr int mma_run = is_fp8<T> ? 4 : 2;
+inline constexpr int mma_run = sizeof(T) == 1 ? 4 : 2;
 
 // Each thread has the rows that it has in MmaPartition, but runs of eight columns.
 template <int Rows, int Cols>

@@ -20,10 +20,11 @@ struct Pipeline {
   static constexpr int used_bytes =
       round_up(sizeof(tiles), 8) + 2 * sizeof(full) + sizeof(metadata);
 
-  // For one thread, before a barrier of all the Blocks. `warps` of each read a tile.
-  VIDRIAL_FN void init(int warps) {
+  // For one thread, before a barrier of all the Blocks. `warps` of each read a tile, and
+  // `producers` push it.
+  VIDRIAL_FN void init(int warps, int producers = 1) {
     unroll<Stages>([&](int stage) {
-      full[stage].init(1);
+      full[stage].init(producers);
       empty[stage].init(warps * Blocks);
     });
     arch::fence_shared_for_async();
@@ -32,7 +33,7 @@ struct Pipeline {
 
 // Stands for a pipeline that a config does not need.
 struct NoPipeline {
-  VIDRIAL_FN void init(int /*warps*/) {}
+  VIDRIAL_FN void init(int /*warps*/, int /*producers*/ = 1) {}
 };
 
 namespace detail {

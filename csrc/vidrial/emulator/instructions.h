@@ -22,9 +22,9 @@ struct Kernel {
 
 enum class Shuffle { index, up, down, butterfly };
 enum class Reduction { add, min, max, all_bits, any_bits, odd_bits };
-enum class Element { bfloat16, float16, tf32, e4m3 };
+enum class Element { bfloat16, float16, tf32, e4m3, int8 };
 
-// One thread's operands. `a` lies in `a_words`, unless that is null.
+// One thread's operands. `a` lies in `a_words`, unless that is null. Of int8, `d` holds ints.
 struct Wgmma {
   Element element;
   int cols;

@@ -14,6 +14,7 @@ template <class T>
 inline constexpr Element element_of = cuda::std::is_same_v<T, bfloat16> ? Element::bfloat16
                                       : cuda::std::is_same_v<T, float>  ? Element::tf32
                                       : is_fp8<T>                       ? Element::e4m3
+                                      : cuda::std::is_same_v<T, int8_t> ? Element::int8
                                                                         : Element::float16;
 
 inline const abi::TensorMap& map_at(const void* map) {
@@ -61,6 +62,11 @@ inline uint32_t widen_e4m3(uint32_t word, bool high) {
   return emulator::widen_pair(word >> 16 * high);
 }
 
+inline uint32_t pack_bytes(int a, int b, int c, int d) {
+  const auto byte = [](int x) -> uint32_t { return min(max(x, 0), 255); };
+  return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+}
+
 inline uint32_t repeat_half(uint32_t word, bool high) {
   return (high ? word >> 16 : word & 0xffff) * 0x10001u;
 }
@@ -103,8 +109,10 @@ void shrink_registers() {
 }
 
 inline void pin(float&) {}
+inline void pin(int&) {}
 inline void pin(uint32_t&) {}
 inline void forget(float& value) { value = not_a_number; }
+inline void forget(int& value) { value = -1; }
 
 inline void check_index(const char* what, int index, int limit) {
   if (unsigned(index) >= limit) emulator::outside_tile(what, index, limit);
@@ -257,16 +265,20 @@ struct Wgmma {
   static_assert(N % 8 == 0 && 8 <= N && N <= 256);
 
   template <class T, bool TransposeA, bool TransposeB>
-  static void from_shared(float* d, uint64_t a, uint64_t b, bool accumulate) {
-    emulator::wgmma(
-        {emulator::element_of<T>, N, d, nullptr, a, b, TransposeA, TransposeB, accumulate});
+  static void from_shared(void* d, uint64_t a, uint64_t b, bool accumulate) {
+    emulator::wgmma({emulator::element_of<T>, N, static_cast<float*>(d), nullptr, a, b, TransposeA,
+                     TransposeB, accumulate});
   }
 
   template <class T, bool TransposeB>
-  static void from_registers(float* d, const uint32_t* a, uint64_t b, bool accumulate) {
-    emulator::wgmma({emulator::element_of<T>, N, d, a, 0, b, false, TransposeB, accumulate});
+  static void from_registers(void* d, const uint32_t* a, uint64_t b, bool accumulate) {
+    emulator::wgmma({emulator::element_of<T>, N, static_cast<float*>(d), a, 0, b, false, TransposeB,
+                     accumulate});
   }
 };
+
+template <int N>
+using IntegerWgmma = Wgmma<N>;
 
 }  // namespace arch
 }  // namespace vidrial

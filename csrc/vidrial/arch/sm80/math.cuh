@@ -58,6 +58,16 @@ VIDRIAL_FN uint32_t pack(float low, float high) {
   return word;
 }
 
+// Of four numbers, each clamped to [0, 255], in two instructions.
+VIDRIAL_FN uint32_t pack_bytes(int a, int b, int c, int d) {
+  uint32_t word;
+  asm("{ .reg .b32 high; cvt.pack.sat.u8.s32.b32 high, %4, %3, 0;"
+      " cvt.pack.sat.u8.s32.b32 %0, %2, %1, high; }"
+      : "=r"(word)
+      : "r"(a), "r"(b), "r"(c), "r"(d));
+  return word;
+}
+
 // One half of a register in both. It is free as an operand of multiply_pairs.
 VIDRIAL_FN uint32_t repeat_half(uint32_t word, bool high) {
   unsigned short halves[2];

@@ -27,10 +27,12 @@ VIDRIAL_FN bool named_barrier_any(int id, int threads, bool condition) {
 
 // Keeps the compiler from moving a read or a write of the register across this point.
 VIDRIAL_FN void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+VIDRIAL_FN void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 VIDRIAL_FN void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // Leaves the register with an unspecified value, at no cost.
 VIDRIAL_FN void forget(float& value) { asm volatile("" : "=f"(value)::"memory"); }
+VIDRIAL_FN void forget(int& value) { asm volatile("" : "=r"(value)::"memory"); }
 
 // The emulator reports an index that lies outside a shared tile. A GPU does nothing.
 VIDRIAL_FN void check_index(const char* /*what*/, int /*index*/, int /*limit*/) {}

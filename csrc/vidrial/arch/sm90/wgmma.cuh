@@ -1,5 +1,5 @@
 // Hopper's asynchronous matrix product: a warpgroup computes D (64 x N) += A (64 x 16) B (16 x N).
-// The depth is 32 bytes: 32 of e4m3, or 8 floats, which count as TF32. Both must be K-major.
+// The depth is 32 bytes: 32 of 8 bits, or 8 floats, which count as TF32. Both must be K-major.
 #pragma once
 
 #include <vidrial/arch/types.cuh>
@@ -33,6 +33,10 @@ template <>
 struct WgmmaTypes<float8_e4m3> {
   static constexpr char text[] = "32.f32.e4m3.e4m3";
 };
+template <>
+struct WgmmaTypes<int8_t> {
+  static constexpr char text[] = "32.s32.s8.s8";
+};
 
 // One of the last operands, which only the 16-bit types have.
 template <class T, bool Transposed>
@@ -44,6 +48,9 @@ struct WgmmaTranspose {
 // Defined for N = 8, 16, ..., 256. An operand is "transposed" when K is not its contiguous mode.
 template <int N>
 struct Wgmma;
+// The same of int8 into int32, for N = 64, 128, 192 and 256.
+template <int N>
+struct IntegerWgmma;
 
 // Inline PTX has no variadic operands, so the register list of each N is spelled out.
 // clang-format off
@@ -147,6 +154,32 @@ VIDRIAL_WGMMA(232, 116, 117, 118, 119, 120, 121, 122, 123)
 VIDRIAL_WGMMA(240, 120, 121, 122, 123, 124, 125, 126, 127)
 VIDRIAL_WGMMA(248, 124, 125, 126, 127, 128, 129, 130, 131)
 VIDRIAL_WGMMA(256, 128, 129, 130, 131, 132, 133, 134, 135)
+
+#define VIDRIAL_FIRST_INTEGER(i) "+r"(d[i])
+#define VIDRIAL_NEXT_INTEGER(i) , "+r"(d[i])
+#define VIDRIAL_INTEGER_WGMMA(N, TYPES, ACCUMULATE, B, A0, A1, A2, A3)                             \
+  template <>                                                                                      \
+  struct IntegerWgmma<N> {                                                                         \
+    template <class T, bool, bool>                                                                 \
+    static VIDRIAL_FN void from_shared(int* d, uint64_t a, uint64_t b, bool accumulate) {          \
+      asm volatile(VIDRIAL_WGMMA_HEAD(N, TYPES, ACCUMULATE) "%" #A0 ", %" #B ", p; }"              \
+                   : VIDRIAL_ACC_##N(VIDRIAL_FIRST_INTEGER, VIDRIAL_NEXT_INTEGER)                  \
+                   : "C"(WgmmaTypes<T>::text), "r"(int(accumulate)), "l"(b), "l"(a));              \
+    }                                                                                              \
+    template <class T, bool>                                                                       \
+    static VIDRIAL_FN void from_registers(int* d, const uint32_t* a, uint64_t b, bool accumulate) {\
+      asm volatile(VIDRIAL_WGMMA_HEAD(N, TYPES, ACCUMULATE)                                        \
+                   "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", p; }"                       \
+                   : VIDRIAL_ACC_##N(VIDRIAL_FIRST_INTEGER, VIDRIAL_NEXT_INTEGER)                  \
+                   : "C"(WgmmaTypes<T>::text), "r"(int(accumulate)), "l"(b),                       \
+                     "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                  \
+    }                                                                                              \
+  };
+
+VIDRIAL_INTEGER_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+VIDRIAL_INTEGER_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+VIDRIAL_INTEGER_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+VIDRIAL_INTEGER_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
 }  // namespace vidrial::arch

@@ -90,6 +90,7 @@ struct Thread {
 struct Accumulator {
   float* registers[lanes];
   int cols, group;
+  bool integers;  // in the registers. Floats hold their sums exactly, up to a depth of 1,024.
   std::vector<float> sums;
 };
 

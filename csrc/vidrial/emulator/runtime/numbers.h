@@ -32,6 +32,14 @@ inline float e4m3_of(uint8_t bits) {
   return widen(Element::float16, (bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256;
 }
 
+inline bool is_byte(Element element) {
+  return element == Element::e4m3 || element == Element::int8;
+}
+
+inline float widen_byte(Element element, uint8_t bits) {
+  return element == Element::e4m3 ? e4m3_of(bits) : int8_t(bits);
+}
+
 inline float tf32_of(uint32_t bits) { return std::bit_cast<float>(bits & ~0x1fffu); }
 
 inline float toward_zero(double x) {

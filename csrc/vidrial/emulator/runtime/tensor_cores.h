@@ -1,5 +1,5 @@
 // ldmatrix, stmatrix, mma.sync and WGMMA. In each 8 x 8 matrix of a fragment, lane l holds row
-// l / 4, and the two columns from l % 4 * 2 on. Of TF32 it holds one column, and of e4m3 four.
+// l / 4, and the two columns from l % 4 * 2 on. Of TF32 it holds one column, and of 8 bits four.
 #pragma once
 
 #include <cstring>
@@ -108,10 +108,21 @@ VIDRIAL_WIDE_VECTORS static void multiply_e4m3(float* d, const float* a, const f
   }
 }
 
+inline void multiply_int8(float* d, const float* a, const float* b, int cols) {
+  multiply(d, a, b, cols), multiply(d, a + depth * warp_rows, b + depth * cols, cols);
+}
+
 inline auto* product_of(Element element) {
-  return element == Element::tf32   ? multiply_tf32
-         : element == Element::e4m3 ? multiply_e4m3
-                                    : multiply;
+  switch (element) {
+    case Element::tf32:
+      return multiply_tf32;
+    case Element::e4m3:
+      return multiply_e4m3;
+    case Element::int8:
+      return multiply_int8;
+    default:
+      return multiply;
+  }
 }
 
 // Into an operand of `multiply`, whose rows run along K and have `size` elements.
@@ -120,8 +131,9 @@ inline void unpack(Element element, const uint32_t* words, int lane, float* oper
     const int row = lane / 4 + i % (size / 8) * 8, k = lane % 4 * 2 + i / (size / 8) * 8;
     if (element == Element::tf32) {
       operand[k / 2 * size + row] = tf32_of(words[i]);
-    } else if (element == Element::e4m3) {
-      for (int j = 0; j < 4; ++j) operand[(2 * k + j) * size + row] = e4m3_of(words[i] >> 8 * j);
+    } else if (is_byte(element)) {
+      for (int j = 0; j < 4; ++j)
+        operand[(2 * k + j) * size + row] = widen_byte(element, words[i] >> 8 * j);
     } else {
       operand[k * size + row] = widen(element, words[i]);
       operand[(k + 1) * size + row] = widen(element, words[i] >> 16);
@@ -191,12 +203,12 @@ inline void read_operand(Element element, uint64_t descriptor, bool transposed, 
                      : row / 8 * stride + row % 8 * line + 2 * k;
       reading.push_back(swizzled(start + offset, line));
       const auto* piece = reinterpret_cast<const uint16_t*>(begin_async_read(reading.back()));
-      const int first_k = element == Element::tf32 ? k / 2 : element == Element::e4m3 ? 2 * k : k;
+      const int first_k = element == Element::tf32 ? k / 2 : is_byte(element) ? 2 * k : k;
       float* to = operand + first_k * size + row - first;
       if (element == Element::tf32) {
         for (int i = 0; i < 4; ++i) to[i * size] = tf32_of(piece[2 * i] | piece[2 * i + 1] << 16);
-      } else if (element == Element::e4m3) {
-        for (int i = 0; i < 16; ++i) to[i * size] = e4m3_of(piece[i / 2] >> i % 2 * 8);
+      } else if (is_byte(element)) {
+        for (int i = 0; i < 16; ++i) to[i * size] = widen_byte(element, piece[i / 2] >> i % 2 * 8);
       } else {
         for (int i = 0; i < 8; ++i) to[transposed ? i : i * size] = widen(element, piece[i]);
       }
@@ -219,10 +231,13 @@ Accumulator& accumulator_of(Of&& of) {
   }
   Accumulator& sums = found == all.end() ? all.emplace_back() : *found;
   sums.cols = first.cols, sums.sums.assign(warp_rows * first.cols, 0);
+  sums.integers = first.element == Element::int8;
   for (int lane = 0; lane < lanes; ++lane) {
     float* d = sums.registers[lane] = of(lane).d;
     if (first.accumulate)
-      for_each_sum(lane, sums.cols, [&](int i, int place) { sums.sums[place] = d[i]; });
+      for_each_sum(lane, sums.cols, [&](int i, int place) {
+        sums.sums[place] = sums.integers ? std::bit_cast<int>(d[i]) : d[i];
+      });
     std::fill_n(reinterpret_cast<uint32_t*>(d), sums.cols / 2, in_flight);
   }
   return sums;
@@ -271,8 +286,10 @@ void wgmma_wait(int pending) {
       if (sums.group >= end) return false;
       check_untouched(sums);
       for (int lane = 0; lane < lanes; ++lane) {
-        for_each_sum(lane, sums.cols,
-                     [&](int i, int place) { sums.registers[lane][i] = sums.sums[place]; });
+        for_each_sum(lane, sums.cols, [&](int i, int place) {
+          const float sum = sums.sums[place];
+          sums.registers[lane][i] = sums.integers ? std::bit_cast<float>(int(sum)) : sum;
+        });
       }
       return true;
     });
