@@ -66,6 +66,11 @@ def backward() -> str | None:
     return value or None
 
 
+def always_fp8() -> bool:
+    """Whether attention with precision="fp8" quantises even where that is slower."""
+    return _switch("TORCH_VIDRIAL_ALWAYS_FP8")
+
+
 def line_info() -> bool:
     """Whether kernels carry source lines, for Nsight Compute and compute-sanitizer."""
     return _switch("TORCH_VIDRIAL_LINEINFO")

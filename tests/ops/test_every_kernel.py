@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 from config_checks import assert_shipped_configs_are_right
+from devices import gpu_of
 
 from torch_vidrial.cli.naming import BUILT_IN
 
@@ -17,6 +18,7 @@ SMALL = {
 FORMS = {
     "attention_backward": [{"of": "q"}, {"of": "kv"}],
     "attention_decode": [{"length": 2, "keys": 700}],
+    **{f"attention_{name}": [{"head_size": 128, "keys": 600}] for name in ("fp8", "quantize")},
     "attention_kvcache": [{"length": 3, "keys": 20}],
     "attention_mask_mod_blocks": [{"length": 1100, "document": 300}],
     "attention_mask_summary": [{"keys": 333}],
@@ -39,6 +41,8 @@ FORMS = {
 )
 def test_its_default_config_is_right(device, name, form):
     kernel = BUILT_IN[name]
+    if not kernel.definition.covers(gpu_of(device)):
+        pytest.skip("this generation has no such kernel")
     known = inspect.signature(kernel.definition.example).parameters
     case = {key: size for key, size in SMALL[name.partition("_")[0]].items() if key in known}
     inputs = kernel.definition.example_inputs(device, case | form)

@@ -16,6 +16,8 @@ from torch_vidrial.tuning import selection
 ARCHS = ["sm_86", "sm_80", "sm_120", "sm_100", "sm_89"]
 # The widest tiles that fit leave a few words on the stack, and are still the fastest.
 MOST_SPILLED_BYTES = 128
+# The others are Hopper's alone.
+PORTABLE = [name for name, kernel in BUILT_IN.items() if not kernel.definition.capabilities]
 FP16 = {"dtype": torch.float16}
 
 # Every kernel, main loop and policy, with the largest sizes on the GPUs that have least room.
@@ -31,6 +33,8 @@ SAMPLE = [
     ("attention_backward", {"head_size": 64, "of": "q"}),
     ("attention_backward", {"head_size": 128, "of": "kv", "packed": True}),
     ("attention_decode", {"head_size": 256, "mask": "padding"}),
+    ("attention_decode", {"fp8_cache": True, "page_size": 16}),
+    ("attention", {"head_size": 256, "fp8_cache": True, "causal": True}),
     ("attention_deltas", {}),
     ("attention_key_mask", {}),
     ("attention_split_operand", {}),
@@ -89,11 +93,11 @@ def test_every_architecture_that_nvrtc_knows_is_a_target(request):
 
 
 def test_the_sample_has_every_kernel():
-    assert {name for name, _ in SAMPLE} == set(BUILT_IN)
+    assert {name for name, _ in SAMPLE} == set(PORTABLE)
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", PORTABLE)
 def test_every_default_config_fits(name, arch, request):
     if not request.config.getoption("--every-config"):
         pytest.skip("needs --every-config")

@@ -14,6 +14,7 @@ from torch_vidrial.runtime.kernel import Kernel
 from torch_vidrial.tuning.space import NoTuning
 
 DTYPES = torch.bfloat16, torch.float16
+E4M3 = torch.float8_e4m3fn
 # Positions, their differences and counts of tiles are 32-bit in the kernels.
 LARGEST_COUNT = 1 << 29
 KERNELS: dict[str, Kernel] = {}  # by their names on the command line

@@ -22,8 +22,12 @@ struct Forward : ForwardLayouts<Config> {
     if (threadIdx.x == 0) {
       q.prefetch_map(), k.prefetch_map(), v.prefetch_map();
       shared.queries().init(warpgroup_threads / warp_threads);
-      shared.keys().init(L::Roles::consumer_warps);
-      shared.values().init(L::Roles::consumer_warps);
+      shared.loaded_keys().init(L::fp8_cache ? L::widening_warps : L::Roles::consumer_warps);
+      shared.loaded_values().init(L::fp8_cache ? L::widening_warps : L::Roles::consumer_warps);
+      if constexpr (L::fp8_cache) {
+        shared.keys().init(L::Roles::consumer_warps, L::widening_warps);
+        shared.values().init(L::Roles::consumer_warps, L::widening_warps);
+      }
       shared.mask().init(L::Roles::consumer_warps);
       shared.jobs().init(1);
     }

@@ -28,7 +28,7 @@ struct ForwardRows {
         softmax(policies.exponent_scale) {}
 
   VIDRIAL_FN auto query_tile() const {
-    return queries.tile().template first_cols<Config::head_size>();
+    return viewed_as<typename L::Operand>(queries.tile().template first_cols<Config::head_size>());
   }
 
   VIDRIAL_FN decltype(auto) query_operand() {
@@ -44,10 +44,21 @@ struct ForwardRows {
 
   VIDRIAL_FN void begin(const Assignment& work) {
     scoring.begin(work);
+    if constexpr (L::fp8_cache) {
+      if (!work) return;
+      key_scale = convert_queries<typename L::Operand>(queries.tile(), warpgroup);
+      for_each_row<P>([&](Element row) { key_scale[row] *= source.scales.of_keys(work.head); });
+    }
     if constexpr (Config::queries_in_registers) {
       load(resident_queries, query_tile());
       queries.pop();
     }
+  }
+
+  // From products to what the softmax takes.
+  VIDRIAL_FN void find_scores(const Work& work, Step step) {
+    if constexpr (L::fp8_cache) scale_rows(scores, key_scale);
+    scoring.apply(scores, work, step);
   }
 
   VIDRIAL_FN void drop_weights(const Work& work, Step step) {
@@ -57,22 +68,27 @@ struct ForwardRows {
 
   VIDRIAL_FN void keep_weights(const Work& work, Step step) {
     drop_weights(work, step);
-    weights = convert<T>(scores);
+    weights = convert<typename L::Operand>(scores);
   }
 
   VIDRIAL_FN void write(const Assignment& work, const Softmax& finished) {
+    write(work, finished.sums(), finished.exponent_scale());
+  }
+
+  VIDRIAL_FN void write(const Assignment& work, RowSums<P::slots> sums, float exponent_scale) {
     const int batch = work.batch, head = work.head, col = L::Value::first_col();
     const auto rows = scoring.variants.sequences.rows(work);
     const auto own = [&](auto column) { return rows_of(column, rows).from(work.row); };
     const auto band = scoring.variants.band(work);
-    auto sums = finished.sums();
     if (source.template lacks_any<2>(batch, {band.begin(0), band.cols})) {
       sums.total = PerRow<float, P>(not_a_number);
     }
-    auto totals = finished.totals(sums);
-    sinks.template join<P>(totals, finished.exponent_scale(), [&](int) { return head; });
+    auto totals = Softmax(exponent_scale).totals(sums);
+    sinks.template join<P>(totals, exponent_scale, [&](int) { return head; });
     if (results.lse) store_rows<P>(own(results.lse.column(batch, head)), totals.log_sum_exp);
-    for_each_row<P>([&](Element e) { totals.reciprocal[e] *= scoring.dropout.rescale(); });
+    for_each_row<P>([&](Element e) {
+      totals.reciprocal[e] *= scoring.dropout.rescale() * source.scales.of_values(head);
+    });
     if (const auto& statistics = results.statistics) {
       // It scales the sums itself: a scaled copy that outlived this branch would spill.
       if constexpr (is_half<T>)
@@ -101,6 +117,7 @@ struct ForwardRows {
   typename L::Weights weights;
   typename L::Output output;
   Softmax softmax;
+  PerRow<float, P> key_scale;  // of an FP8 cache, times what the queries were divided by
 };
 
 }  // namespace vidrial::attention

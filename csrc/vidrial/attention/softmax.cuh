@@ -13,6 +13,11 @@ struct RowSums {
   RowValues<float, Slots> running_max, total;
 };
 
+// Of sums that are measured from `running_max`, once they join others that are measured from `top`.
+VIDRIAL_FN float weight_of(float running_max, float top, float scale) {
+  return running_max == -infinity ? 0 : fast_exp2((running_max - top) * scale);
+}
+
 // Weights are 2^((score - running_max) * scale). As in FlashAttention-4, a row's running maximum
 // lags: it moves only when a weight would pass 2^8. Most tiles therefore need no exchange between
 // threads and no rescaling of the output. A row's result does not depend on the other rows.

@@ -194,7 +194,7 @@ def test_default_configs_compile_cleanly(case):
     tuning = selection.choose(decode.definition, call, HOPPER).tuning
     binary = jit.build(decode.definition.template.program(HOPPER, call.spec, tuning))
     assert binary.slowdowns == []
-    assert binary.facts["shared_bytes"] == decode_configs.shared_bytes(call.spec, tuning)
+    assert binary.facts["shared_bytes"] == decode_configs.shared_bytes(call.spec, tuning, HOPPER)
 
 
 def test_every_spec_gets_a_valid_config():

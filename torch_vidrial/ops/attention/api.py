@@ -27,6 +27,9 @@ def attention(
     page_table: Tensor | None = None,
     return_lse: bool = False,
     alibi_slopes: Tensor | None = None,
+    precision: str | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Softmax attention over (batch, heads, length, head size) tensors with any strides.
 
@@ -53,6 +56,9 @@ def attention(
         kv_lengths=kv_lengths,
         page_table=page_table,
         alibi_slopes=slopes_for_op(alibi_slopes),
+        precision=precision,
+        k_scale=_by_head(k_scale),
+        v_scale=_by_head(v_scale),
     )
     result: list[Tensor] = op.dispatch(op.autocast(p))
     return (result[0], result[1]) if return_lse else result[0]
@@ -73,6 +79,9 @@ def varlen_attention(
     dropout_p: float = 0.0,
     return_lse: bool = False,
     alibi_slopes: Tensor | None = None,
+    precision: str | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`attention` within each of the sequences that are packed into (tokens, heads, head size).
 
@@ -100,6 +109,9 @@ def varlen_attention(
         q_offsets=cu_seqlens_q,
         kv_offsets=cu_seqlens_k,
         alibi_slopes=slopes_for_op(alibi_slopes),
+        precision=precision,
+        k_scale=_by_head(k_scale),
+        v_scale=_by_head(v_scale),
     )
     # Unlike indexing, `squeeze` has a gradient that copies nothing.
     packed: Tensor = out.squeeze(0).transpose(0, 1)
@@ -116,6 +128,10 @@ def window_sides(window: tuple[int | None, int | None] | None) -> tuple[int | No
 
 def with_rank(x: Tensor, rank: int) -> Tensor:
     return x[(None,) * (rank - x.dim())] if x.dim() < rank else x
+
+
+def _by_head(scale: Tensor | None) -> Tensor | None:
+    return with_rank(scale, 1) if isinstance(scale, Tensor) else scale
 
 
 def slopes_for_op(slopes: Tensor | None) -> Tensor | None:

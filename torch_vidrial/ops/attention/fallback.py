@@ -30,7 +30,7 @@ def _both(mask: Tensor | None, keep: Tensor) -> Tensor:
 
 def _sdpa_is_right(p: Params) -> bool:
     return (
-        p.uses_only("causal", "top_left", "scale", "mask", "dropout_p", "seeds")
+        p.uses_only("causal", "top_left", "scale", "mask", "dropout_p", "seeds", "precision")
         and p.k.shape[2] > 0
         and not (p.causal and not p.top_left and p.q.shape[2] > p.k.shape[2])
         and p.dropout_p < 1

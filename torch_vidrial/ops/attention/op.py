@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_vidrial import jit
 from torch_vidrial.ops.attention import fallback, params, reference
-from torch_vidrial.ops.attention.kernels import decode, passes, variants
+from torch_vidrial.ops.attention.kernels import decode, fp8, passes, variants
 from torch_vidrial.ops.attention.kernels.forward import forward
 from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.runtime.gradient import KernelGradient
@@ -33,6 +33,17 @@ def _dims(p: Params) -> dict[str, str]:
     if p.q_offsets is None:
         return {} if p.page_table is None else {"k": "-h--", "v": "-h--"}
     return {name: role.dims.replace("b", "-") for name, role in (op.roles | _RESULTS).items()}
+
+
+def _forward_only(p: Params) -> str | None:
+    if p.precision is not None:  # at once, or a training run would find out only in its backward
+        raise NotImplementedError(
+            f'attention with precision="{p.precision}" is forward only, but its inputs require '
+            "gradients: call it under torch.no_grad()"
+        )
+    if p.k_scale is not None:
+        return "attention with an FP8 cache is forward only"
+    return None if p.page_table is None else "attention with a page_table is forward only"
 
 
 def _save(p: Params, results: Sequence[Any], wanted: Sequence[str]) -> tuple[Params, Sequence[Any]]:
@@ -71,7 +82,7 @@ op: Op[Params] = Op(
     check=params.check,
     fake=variants.new_results,
     reference=reference.results,
-    kernels=[decode.if_preferred, forward],
+    kernels=[decode.if_preferred, fp8.if_preferred, forward],
     unsupported=_unsupported,
     fallback=fallback.fused,
     gradient=KernelGradient(
@@ -83,9 +94,7 @@ op: Op[Params] = Op(
         reference=passes.backward,  # on the CPU each kernel runs its formula, in linear memory
         flops=lambda p, d_results: backward_flops(p),
     ),
-    forward_only=lambda p: (
-        None if p.page_table is None else "attention with a page_table is forward only"
-    ),
+    forward_only=_forward_only,
     dims=_dims,
     flops=forward_flops,
     repeatable=True,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_vidrial.ops.attention import dropout
 from torch_vidrial.ops.attention.mods import Mods
+from torch_vidrial.ops.built_in import E4M3
 from torch_vidrial.ops.live_sizes import check_device, check_integers
 from torch_vidrial.runtime.roles import Role
 
@@ -55,6 +56,10 @@ class Params(NamedTuple):
     alibi_slopes: Annotated[Tensor | None, Role("bh", shared="b")] = None
     # (batch, keys, 2): the begin and the end of each key's document, to which its queries keep.
     documents: Annotated[Tensor | None, Role("b--", shared="b")] = None
+    precision: str | None = None
+    # Of keys and values in e4m3: one for all the key heads, or for each.
+    k_scale: Annotated[Tensor | None, Role("h", shared="h")] = None
+    v_scale: Annotated[Tensor | None, Role("h", shared="h")] = None
 
     @property
     def mods(self) -> Mods | None:
@@ -76,8 +81,8 @@ class Params(NamedTuple):
 
     @property
     def ragged(self) -> bool:
-        """Whether the device says where the sequences lie."""
-        on_device = self.q_lengths, self.kv_lengths, self.page_table, self.q_offsets
+        """Whether the device says where the sequences lie. An FP8 cache takes the same kernels."""
+        on_device = self.q_lengths, self.kv_lengths, self.page_table, self.q_offsets, self.k_scale
         return any(x is not None for x in on_device)
 
     @property
@@ -117,6 +122,7 @@ def check(p: Params) -> None:
     q = p.q
     _check_tensors(q, p.k, p.v, p.page_table)
     _check_sequences(p)
+    _check_fp8(p)
     if p.scale is not None and not -_LARGEST_SCALE <= p.scale <= _LARGEST_SCALE:
         raise ValueError(f"scale must be finite and at most {_LARGEST_SCALE:g}, not {p.scale}")
     if (mask := p.mask) is not None:
@@ -156,10 +162,11 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, page_table: Tensor | None) -
             "query, key and value must be (batch, heads, length, head size), but have shapes "
             f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
         )
-    if not q.dtype == k.dtype == v.dtype or not q.is_floating_point():
+    is_wide = q.is_floating_point() and q.element_size() > 1
+    if not is_wide or k.dtype != v.dtype or k.dtype not in (q.dtype, E4M3):
         raise TypeError(
-            "query, key and value must have one floating-point dtype, but have "
-            f"{q.dtype}, {k.dtype} and {v.dtype}"
+            "query, key and value must have one floating-point dtype of 16 bits or more, or else "
+            f"key and value both be {E4M3}, but have {q.dtype}, {k.dtype} and {v.dtype}"
         )
     if not q.device == k.device == v.device:
         raise ValueError(
@@ -183,6 +190,30 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, page_table: Tensor | None) -
     check_grouping(heads, key_heads, "key")
     if page_table is not None:
         _check_per_sequence("page_table", page_table, q, batch, rank=2)
+
+
+def check_precision(precision: str | None) -> None:
+    if precision not in (None, "fp8"):
+        raise ValueError(f'precision must be None or "fp8", not {precision!r}')
+
+
+def _check_fp8(p: Params) -> None:
+    check_precision(p.precision)
+    for name, scale, tensor in ("k_scale", p.k_scale, "key"), ("v_scale", p.v_scale, "value"):
+        if scale is None and p.k.dtype == E4M3:
+            raise ValueError(f"{tensor} is {E4M3}, and so needs {name}")
+        if scale is None:
+            continue
+        if p.k.dtype != E4M3:
+            raise ValueError(f"{name} is for a {tensor} of {E4M3}, not of {p.k.dtype}")
+        check_device(name, scale, "query", p.q)
+        if scale.dtype != torch.float32:
+            raise TypeError(f"{name} must be float32, not {scale.dtype}")
+        if scale.dim() != 1 or (scale.shape[0] != 1 and scale.shape[0] != p.k.shape[1]):
+            raise ValueError(
+                f"{name} must be one number, or one for each of the {p.k.shape[1]} key heads, "
+                f"but has shape {tuple(scale.shape)}"
+            )
 
 
 def _check_slopes(slopes: Tensor, p: Params) -> None:

@@ -17,7 +17,7 @@ from torch_vidrial.jit.call import leaves
 from torch_vidrial.ops.attention import dropout, mods, positions, remainders
 from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.attention.positions import Positions
-from torch_vidrial.ops.built_in import without_autocast
+from torch_vidrial.ops.built_in import E4M3, without_autocast
 from torch_vidrial.runtime.shortcut import needs_gradients
 from torch_vidrial.tracing.interpreter import Values
 
@@ -33,7 +33,9 @@ def _unpaged(pages: Tensor, page_table: Tensor) -> Tensor:
     """A page number out of range reads as a page of zeros."""
     known = _known(page_table, pages)
     pool = pages if pages.shape[0] else pages.new_zeros((1, *pages.shape[1:]))
-    gathered = pool[page_table.where(known, 0)].where(known[..., None, None, None], 0)
+    gathered = pool[page_table.where(known, 0)]
+    gathered = gathered.float() if pages.dtype == E4M3 else gathered  # which `where` does not take
+    gathered = gathered.where(known[..., None, None, None], 0)
     return gathered.transpose(1, 2).flatten(2, 3)
 
 
@@ -169,6 +171,10 @@ def unrounded_attention(p: Params) -> tuple[Tensor, Tensor]:
     if (table := p.page_table) is not None:
         known = _known(table, k).repeat_interleave(k.shape[2], 1)
         k, v = _unpaged(k, table), _unpaged(v, table)
+    if p.k_scale is not None and p.v_scale is not None:
+        k, v = (
+            x.to(_widened(q).dtype) * s[:, None, None] for x, s in ((k, p.k_scale), (v, p.v_scale))
+        )
     rows, keys = positions.of_queries(p), positions.of_keys(p, k)
     inputs, spoiled = ((q, rows), (k, keys), (v, keys)), None
     if known is not None:

@@ -12,6 +12,7 @@ template <class Config>
 struct DecodeConsumer {
   using L = DecodeLayouts<Config>;
   using T = typename L::T;
+  using Operand = OperandType<Config>;
   using P = typename L::P;
 
   const typename L::Queries& q;
@@ -38,27 +39,24 @@ struct DecodeConsumer {
     });
     const Counter counter(tasks.sequences.counters, tasks.interleaved(task.piece.first_block),
                           task.piece.parts);
-    const bool split = task.piece.parts > 1, leader = warpgroup == 0 && P::thread() == 0;
+    const bool split = task.piece.parts > 1,
+               leader = warpgroup == 0 && threadIdx.x % warpgroup_threads == 0;
     if (split && leader) counter.open();
     const bool spoiled = source.template lacks_any<8>(
         task.batch, {max(task.keys.begin, task.first_seen), min(task.keys.end, task.band.cols)});
 
     sync_consumers();
-    unroll<query_loads>([&](int i) {
-      if (query_group(i) < query_groups)
-        store(columns<query_cols>(query_tile(), query_group(i)), folded[i]);
-    });
-    arch::fence_shared_for_async();
-    sync_consumers();
-
     typename L::Output output;
-    auto sums = sum_values(task, output);
+    RowSums<P::slots> sums;
+    if constexpr (Config::by_warps) sums = attend_by_warps(task, folded[0], output);
+    else share_queries(folded), sums = sum_values(task, output);
     if (spoiled) sums.total = PerRow<float, P>(not_a_number);
-    if (!split) return write(task, 0, output, sums);
 
+    const bool has_result = !Config::by_warps || L::Warps::warp() == 0;
+    if (!split) return has_result ? write(task, 0, output, sums) : void();
     const auto part = part_of(task, task.piece.part());
-    store_part(part.from(0, first_col()), output);
-    if (warpgroup == 0) {
+    if (has_result) store_part(part.from(0, first_col()), output);
+    if (has_result && warpgroup == 0) {
       store_rows<P>(part.from(0, Config::value_size), sums.running_max);
       store_rows<P>(part.from(0, Config::value_size + 1), sums.total);
     }
@@ -101,6 +99,52 @@ struct DecodeConsumer {
     return columns<L::output_cols>(values.tile(), warpgroup).transposed();
   }
 
+  VIDRIAL_FN void share_queries(const typename L::QueryPart* folded) {
+    unroll<query_loads>([&](int i) {
+      if (query_group(i) < query_groups)
+        store(columns<query_cols>(query_tile(), query_group(i)), folded[i]);
+    });
+    arch::fence_shared_for_async();
+    sync_consumers();
+  }
+
+  // From products to what the softmax takes. `words` are the mask's.
+  VIDRIAL_FN void apply(typename L::Scores& scores, const DecodeTask& task, int col,
+                        const auto& words) const {
+    const ScoreTile<false> tile{task.batch,
+                                task.heads.begin,
+                                {0, col},
+                                task.band.upper - tasks.upper,
+                                unsigned(task.heads.size())};
+    mods.apply(scores, tile);
+    tasks.mask.apply(scores, words, tile);
+    task.band.hide_outside(scores, tile.corner, tile.fold);
+  }
+
+  VIDRIAL_FN auto attend_by_warps(const DecodeTask& task, const typename L::QueryPart& folded,
+                                  typename L::Output& output) {
+    const typename L::Warps warps(folded, source.scales.of_keys(task.heads.begin));
+    OnlineSoftmax<P> softmax(scale);
+    softmax.clear(), fill(output, 0.f);
+    const auto mask_rows = tasks.mask.template rows<P>(task.batch, task.heads, task.queries);
+    for (int place = uniform(task.keys.begin), end = uniform(task.keys.end); place < end;
+         place += L::key_tile) {
+      const int col = place + warps.warp() * P::cols;
+      const auto words = tasks.mask.template fetch<P>(mask_rows, col);
+      keys.wait();
+      auto scores = warps.scores(keys.tile());
+      keys.pop();
+      apply(scores, task, col, words);
+      softmax.extend(scores), softmax.rescale(output);
+      values.wait();
+      warps.add_values(output, scores, values.tile());
+      values.pop();
+    }
+    auto sums = softmax.sums();
+    warps.combine(queries, output, sums, scale, [] { sync_consumers(); });
+    return sums;
+  }
+
   VIDRIAL_FN RowSums<P::slots> sum_values(const DecodeTask& task, typename L::Output& output) {
     if constexpr (Config::share_weights) {
       if (warpgroup > 0) return follow(task, output);
@@ -127,7 +171,10 @@ struct DecodeConsumer {
     softmax.clear();
     const auto mask_rows = tasks.mask.template rows<P>(task.batch, task.heads, task.queries);
     fill(output, 0.f);
-    MmaFragment<T, L::key_tile> weights;
+    MmaFragment<Operand, L::key_tile> weights;
+    auto key_scale = convert_queries<Operand>(query_tile(), warpgroup);
+    for_each_row<P>(
+        [&](Element row) { key_scale[row] *= source.scales.of_keys(task.heads.begin); });
     const auto start_values = [&] {
       if constexpr (!Config::latent) values.wait();
       gemm_add(output, weights, value_tile());
@@ -139,24 +186,19 @@ struct DecodeConsumer {
       const int col = tasks.mask.key_at(task.batch, place);
       typename L::Scores scores;
       keys.wait();
-      gemm(scores, query_tile(), keys.tile().template first_cols<Config::head_size>());
+      gemm(scores, viewed_as<Operand>(query_tile()),
+           keys.tile().template first_cols<Config::head_size>());
       const auto words = tasks.mask.template fetch<P>(mask_rows, col);
       if (overlap) start_values(), gemm_wait<1>(scores);
       else gemm_wait(scores);
       Config::latent ? keys.advance() : pop(keys);  // latents go when their values are added
 
-      const ScoreTile<false> tile{task.batch,
-                                  task.heads.begin,
-                                  {0, col},
-                                  task.band.upper - tasks.upper,
-                                  unsigned(task.heads.size())};
-      mods.apply(scores, tile);
-      tasks.mask.apply(scores, words, tile);
-      task.band.hide_outside(scores, tile.corner, tile.fold);
+      if constexpr (L::widens) scale_rows(scores, key_scale);
+      apply(scores, task, col, words);
       softmax.extend(scores);
       if (overlap) finish_values();
       softmax.rescale(output);
-      weights = convert<T>(scores);
+      weights = convert<Operand>(scores);
       exchange.send(weights, softmax);
     };
 
@@ -218,12 +260,10 @@ struct DecodeConsumer {
       const float own_max = present ? sums[0] : -infinity, own_total = present ? sums[1] : 0;
 
       const float top = combine_threads<M>(Number(fmaxf(running_max, own_max)), Max{}).values[0];
-      const auto weight_of = [&](float x) {
-        return x == -infinity ? 0 : fast_exp2((x - top) * scale);
-      };
-      const float weight = weight_of(own_max);
-      scale_rows(output, Number(weight_of(running_max)));
-      total = total * weight_of(running_max) + own_total * weight, running_max = top;
+      const float weight = weight_of(own_max, top, scale),
+                  kept = weight_of(running_max, top, scale);
+      scale_rows(output, Number(kept));
+      total = total * kept + own_total * weight, running_max = top;
       unroll<together>([&](int i) {
         const float factor = __shfl_sync(~0u, weight, lane_index() - lane + i);
         for_each_element<M>([&](Element e) { output[e] += factor * outputs[i][e]; });
@@ -239,6 +279,8 @@ struct DecodeConsumer {
     sinks.template join<R>(totals, scale, [&](int row) {
       return task.heads.begin + (first_row + row) % task.heads.size();
     });
+    for_each_row<R>(
+        [&](Element e) { totals.reciprocal[e] *= source.scales.of_values(task.heads.begin); });
     scale_rows(output, totals.reciprocal);
 
     const int live_rows = task.heads.size() * task.queries - first_row;

@@ -39,17 +39,27 @@ struct Decode : DecodeLayouts<Config> {
       k.prefetch_map();
       if constexpr (!Config::latent) v.prefetch_map();
       constexpr int warps = L::Roles::consumer_warps;
-      shared.keys().init(Config::share_weights && !Config::latent ? warps / 2 : warps);
-      if constexpr (!Config::latent) shared.values().init(warps);
+      constexpr int producers = L::widens ? spare_warps : 1;
+      shared.keys().init(Config::share_weights && !Config::latent ? warps / 2 : warps, producers);
+      if constexpr (!Config::latent) shared.values().init(warps, producers);
+      if constexpr (L::widens)
+        shared.loaded_keys().init(producers), shared.loaded_values().init(producers);
     }
     __syncthreads();
     arch::wait_for_earlier_kernels();
 
     const auto produce = [&] {
-      PipelineProducer keys(shared.keys());
-      PipelineProducer values(shared.values());
-      LoadThrottle<typename L::KeyPipeline, L::tiles_in_flight> key_throttle(shared.keys());
-      LoadThrottle<typename L::ValuePipeline, L::tiles_in_flight> value_throttle(shared.values());
+      auto& loaded_keys = shared.loaded_keys();
+      auto& loaded_values = [&]() -> auto& {
+        if constexpr (Config::latent) return loaded_keys;
+        else return shared.loaded_values();
+      }();
+      PipelineProducer keys(loaded_keys);
+      PipelineProducer values(loaded_values);
+      LoadThrottle<cuda::std::remove_reference_t<decltype(loaded_keys)>, L::tiles_in_flight>
+          key_throttle(loaded_keys);
+      LoadThrottle<cuda::std::remove_reference_t<decltype(loaded_values)>, L::tiles_in_flight>
+          value_throttle(loaded_values);
       // Each fold reads the keys again, and sequences may share pages.
       const Reuse reuse = tasks.folds > 1 || Config::page_rows ? Reuse::likely : Reuse::never;
       tasks.for_each([&](const DecodeTask& task) {
@@ -62,8 +72,15 @@ struct Decode : DecodeLayouts<Config> {
             value_throttle.wait(), source.push(values, v, tile, task.key_head, NoMetadata{}, reuse);
         }
       });
+      if constexpr (L::widens) keys.push_metadata({});
     };
-    L::Roles::split(produce, [&](int warpgroup) {
+    const auto assist = [&](int warp) {
+      if constexpr (L::widens) {
+        widen_tiles<spare_warps>(warp, shared.loaded_keys(), shared.keys(), shared.loaded_values(),
+                                 shared.values());
+      }
+    };
+    const auto consume = [&](int warpgroup) {
       PipelineConsumer<typename L::KeyPipeline> keys(shared.keys());
       PipelineConsumer<typename L::ValuePipeline> values(shared.values());
       DecodeConsumer<Config> consumer{q,
@@ -81,7 +98,8 @@ struct Decode : DecodeLayouts<Config> {
                                       {shared.exchange(), warpgroup},
                                       L::warpgroups > 1 ? warpgroup : 0};
       tasks.for_each([&](const DecodeTask& task) { consumer.run(task), __syncwarp(); });
-    });
+    };
+    L::Roles::split(produce, consume, assist);
   }
 };
 

@@ -1,6 +1,7 @@
 // Everything that the decode kernel derives from its config.
 #pragma once
 
+#include <vidrial/attention/decode/fp8_warps.cuh>
 #include <vidrial/attention/decode/key_mask.cuh>
 #include <vidrial/attention/decode/key_mask_mod.cuh>
 #include <vidrial/attention/decode/weight_exchange.cuh>
@@ -24,12 +25,20 @@ struct DecodeLayouts {
   using Roles = WarpRoles<warpgroups, Config::page_rows == 1 ? 56 : 40>;
   static constexpr bool few_registers = warpgroups > 1 && !Roles::trades_registers;
 
-  using QueryTile = SharedTile<T, mma_rows, round_up(Config::head_size, 32)>;
+  // An FP8 cache is widened either by each warp for itself, or in shared memory for all.
+  using Warps = Fp8Warps<Config::head_size, Config::value_size, key_tile>;
+  static constexpr bool by_warps = Config::by_warps, widens = has_fp8_cache<Config> && !by_warps;
+
+  // Such warps keep their queries in registers, and use this memory to combine their results.
+  using QueryTile = conditional_t<by_warps, typename Warps::Shared,
+                                  SharedTile<T, mma_rows, round_up(Config::head_size, 32)>>;
   // Wide queries come in parts, which the warpgroups load by turns.
-  using QueryPart = conditional_t<wide, Fragment<T, WidePartition<mma_rows, 64>>,
-                                  MmaFragment<T, Config::head_size>>;
-  using Scores = Accumulator<key_tile>;
-  using Output = Accumulator<output_cols>;
+  using QueryPart =
+      Fragment<T, conditional_t<by_warps, typename Warps::Queries,
+                                conditional_t<wide, WidePartition<mma_rows, 64>,
+                                              MmaPartition<mma_rows, Config::head_size>>>>;
+  using Scores = conditional_t<by_warps, typename Warps::Scores, Accumulator<key_tile>>;
+  using Output = conditional_t<by_warps, typename Warps::Output, Accumulator<output_cols>>;
   using P = typename Scores::Partition;
 
   // To merge parts, each warp takes a row. An accumulator's few live rows would all be in one warp.
@@ -54,38 +63,50 @@ struct DecodeLayouts {
   // Latent values are the keys' first columns. They have no tensor, and no pipeline of their own.
   using Values = conditional_t<Config::latent, Global<const T, 4>,
                                KeyTensor<Config, round_up(Config::value_size, 32)>>;
-  using ValueTile = typename conditional_t<Config::latent, Keys, Values>::Tile;
+  template <class Tensor>
+  using TileOf = conditional_t<widens, WideTile<Config, Tensor>, typename Tensor::Tile>;
+  using KeyTile = TileOf<Keys>;
+  using ValueTile = TileOf<conditional_t<Config::latent, Keys, Values>>;
   using Outputs = Global<T, 4, Config::aligned_output ? 4 : 1>;
   // (slot, row, column): a part's output before its division, then its running maximum and its
   // total.
   using PartialResults = Global<float, 3, 4>;
 
-  using KeyPipeline = Pipeline<typename Keys::Tile, Config::stages>;
-  using ValuePipeline = Pipeline<ValueTile, Config::stages>;
+  // Of an FP8 cache, Config::stages counts the tiles that are yet to be widened.
+  static constexpr int stages = !widens ? Config::stages : Arch::has_tma ? 2 : 1;
+  using KeyPipeline = Pipeline<KeyTile, stages>;
+  using ValuePipeline = Pipeline<ValueTile, stages>;
+  using NarrowKeys = NarrowPipeline<widens, Keys, Config::stages>;
+  using NarrowValues = NarrowPipeline<widens && !Config::latent,
+                                      conditional_t<Config::latent, Keys, Values>, Config::stages>;
 
   // Memory delivers most with about 64 KB in flight for each SM. A producer that issues many boxes
   // for a tile is the limit itself, and must not be held up.
   static constexpr bool bound_by_memory = Arch::has_tma && Keys::boxes == 1;
-  static constexpr int step_bytes = Keys::bytes + (Config::latent ? 0 : sizeof(ValueTile));
+  static constexpr int step_bytes =
+      Keys::bytes + (Config::latent ? 0 : sizeof(ValueTile) / (1 + widens));
   static constexpr int tiles_in_flight =
       bound_by_memory ? ceil_div(64 << 10, step_bytes) : Config::stages;
   // It holds two stages of latents, and so needs a third to load into.
   static constexpr bool overlap =
-      bound_by_memory && is_half<T> && warpgroups == 1 && (!Config::latent || Config::stages > 2);
+      bound_by_memory && is_half<T> && warpgroups == 1 && (!Config::latent || stages > 2);
 
   using Exchange = conditional_t<Config::share_weights, WeightExchange<T, key_tile>, NoExchange>;
 
   struct Shared
       : Parts<QueryTile, KeyPipeline, conditional_t<Config::latent, NoPipeline, ValuePipeline>,
-              typename Exchange::Shared> {
+              typename Exchange::Shared, NarrowKeys, NarrowValues> {
     VIDRIAL_FN auto& queries() { return this->template part<0>(); }
     VIDRIAL_FN auto& keys() { return this->template part<1>(); }
     VIDRIAL_FN auto& values() { return this->template part<Config::latent ? 1 : 2>(); }
     VIDRIAL_FN auto& exchange() { return this->template part<3>(); }
+    // Those that the producer fills.
+    VIDRIAL_FN auto& loaded_keys() { return this->template part<widens ? 4 : 1>(); }
+    VIDRIAL_FN auto& loaded_values() { return this->template part<widens ? 5 : 2>(); }
   };
 
   static constexpr void describe(Facts& facts) {
-    facts.layout<QueryTile>("queries");
+    facts.layout<conditional_t<by_warps, QueryPart, QueryTile>>("queries");
     facts.layout<typename Keys::Tile>("keys");
     facts.layout<ValueTile>("values");
     facts.layout<Scores>("scores");

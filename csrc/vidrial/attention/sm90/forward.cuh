@@ -2,6 +2,7 @@
 // warpgroup has one group of queries. Without WGMMA it serves only ragged sequences and Split-D.
 #pragma once
 
+#include <vidrial/attention/fp8/forward.cuh>
 #include <vidrial/attention/split_d/forward.cuh>
 
 namespace vidrial::attention {
@@ -88,7 +89,7 @@ class ForwardConsumer : ForwardRows<Config> {
     gemm_wait<Later>(scores);
     keys.pop_unfenced();
     if (!Config::queries_in_registers && step.last()) this->queries.pop_unfenced();
-    this->scoring.apply(scores, work, step);
+    this->find_scores(work, step);
   }
 
   VIDRIAL_FN void start_values() {
@@ -120,14 +121,14 @@ struct WarpSpecializedForward {
     L::Roles::split([&] { produce(shared, q, k, v, policies, source); },
                     [&](int warpgroup) VIDRIAL_INLINED {
                       if constexpr (Config::depth) SplitDForward<Config>::consume(rows(warpgroup));
+                      else if constexpr (L::quantized) Fp8Forward<Config>::consume(rows(warpgroup));
                       else ForwardConsumer<Config>(rows(warpgroup)).run();
                     },
                     [&](int spare) {
                       if (spare == 0)
                         L::Policies::Scheduler::schedule_jobs(shared.jobs(), policies.sequences,
                                                               q.size(1));
-                      else if constexpr (Config::ragged)
-                        clear_dead_rows(spare - 1, results, q.size(1), policies.sequences);
+                      else assist(spare - 1, shared, results, q.size(1), policies);
                     });
   }
 
@@ -137,10 +138,10 @@ struct WarpSpecializedForward {
                                  const typename L::Policies& policies,
                                  const typename L::Source& source) {
     PipelineProducer queries(shared.queries());
-    PipelineProducer keys(shared.keys());
+    PipelineProducer keys(shared.loaded_keys());
     auto values = [&] {
       if constexpr (Config::depth) return Absent{};
-      else return PipelineProducer(shared.values());
+      else return PipelineProducer(shared.loaded_values());
     }();
     typename L::Mask::Loader mask(shared.mask(), policies.mask);
     const unsigned heads_per_key_head = unsigned(q.size(1)) / k.size(1);
@@ -175,6 +176,17 @@ struct WarpSpecializedForward {
       }
     }
     unroll<Config::warpgroups>([&](int) { queries.push_metadata({}); });
+    if constexpr (L::fp8_cache) keys.push_metadata({});
+  }
+
+  static VIDRIAL_FN void assist(int warp, typename L::Shared& shared,
+                                const typename L::Results& results, int heads,
+                                const typename L::Policies& policies) {
+    if constexpr (Config::ragged) clear_dead_rows(warp, results, heads, policies.sequences);
+    if constexpr (L::fp8_cache) {
+      widen_tiles<L::widening_warps>(warp, shared.loaded_keys(), shared.keys(),
+                                     shared.loaded_values(), shared.values());
+    }
   }
 
   // The rows that are in no sequence.

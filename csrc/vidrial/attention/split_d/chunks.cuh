@@ -4,7 +4,7 @@
 // With a depth of 0, a head is one chunk and one slice.
 #pragma once
 
-#include <vidrial/core.cuh>
+#include <vidrial/attention/variants/fp8_cache.cuh>
 
 namespace vidrial::attention {
 
@@ -21,12 +21,14 @@ struct HeadSplit {
 
 // Streamed float32 tensors may come split into parts: see split_operand.cuh.
 template <class Config>
-using StreamedType = conditional_t<(Config::parts > 1), bfloat16, typename Config::dtype>;
+using StreamedType =
+    conditional_t<(Config::parts > 1), bfloat16,
+                  conditional_t<has_fp8_cache<Config>, float8_e4m3, typename Config::dtype>>;
 
 template <class Config, int Rows, class Tensor>
 using StreamedTile =
     conditional_t<(Config::parts > 1), SplitTile<Config::parts, Rows, Config::depth>,
-                  typename Tensor::Tile>;
+                  WideTile<Config, Tensor>>;
 
 // Calls f(first column) for each chunk of a head, or of this block's slice of it.
 template <class Head, bool OfSlice = false, class F>

@@ -44,7 +44,7 @@ struct SplitDForward {
         rows.scoring.mask.prefetch(work, step);
         multiply_chunks<Config, Head>(rows.scores, rows.queries, chunks, resident_queries && !last);
         ping_pong.wait();
-        rows.scoring.apply(rows.scores, work, step);
+        rows.find_scores(work, step);
         rows.softmax.extend(rows.scores), rows.softmax.rescale(rows.output);
         rows.drop_weights(work, step);
         ping_pong.arrive();

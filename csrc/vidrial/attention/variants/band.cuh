@@ -22,14 +22,15 @@ struct Band {
   VIDRIAL_FN int end(int row) const { return BoundedAbove ? min(cols, row + upper + 1) : cols; }
 
   // Only a tile on an edge of the band pays for this. Each row of the band has `fold` of scores.
-  template <class P>
-  VIDRIAL_FN void hide_outside(Fragment<float, P>& scores, Place corner, unsigned fold = 1) const {
+  template <class T, class P>
+  VIDRIAL_FN void hide_outside(Fragment<T, P>& scores, Place corner, unsigned fold = 1,
+                               T hidden = -infinity) const {
     if (corner.col + P::cols > end(corner.row)) [[unlikely]] {
-      fill_from_column(scores, -infinity,
+      fill_from_column(scores, hidden,
                        [&](int row) { return end(corner.row + row / fold) - corner.col; });
     }
     if (BoundedBelow && corner.col < begin(corner.row + P::rows - 1)) [[unlikely]] {
-      fill_to_column(scores, -infinity,
+      fill_to_column(scores, hidden,
                      [&](int row) { return begin(corner.row + row / fold) - corner.col; });
     }
   }

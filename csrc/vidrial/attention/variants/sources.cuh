@@ -106,7 +106,14 @@ struct Paged {
 };
 
 template <class Config>
-using SourceOf = conditional_t<Config::page_rows != 0, Paged, Contiguous>;
+struct SourceOf : conditional_t<Config::page_rows != 0, Paged, Contiguous> {
+  using Base = conditional_t<Config::page_rows != 0, Paged, Contiguous>;
+  CacheScalesOf<Config> scales;
+
+  static VIDRIAL_FN SourceOf assemble(Base base, CacheScalesOf<Config> scales) {
+    return {base, scales};
+  }
+};
 
 // Tiles of Config::key_tile keys, in boxes that no page ends within.
 template <class Config, int Cols, int Warps = 1>

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_vidrial.ops.attention import dropout, params
 from torch_vidrial.ops.attention.kernels import configs
 from torch_vidrial.ops.attention.kernels.configs import TABLE_HEAD_SIZES
+from torch_vidrial.ops.built_in import E4M3
 
 _DOCUMENT_LENGTH = 700
 
@@ -63,6 +64,7 @@ def example(
     page_size: int | None = None,
     alibi: bool = False,
     documents: bool = False,
+    fp8_cache: bool = False,
 ) -> params.Params:
     """Random inputs of the op, laid out (batch, length, heads, head size) as models have them.
 
@@ -93,8 +95,36 @@ def example(
         alibi_slopes=torch.logspace(-0.3, -2.4, heads, device=device)[None] if alibi else None,
         documents=_documents(q, keys or length) if documents else None,
     )  # fmt: skip
+    if fp8_cache:
+        k_scale, v_scale = 0.01 + 0.02 * torch.rand(2, k.shape[1], device=device)
+        k, v = (
+            (x / s[:, None, None]).clamp(-448, 448).to(E4M3)
+            for x, s in ((k, k_scale), (v, v_scale))
+        )
+        p = p._replace(k=k, v=v, k_scale=k_scale, v_scale=v_scale)
     params.check(p)
     return p
+
+
+def fp8_example(
+    device: str,
+    batch: int = 1,
+    heads: int = 16,
+    length: int = 16384,
+    head_size: int = 128,
+    causal: bool = False,
+    dtype: torch.dtype = torch.bfloat16,
+    keys: int | None = None,
+    key_heads: int | None = None,
+    value_size: int | None = None,
+    window: int | None = None,
+    sinks: bool = False,
+    packed: bool = False,
+    padded: bool = False,
+) -> params.Params:
+    shape = batch, heads, length, head_size, causal, dtype, keys, key_heads, value_size
+    p = example(device, *shape, window=window, sinks=sinks, packed=packed, padded=padded)
+    return p._replace(precision="fp8")
 
 
 def decode_example(
@@ -113,6 +143,7 @@ def decode_example(
     padded: bool = False,
     page_size: int | None = None,
     latent: bool = False,
+    fp8_cache: bool = False,
 ) -> params.Params:
     p = example(
         *(device, batch, heads, length, head_size, True, dtype, keys, key_heads, value_size, mask),
@@ -120,6 +151,7 @@ def decode_example(
         sinks=sinks,
         padded=padded,
         page_size=page_size,
+        fp8_cache=fp8_cache,
     )
     return p._replace(q_lengths=None, v=p.k[..., : p.v.shape[3]] if latent else p.v)
 

@@ -61,12 +61,14 @@ class BackwardTuning:
 class ForwardSpec(Spec):
     sinks: bool = False
     page_rows: int = 0  # a power of two that divides the size of a page, if there are pages
+    fp8_cache: bool = False
 
     def shared_bytes(self, tuning: ForwardTuning) -> int:
         (head, value), rows = self.shared_sizes(), ROWS_PER_WARPGROUP * tuning.warpgroups
         elements = rows * (tuning.query_stages * head + tuning.staged_output * value)
         elements += tuning.stages * tuning.key_tile * (head + value)
-        return 2 * elements + super().shared_bytes(tuning)
+        narrow = self.fp8_cache * (tuning.key_tile * (head + value) + 2 * 1024)
+        return 2 * elements + narrow + super().shared_bytes(tuning)
 
     def tile_registers(self, tuning: ForwardTuning) -> int:
         floats = tuning.key_tile + self.value_size
@@ -143,8 +145,9 @@ def table_spec(spec: AnySpec) -> AnySpec:
     if spec.split_d:
         return spec
     size = next(n for n in TABLE_HEAD_SIZES if n >= max(spec.head_size, spec.value_size))
-    same: dict[str, Any] = {"sinks": False, "page_rows": 0} if isinstance(spec, ForwardSpec) else {}
-    same |= {"dtype": torch.bfloat16, "aligned_output": True, "ragged": False}
+    same: dict[str, Any] = {"dtype": torch.bfloat16, "aligned_output": True, "ragged": False}
+    if isinstance(spec, ForwardSpec):
+        same |= {"sinks": False, "page_rows": 0}
     same |= {"alibi": False, "documents": False}
     return replace(spec, head_size=size, value_size=size, **same)
 

@@ -29,6 +29,7 @@ _MOST_FOLDS_TOGETHER = 8
 _OPTIONS = (
     *("causal", "top_left", "scale", "return_lse", "mask", "left", "right", "softcap", "sinks"),
     *("q_lengths", "kv_lengths", "page_table", "alibi_slopes", "mods"),
+    *("precision", "k_scale", "v_scale"),
 )
 
 
@@ -65,9 +66,9 @@ def _values_are_in_keys(p: Params) -> bool:
 def _spec_of(p: Params, latent: bool) -> decode_configs.Spec:
     spec = variants.spec_of(
         configs.ForwardSpec, p, aligned_output=p.q.shape[3] % 8 == 0 and p.v.shape[3] % 8 == 0,
-        sinks=p.sinks is not None, page_rows=sequences.page_rows(p),
+        sinks=p.sinks is not None, **sequences.source_fields(p),
     )  # fmt: skip
-    return decode_configs.spec_like(spec, latent)
+    return decode_configs.spec_like(spec, latent, p.q.shape[1] // p.k.shape[1] * p.q.shape[2])
 
 
 def _folds_together(folds: int, blocks: int) -> int:

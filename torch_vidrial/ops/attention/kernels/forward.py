@@ -21,7 +21,7 @@ from torch_vidrial.ops.built_in import example_of, kernel
 
 
 def spec_of(p: Params) -> configs.ForwardSpec:
-    own = {"sinks": p.sinks is not None, "page_rows": sequences.page_rows(p)}
+    own = {"sinks": p.sinks is not None, **sequences.source_fields(p)}
     return variants.spec_of(configs.ForwardSpec, p, aligned_output=p.v.shape[3] % 8 == 0, **own)
 
 

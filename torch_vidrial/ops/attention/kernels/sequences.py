@@ -24,6 +24,11 @@ def page_rows(p: Params) -> int:
     return _LARGEST_KEY_TILE if rows < 16 and p.page_table.shape[1] == 1 else rows
 
 
+def source_fields(p: Params) -> dict[str, Any]:
+    """Those of ForwardSpec."""
+    return {"page_rows": page_rows(p), "fp8_cache": p.k_scale is not None}
+
+
 def ragged_arguments(p: Params, by_keys: bool = False, counters: int = 1) -> tuple[Any, ...]:
     """The parameters of RaggedSequences from `packed` on."""
     packed = p.q_offsets is not None
@@ -48,8 +53,9 @@ def arguments(
 def source_arguments(p: Params) -> tuple[Tensor, Tensor, tuple[Any, ...]]:
     """The keys, the values and the parameters of their Source."""
     k, v, (pages, _, page_size, _) = p.k, p.v, p.k.shape
+    scales = () if p.k_scale is None else (p.k_scale, p.v_scale, p.q.shape[1] // k.shape[1])
     if p.page_table is None:
-        return k, v, ()
+        return k, v, scales
     if pages == 0:  # TMA needs memory to point at, though every page number is then bad
         k, v = (x.new_empty((1, *x.shape[1:])) for x in (k, v))
-    return k, v, (p.page_table, pages, page_size)
+    return k, v, (p.page_table, pages, page_size, *scales)

@@ -63,6 +63,7 @@ def _chunks(spec: Any, shape: _Shape) -> tuple[list[int], list[int]]:
 def _chunk_bytes(spec: Any, shape: _Shape) -> tuple[int, int]:
     """Of the block's rows, and of the streamed columns."""
     streamed = 2 * spec.parts if spec.parts > 1 else spec.dtype.itemsize
+    streamed += getattr(spec, "fp8_cache", False)  # a stage of it waits to be widened
     rows = shape.warpgroups * ROWS_PER_WARPGROUP * spec.dtype.itemsize
     return rows * shape.depth, shape.tile * streamed * shape.depth
 
@@ -74,6 +75,7 @@ def _shared_bytes(spec: Any, shape: _Shape) -> int:
     statistics = getattr(spec, "by_keys", False) * 3 * (12 * shape.tile + 128)
     # Each pipeline's barriers are padded to the tiles' alignment.
     others = 1024 * (len(shape.row_stages) + -(-(statistics + 512) // 1024))
+    others += 1024 * getattr(spec, "fp8_cache", False)
     return rows * sum(shape.row_stages) + columns * shape.stages + bias + others
 
 
@@ -100,6 +102,8 @@ def _fits(spec: Any, shape: _Shape, gpu: Target) -> bool:
     available = min(registers.of_consumers(shape.warpgroups, gpu), _MOST_REGISTERS)
     available -= 0 if gpu.generation.has_wgmma else 16  # for operands on their way to mma.sync
     fits = _registers(spec, shape) <= available and not getattr(spec, "fused", False)
+    if getattr(spec, "fp8_cache", False) and spec.page_rows == 1:
+        fits &= shape.depth == 128  # a box of one key must fill a line
     return fits and _shared_bytes(spec, shape) <= gpu.shared_bytes
 
 

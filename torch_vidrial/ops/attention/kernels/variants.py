@@ -79,6 +79,8 @@ def spec_of(kind: type[AnySpec], p: Params, **own: Any) -> AnySpec:
     float32 = p.q.dtype == torch.float32
     if is_split_d(p.q.dtype, p.q.shape[3], p.v.shape[3]):  # whose least chunk this is
         unit = 32 if float32 else 64
+    if own.get("fp8_cache"):  # whose rows are half as long
+        unit = 128 if own["page_rows"] == 1 else 64
     fields: dict[str, Any] = {
         "head_size": -(-int(p.q.shape[3]) // unit) * unit,
         "value_size": -(-int(p.v.shape[3]) // unit) * unit,
@@ -100,6 +102,8 @@ def spec_of(kind: type[AnySpec], p: Params, **own: Any) -> AnySpec:
 
 
 def unsupported_tensors(p: Params) -> str | None:
+    if p.k_scale is not None and p.q.dtype not in built_in.DTYPES:
+        return f"with an FP8 cache its kernels take bfloat16 and float16 queries, not {p.q.dtype}"
     return unsupported_heads(p.q.dtype, p.q.shape[3], p.v.shape[3])
 
 
