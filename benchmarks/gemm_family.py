@@ -4,7 +4,7 @@ import sys
 from functools import partial
 
 from harness.tables import Table, main
-from ops.matmul import epilogues, experts, float32, mlp, narrow
+from ops.matmul import epilogues, experts, float32, mlp, narrow, nvfp4
 
 TABLES = {
     "skinny": Table("skinny", narrow.SKINNY, narrow.skinny_row),
@@ -12,7 +12,12 @@ TABLES = {
     "skinny, b row-major": Table(
         "skinny", narrow.SKINNY, partial(narrow.skinny_row, row_major=True)
     ),
-    "nvfp4": Table("nvfp4", narrow.NVFP4, narrow.nvfp4_row),
+    "nvfp4": Table("nvfp4", nvfp4.PLAIN, nvfp4.plain_row),
+    "nvfp4 activations": Table(
+        "nvfp4", nvfp4.ONE_LAYER, partial(nvfp4.plain_row, quantized_a=True)
+    ),
+    "nvfp4, dual": Table("nvfp4", nvfp4.ONE_LAYER, nvfp4.dual_row),
+    "nvfp4, grouped": Table("nvfp4", nvfp4.GROUPED, nvfp4.grouped_row),
     "dual": Table("dual", mlp.SHAPES, partial(mlp.row, train=False)),
     "dual, training": Table("dual", mlp.TRAINED, partial(mlp.row, train=True)),
     "epilogues": Table("epilogue", epilogues.SHAPES, epilogues.row),

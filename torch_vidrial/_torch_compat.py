@@ -180,3 +180,16 @@ def known_lengths(jagged: Any) -> dict[str, Any]:
 
 def functional_collectives() -> ModuleType:
     return importlib.import_module("torch.distributed._functional_collectives")
+
+
+class ModuleWithFixedBuffers(torch.nn.Module):
+    """Its buffers follow it to another device, but keep their dtypes."""
+
+    def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
+        own = {id(x) for x in self.buffers(recurse=False)}
+
+        def without_casts(x: torch.Tensor) -> Any:
+            changed = fn(x)
+            return x.to(changed.device) if id(x) in own and changed.dtype != x.dtype else changed
+
+        return super()._apply(without_casts, recurse)

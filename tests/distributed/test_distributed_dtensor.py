@@ -220,6 +220,15 @@ def test_the_variations_of_matmul(mesh):
         out = tv.nvfp4.matmul(*(placed(x, mesh, [p]) for x, p in pairs))
         assert out.placements == (result,)
         assert_same(out.full_tensor(), tv.nvfp4.matmul(x, codes, scales, scale))
+    whole = x, codes, scales.view(torch.uint8), scale, wide(8), torch.tensor([3])
+    for a, b in (R, S0), (S1, S1):
+        parts = [placed(x, mesh, [p]) for x, p in zip(whole, (a, b, b, R, R, R), strict=True)]
+        for product in (
+            lambda x, *w: tv.nvfp4.matmul(x, *w[:3], bias=w[3]),
+            lambda x, *w: tv.nvfp4.dual_matmul(x, w[:3], w[:3]),
+            lambda x, *w: tv.nvfp4.grouped_matmul(x, w[0][None], w[1][None], w[2], offs=w[4]),
+        ):
+            assert_same(product(*parts).full_tensor(), product(*whole))
 
 
 @on_ranks()

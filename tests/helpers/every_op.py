@@ -54,6 +54,15 @@ def _of_backward(name, forward, device):
     return _first_call(name, lambda: torch.autograd.grad(out, own, torch.randn_like(out)))
 
 
+def _nvfp4_products(a, weights):
+    a, experts, offs = tv.nvfp4.quantize(a), tv.nvfp4.quantize(weights), a.new_tensor([3, 8]).int()
+    gate, up = zip(*experts, strict=True)
+    tv.nvfp4.matmul(a, *gate, bias=weights[0, :, 0])
+    tv.nvfp4.grouped_matmul(a, *experts, offs=offs, bias=weights[..., 0])
+    tv.nvfp4.dual_matmul(a, gate, up)
+    tv.nvfp4.dual_matmul(a, gate, up, activation=torch.relu)
+
+
 def inputs_of(name, device):
     """Fails for an op that is neither a built-in kernel nor listed here."""
 
@@ -83,6 +92,9 @@ def inputs_of(name, device):
         return [random(8, 32), b := random(32, 16), None, None, None, *cases.bias_and_gelu(b, 16)]
     if name == "_epilogue_gradients":
         return [*(x := random(2, 8, 16)), None, None, *cases.bias_and_gelu(x, 16)]
+    if "nvfp4" in name and name.endswith("matmul"):
+        inputs = _first_call(name, lambda: _nvfp4_products(random(8, 32), random(2, 16, 32)))
+        return [x.contiguous() if torch.is_tensor(x) else x for x in inputs]
     kernel = _KERNELS[name]
     known = inspect.signature(kernel.example).parameters
     case = {key: value for key, value in _SMALL.items() if key in known}

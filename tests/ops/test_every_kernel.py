@@ -25,7 +25,8 @@ FORMS = {
     "matmul_dual": [{"for_backward": True}],
     "matmul_grouped": [{}, {"along_k": True}],
     "matmul_skinny": [{"m": 3, "k": 2056}],
-    "nvfp4_matmul": [{"m": 3}, {"m": 30}],
+    "nvfp4_expanded_matmul": [{"m": 100, "experts": 2, "bias": True}],
+    "nvfp4_matmul": [{"m": 3}, {"m": 30, "experts": 2, "bias": True}],
     "retention_far": [{}, {"keys": True, "backward": True}],
     **{
         f"retention_{name}": [{}, {"keys": True}]

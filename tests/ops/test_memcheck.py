@@ -81,7 +81,7 @@ def variations():
     def fused(a, b, residual):
         return tv.matmul(a, b, epilogue=lambda x, i, j: x * residual[0, j] + residual[i, j])
 
-    weight = tv.nvfp4.quantize(random(333, 2096))
+    weight, experts = (tv.nvfp4.quantize(random(*batch, 333, 2096)) for batch in ((), (5,)))
     falling = integers([-1, 70, 3, 199, 9999], "cuda")  # their results are NaN
     trained(tv.grouped_matmul, random(200, 264), random(5, 264, 328), offs=falling)
     return [
@@ -89,7 +89,8 @@ def variations():
         tv.matmul(random(3, 2056), random(2056, 1000)),
         *trained(fused, random(200, 264), random(264, 328), random(200, 328)),
         *trained(tv.dual_matmul, random(200, 264), *random(2, 264, 328)),
-        *(tv.nvfp4.matmul(random(rows, 2096), *weight) for rows in (3, 300)),
+        *(tv.nvfp4.matmul(random(rows, 2096), *weight) for rows in (3, 300, 9500)),
+        tv.nvfp4.grouped_matmul(random(20, 2096), *experts, offs=falling.sort()[0]),
         tv.nvfp4.dequantize(*weight),
     ]
 

@@ -59,6 +59,10 @@ SAMPLE = [
     *((f"retention_{name}", {}) for name in ("centers", "repair_forward", "repair_backward")),
     *((f"attention_{name}", {}) for name in ("key_tiles", "mask_mod_blocks")),
     ("matmul_epilogue_gradients", {}),
+    ("nvfp4_matmul", {"m": 16, "dual": True}),
+    ("nvfp4_expand", {}),
+    ("nvfp4_expanded_matmul", {"experts": 8, "bias": True}),
+    ("nvfp4_expanded_matmul", {"dual": True}),
 ]
 
 

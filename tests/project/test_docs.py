@@ -104,11 +104,25 @@ def test_the_retention_example_runs():
     assert names["next_out"].shape == (2, 1, 4, 64) and names["next_out"].isfinite().all()
 
 
-def test_the_products_example_runs():
+@pytest.mark.parametrize("page", ["products.md", "nvfp4.md"])
+def test_the_products_example_runs(page):
     names = {}
-    exec(blocks("products.md", "python")[0], names)
-    results = [names[name] for name in ("plain", "gated", "routed", "packed")]
+    exec(blocks(page, "python")[0], names)
+    results = [names[name] for name in ("plain", "gated", "routed")]
     assert all(x.shape == (64, 1024) and x.isfinite().all() for x in results)
+
+
+def test_the_nvfp4_checkpoint_examples_run():
+    layer = tv.nvfp4.Linear.from_linear(torch.nn.Linear(32, 8))
+    model, prefix = torch.nn.Module(), "experts.0.down_proj."
+    model.experts = torch.nn.ModuleList(
+        [torch.nn.ModuleDict({"down_proj": torch.nn.Linear(32, 8)})]
+    )
+    names = {"torch": torch, "tv": tv, "model": model, "count": 1}
+    names["checkpoint"] = layer.state_dict(prefix=prefix)
+    exec("\n".join(blocks("nvfp4.md", "python")[-2:]), names)
+    assert torch.equal(model.experts[0].down_proj.weight, layer.weight)
+    assert torch.equal(names["experts"].codes[0], layer.weight)
 
 
 def test_the_record_opens(tmp_path):

@@ -14,6 +14,7 @@ WITHOUT_PRODUCTS = (
     "_dual_gradients",
     "nvfp4_quantize",
     "nvfp4_dequantize",
+    "_nvfp4_expand",
     "dropout_seeds",
     "_flex_block_kinds",
 )

@@ -263,6 +263,15 @@ def test_modules():
     assert all(importlib.util.find_spec(name.rstrip(".")) for name in compat.OP_AGNOSTIC_MODULES)
 
 
+@covers("ModuleWithFixedBuffers")
+def test_fixed_buffers():
+    module = compat.ModuleWithFixedBuffers()
+    module.scale, module.inner = torch.nn.Buffer(torch.ones(1)), torch.nn.BatchNorm1d(1)
+    module.to("meta", torch.float16)
+    assert module.scale.is_meta and module.scale.dtype == torch.float32
+    assert module.inner.running_mean.dtype == torch.float16
+
+
 def test_every_name_has_a_test():
     offered = {
         n for n, x in vars(compat).items() if n[0] != "_" and not isinstance(x, types.ModuleType)

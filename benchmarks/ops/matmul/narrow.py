@@ -1,4 +1,4 @@
-"""A few tokens times a weight, in bfloat16 and in NVFP4."""
+"""A few tokens times a weight."""
 
 from collections.abc import Callable
 
@@ -11,18 +11,15 @@ from ops.attention.peers import OURS
 from ops.matmul.common import bytes_of, cold, judge_by, random
 
 # The (N, K) of the layers of Llama 3 8B, and the MLP of 70B.
-_LAYERS = [(4096, 4096), (6144, 4096), (14336, 4096), (4096, 14336), (28672, 8192), (8192, 28672)]
+LAYERS = [(4096, 4096), (6144, 4096), (14336, 4096), (4096, 14336), (28672, 8192), (8192, 28672)]
 Shape = tuple[int, int, int]
 
 
-def _named(shapes: list[Shape]) -> dict[str, Shape]:
+def named(shapes: list[Shape]) -> dict[str, Shape]:
     return {"m{} n{} k{}".format(*shape): shape for shape in shapes}
 
 
-SKINNY = _named([(m, *layer) for layer in _LAYERS for m in (1, 4, 16)])
-NVFP4 = _named(
-    [(1, *layer) for layer in _LAYERS] + [(m, 14336, 4096) for m in (8, 16, 64, 256, 4096)]
-)
+SKINNY = named([(m, *layer) for layer in LAYERS for m in (1, 4, 16)])
 
 
 def skinny_row(
@@ -38,21 +35,3 @@ def skinny_row(
 
     contest.enter({OURS: run(tv.matmul), "cuBLAS": run(torch.matmul)})
     return {"bytes": bytes_of(b), **contest.run(judge_by(lambda a, b: a @ b, a, b))}
-
-
-def nvfp4_row(shape: Shape, contest: Contest) -> Row:
-    m, n, k = shape
-    a, (codes, scales, _) = random(m, k), tv.nvfp4.quantize(random(n, k))
-    # With a power of two as the global scale, bfloat16 holds the same weight exactly.
-    global_scale = a.new_tensor(2**-9).float()
-    b = tv.nvfp4.dequantize(codes, scales, global_scale).T
-    packed, weights = cold(codes, scales, global_scale), cold(b)
-    contest.enter(
-        {
-            OURS: lambda: tv.nvfp4.matmul(a, *next(packed)),
-            f"{OURS} bf16": lambda: tv.matmul(a, *next(weights)),
-            "cuBLAS": lambda: a @ next(weights)[0],
-        }
-    )
-    times = contest.run(judge_by(lambda a, b: a @ b, a, b))
-    return {"bytes": bytes_of(codes, scales), "in_mean": m == 1, **times}

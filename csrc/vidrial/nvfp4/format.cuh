@@ -10,6 +10,24 @@ namespace vidrial::nvfp4 {
 using Byte = unsigned char;
 inline constexpr int block = 16;
 
+// What multiplies a product's float32 sums.
+struct GlobalScales {
+  using Scales = Global<const float, 1>;
+  const Scales& first;   // by expert
+  const Scales& second;  // of a dual product's second weight, and else the first again
+  const Scales& rows;    // of NVFP4 activations, or None
+
+  static VIDRIAL_FN GlobalScales assemble(const Scales& first, const Scales& second,
+                                          const Scales& rows) {
+    return {first, second, rows};
+  }
+  VIDRIAL_FN float2 of_weights(int expert) const {
+    return {first.row()[{0, expert}], second.row()[{0, expert}]};
+  }
+  // Past the last row it repeats that one's.
+  VIDRIAL_FN float of_row(int row) const { return rows.row()[{0, min(row, rows.size(0) - 1)}]; }
+};
+
 VIDRIAL_FN float2 two_scales(unsigned short bytes) {
   return __half22float2(__nv_cvt_fp8x2_to_halfraw2(bytes, __NV_E4M3));
 }

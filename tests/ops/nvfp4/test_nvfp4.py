@@ -1,30 +1,18 @@
-"""`tv.nvfp4`."""
+"""The conversions of `tv.nvfp4`, and its plain product."""
 
 import math
 
 import pytest
 import torch
 from devices import large
+from nvfp4_formula import E2M1, decoded, weight_of
 from products import ODD_LAYOUTS
 from support import kernels_launched
 
 import torch_vidrial as tv
 
-E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 floats = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-
-
-def decoded(codes, scales, global_scale):
-    """The published format, in float64."""
-    table = torch.tensor(E2M1, dtype=torch.float64, device=codes.device)
-    values = table[torch.stack([codes % 16, codes // 16], -1).flatten(1).long()]
-    return values * scales.double().repeat_interleave(16, 1) * global_scale.double()
-
-
-def weight_of(device, n, k):
-    sizes = torch.randn(n, k // 16, 1, device=device).exp()
-    return tv.nvfp4.quantize((torch.randn(n, k // 16, 16, device=device) * sizes).flatten(1) / 50)
 
 
 def every_code_and_scale(device):
@@ -89,6 +77,18 @@ def test_weights_can_share_a_global_scale(device):
     whole = tv.nvfp4.quantize(weight)
     half = tv.nvfp4.quantize(weight[32:], global_scale=whole.global_scale)
     assert torch.equal(decoded(*half), decoded(*whole)[32:])
+
+
+@pytest.mark.parametrize("batch", [(3,), (2, 1), (0,)])
+def test_each_matrix_of_a_batch_has_a_global_scale(device, batch):
+    weights = torch.randn(*batch, 35, 272, device=device)
+    found = tv.nvfp4.quantize(weights)
+    assert found.global_scale.shape == batch
+    for i, weight in enumerate(weights.flatten(0, -3)):
+        for whole, alone in zip(found, tv.nvfp4.quantize(weight), strict=True):
+            assert torch.equal(whole.flatten(0, len(batch) - 1)[i].float(), alone.float())
+    values = tv.nvfp4.dequantize(*found, dtype=torch.float32)
+    torch.testing.assert_close(values, decoded(*found).float() if len(weights) else weights)
 
 
 def test_zeros_stay_zeros_and_a_nan_shows(device):
