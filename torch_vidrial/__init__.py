@@ -12,6 +12,7 @@ from torch_vidrial.jit import CompileError, EmulatorError, Target, emulate
 from torch_vidrial.jit.call import Call
 from torch_vidrial.ops.attention.api import attention, varlen_attention
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
+from torch_vidrial.ops.conv.api import conv1d, conv2d, conv3d
 from torch_vidrial.ops.flex_attention.api import ScoreMod, flex_attention
 from torch_vidrial.ops.matmul.api import dual_matmul, grouped_matmul, matmul
 from torch_vidrial.ops.retention.api import (
@@ -64,6 +65,9 @@ __all__ = [
     "attention",
     "autotune",
     "choices",
+    "conv1d",
+    "conv2d",
+    "conv3d",
     "dual_matmul",
     "emulate",
     "flex_attention",

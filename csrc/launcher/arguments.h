@@ -18,7 +18,7 @@ namespace vidrial::launcher {
 
 namespace py = pybind11;
 
-enum class Kind { global, integers, tma, ragged_tma, tiled, integer, real, boolean };
+enum class Kind { global, integers, tma, ragged_tma, im2col, tiled, integer, real, boolean };
 
 struct Parameter {
   std::string label;  // for error messages
@@ -28,7 +28,9 @@ struct Parameter {
   py::object narrow_dtype;  // the one with half the bytes that `integers` also take
   int item_bytes, rank, vector, box_rows, box_cols, swizzle_bytes;
 
-  bool has_map() const { return kind == Kind::tma || kind == Kind::ragged_tma; }
+  bool has_map() const {
+    return kind == Kind::tma || kind == Kind::ragged_tma || kind == Kind::im2col;
+  }
   bool is_tiled() const { return kind == Kind::tiled || has_map(); }
   bool is_tensor() const { return kind == Kind::global || kind == Kind::integers || is_tiled(); }
   int tensor_offset() const { return offset + (is_tiled() ? offsetof(abi::TmaTensor, tensor) : 0); }
@@ -142,13 +144,21 @@ inline abi::TensorMap map_of(const Parameter& parameter, const abi::Tensor& raw)
   return map;
 }
 
-inline void encode_map(const Parameter& parameter, abi::TmaTensor& tma) {
+inline abi::Traversal traversal_of(const Parameter& parameter, const unsigned char* bytes) {
+  abi::Traversal traversal{};
+  if (parameter.kind == Kind::im2col)
+    std::memcpy(&traversal, bytes + parameter.offset + abi::traversal_offset, sizeof(traversal));
+  return traversal;
+}
+
+inline void encode_map(const Parameter& parameter, abi::TmaTensor& tma,
+                       const abi::Traversal& traversal) {
   const abi::TensorMap map = map_of(parameter, tma.tensor);
   cuuint64_t sizes[abi::max_rank], strides[abi::max_rank];
   std::ranges::copy(map.sizes, sizes), std::ranges::copy(map.strides, strides);
   const cuuint32_t box[abi::max_rank] = {cuuint32_t(map.box_cols), cuuint32_t(map.box_rows), 1, 1,
                                          1};
-  const cuuint32_t steps[abi::max_rank] = {1, 1, 1, 1, 1};
+  cuuint32_t steps[abi::max_rank] = {1, 1, 1, 1, 1};
 
   // Copies only move bits, so any type of the right width will do. Sums are of float32.
   const CUtensorMapDataType type = parameter.item_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
@@ -162,11 +172,22 @@ inline void encode_map(const Parameter& parameter, abi::TmaTensor& tma) {
   // Promotion to 256 bytes costs decode on an H200 a tenth of its bandwidth.
   const auto promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const Driver& driver = Driver::get();
-  driver.check(driver.cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(tma.map), type,
-                                             abi::max_rank, map.data, sizes, strides + 1, box,
-                                             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                             promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-               "make a tensor map for", parameter.label);
+  auto* const to = reinterpret_cast<CUtensorMap*>(tma.map);
+  const auto interleave = CU_TENSOR_MAP_INTERLEAVE_NONE;
+  const auto fill = CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
+  CUresult result;
+  if (parameter.kind == Kind::im2col) {
+    const int dims = std::clamp(traversal.dims, 1, 3);
+    sizes[dims + 1] = sizes[abi::max_rank - 1], strides[dims + 1] = strides[abi::max_rank - 1];
+    std::copy_n(traversal.stride, dims, steps + 1);
+    result = driver.cuTensorMapEncodeIm2col(to, type, dims + 2, map.data, sizes, strides + 1,
+                                            traversal.lower, traversal.upper, box[0], box[1], steps,
+                                            interleave, swizzle, promotion, fill);
+  } else {
+    result = driver.cuTensorMapEncodeTiled(to, type, abi::max_rank, map.data, sizes, strides + 1,
+                                           box, steps, interleave, swizzle, promotion, fill);
+  }
+  driver.check(result, "make a tensor map for", parameter.label);
 }
 
 // Calls `use` with the parameter's place among the bytes, as its own type.

@@ -24,6 +24,7 @@ namespace vidrial::launcher {
   X(cuLibraryGetKernel)             \
   X(cuLibraryLoadData)              \
   X(cuOccupancyMaxActiveClusters)   \
+  X(cuTensorMapEncodeIm2col)        \
   X(cuTensorMapEncodeTiled)         \
   X(cuThreadExchangeStreamCaptureMode)
 

@@ -78,9 +78,13 @@ class Kernel {
     for (size_t i = 0; i < parameters.size(); ++i) {
       if (!parameters[i].has_map()) continue;
       // A loop meets the same layouts, and from the caching allocator often the same addresses.
-      abi::TmaTensor &tma = tma_of(parameters[i], packed), &last = last_maps[i];
-      if (std::memcmp(&tma.tensor, &last.tensor, sizeof(abi::Tensor)) == 0) tma = last;
-      else encode_map(parameters[i], tma), last = tma;
+      abi::TmaTensor& tma = tma_of(parameters[i], packed);
+      const abi::Traversal traversal = traversal_of(parameters[i], packed.bytes);
+      auto& [last, last_traversal] = last_maps[i];
+      const bool same = std::memcmp(&tma.tensor, &last.tensor, sizeof(abi::Tensor)) == 0 &&
+                        std::memcmp(&traversal, &last_traversal, sizeof(traversal)) == 0;
+      if (same) tma = last;
+      else encode_map(parameters[i], tma, traversal), last_maps[i] = {tma, traversal};
     }
     const CUfunction function = function_on(guard.device);
     void* pointers[] = {packed.bytes};
@@ -168,7 +172,7 @@ class Kernel {
   const int threads, blocks_per_cluster, shared_bytes;
   const bool starts_early;
   const py::object emulate;
-  std::vector<abi::TmaTensor> last_maps;
+  std::vector<std::pair<abi::TmaTensor, abi::Traversal>> last_maps;
   std::map<CUdevice, CUkernel> loaded;
 };
 

@@ -11,6 +11,7 @@ PYBIND11_MODULE(_launcher, module) {
       .value("INTEGERS", Kind::integers)
       .value("TMA", Kind::tma)
       .value("RAGGED_TMA", Kind::ragged_tma)
+      .value("IM2COL", Kind::im2col)
       .value("TILED", Kind::tiled)
       .value("INTEGER", Kind::integer)
       .value("REAL", Kind::real)

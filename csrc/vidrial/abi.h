@@ -30,6 +30,16 @@ struct TensorMap {
 
 static_assert(sizeof(TensorMap) <= sizeof(TmaTensor::map));
 
+// Where a convolution's window lies in a (N, D, H, W, C) tensor, for W, H and D in that order. Its
+// first element goes by `stride` from `lower`, as far as the last index plus `upper`.
+struct Traversal {
+  int dims;  // those past so many have size 1. A map of fewer takes larger corners and offsets.
+  int lower[3], upper[3], stride[3];
+};
+
+// That of an im2col map is made of the integer arguments that follow its TmaTensor.
+inline constexpr int traversal_offset = sizeof(TmaTensor);
+
 // The map of a RaggedTma has four dimensions: the columns, the rows of one box, and two that add
 // the low and the high bits of a 64-bit byte offset to the address.
 inline constexpr int ragged_low_shift = 4, ragged_high_shift = 34, ragged_bits = 30;

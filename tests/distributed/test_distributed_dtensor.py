@@ -65,6 +65,13 @@ def test_a_user_s_op_is_split_by_its_roles(mesh):
 
 
 @on_ranks()
+def test_a_convolution_splits_its_batch(mesh):
+    tensors = {"input": wide(4, 4, 5, 6), "weight": wide(6, 4, 3, 3), "bias": wide(6)}
+    for split in S0, S2:
+        check(tv.conv2d, mesh, tensors, {"input": split, "weight": R, "bias": R})
+
+
+@on_ranks()
 def test_attention_with_every_option(mesh):
     attend = functools.partial(
         tv.attention, causal=True, window=(3, None), softcap=5.0, return_lse=True

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torch_vidrial as tv
 from torch_vidrial.cli.naming import BUILT_IN
 from torch_vidrial.jit.call import leaves
+from torch_vidrial.ops.conv.kernels import cases as conv_cases
 from torch_vidrial.ops.matmul import activations
 from torch_vidrial.ops.matmul.kernels import cases
 
@@ -95,6 +96,10 @@ def inputs_of(name, device):
     if "nvfp4" in name and name.endswith("matmul"):
         inputs = _first_call(name, lambda: _nvfp4_products(random(8, 32), random(2, 16, 32)))
         return [x.contiguous() if torch.is_tensor(x) else x for x in inputs]
+    if name in ("conv", "_fused_conv", "_conv_gradients"):
+        p = conv_cases.example(device, channels=8, size=5)
+        fused = [*p, *cases.bias_and_gelu(p.input, 8)]
+        return list({"conv": p, "_fused_conv": fused}.get(name) or conv_cases.of_gradients(p))
     kernel = _KERNELS[name]
     known = inspect.signature(kernel.example).parameters
     case = {key: value for key, value in _SMALL.items() if key in known}

@@ -8,6 +8,7 @@ import sys
 import pytest
 import retention_formula
 import torch
+from convolutions import operands
 from ragged import integers, paged
 from support import qkv
 
@@ -104,6 +105,14 @@ def retention():
     return [out, *results.values()]
 
 
+def convolutions():
+    results = []
+    for channels, stride in (64, 1), (3, 2):
+        tensors = operands("cuda", 2, channels, channels, (9, 11)).values()
+        results += trained(tv.conv2d, *tensors, stride=stride, padding=1)
+    return results
+
+
 PROGRAMS = {
     f.__name__: f
     for f in (
@@ -115,6 +124,7 @@ PROGRAMS = {
         fused_backward,
         variations,
         head_sizes,
+        convolutions,
     )
 }
 

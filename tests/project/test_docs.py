@@ -125,6 +125,13 @@ def test_the_nvfp4_checkpoint_examples_run():
     assert torch.equal(names["experts"].codes[0], layer.weight)
 
 
+def test_the_convolution_example_runs():
+    names = {}
+    exec(blocks("convolution.md", "python")[0], names)
+    expected = torch.nn.functional.silu(names["plain"]) + names["residual"]
+    torch.testing.assert_close(names["fused"], expected, atol=0.05, rtol=0.05)
+
+
 def test_the_record_opens(tmp_path):
     (tmp_path / "shown.json").write_text(blocks("tuning.md", "json")[0])
     assert records.read(tmp_path / "shown.json")[0].kernel == "examples::softmax"

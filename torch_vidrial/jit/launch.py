@@ -24,6 +24,7 @@ _TENSOR_KINDS = {
     "integers": _Kind.INTEGERS,
     "tma": _Kind.TMA,
     "ragged tma": _Kind.RAGGED_TMA,
+    "im2col": _Kind.IM2COL,
     "tiled": _Kind.TILED,
 }
 _TYPES: dict[_Kind, tuple[type, ...]] = {

@@ -22,6 +22,7 @@ _TYPES: dict[str, set[type]] = {
     "float": {float},
     "bool": {bool},
     "str": {str},
+    "List[int]": {list},
 }
 # Dispatch modes, torch.func and tracing each add a key to these. Inference mode removes one.
 _BACKEND = torch.DispatchKeySet(torch.DispatchKey.BackendSelect)

@@ -63,6 +63,8 @@ void wait_for_copies();
 void commit_copies();
 void wait_for_copy_groups(int pending);
 void tma_load(uint32_t to, const abi::TensorMap& map, const int* at, uint32_t barrier);
+void tma_load_im2col(uint32_t to, const abi::TensorMap& map, const abi::Traversal& traversal,
+                     const int* at, const int* tap, uint32_t barrier);
 void tma_store(const abi::TensorMap& map, const int* at, uint32_t from, bool adds);
 void tma_commit_stores();
 void tma_wait_for_store_reads();

@@ -105,6 +105,7 @@ struct Fused : Plain {
   }
 
   VIDRIAL_FN Place indices_of(const Task& element) const {
+    if constexpr (requires { &Plain::place_in_output; }) return Plain::place_in_output(element);
     const auto [down, across] = element.corner;
     const unsigned row = Config::transposed_output ? across : down;
     return {int(row % matrix_rows), Config::transposed_output ? down : across};

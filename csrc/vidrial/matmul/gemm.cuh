@@ -100,6 +100,7 @@ struct Gemm {
     Task latest{}, earlier{};  // of the split ones
     Scheduler::for_each(products, [&](const Task& tile) {
       const Task task = tile.from(inset);
+      if constexpr (requires { &Epilogue::prefetch; }) epilogue.prefetch(task);
       discard(sums);
       Operands::multiply(sums, stages, warpgroup, task.k);
       if constexpr (requires { Scheduler::splits_in_cluster; })

@@ -65,15 +65,15 @@ def _with_epilogue(functions: tuple[Traced | None], *inputs: Any) -> list[Tensor
     if traced is None:
         return [matmul(p.a, p.b, m=p.m, n=p.n, k=p.k)]
     if isinstance(p.b, Tensor) and p.a.dim() == p.b.dim() == 2:
-        return [fused_op.matmul.dispatch(params.FusedParams(*p, *_for_an_op(traced)))[0]]
+        return [fused_op.matmul.dispatch(params.FusedParams(*p, *for_an_op(traced)))[0]]
     (p, shape), graph = _with_one_batch(p), traced.graph
     # Each value of `matrix_rows` has a replay of its own.
     counts_rows = p.a.dim() == 2 and any(derivatives.ROW in x for x in graph.dependencies[3:])
-    own: Any = *_for_an_op(traced), shape[-2] if counts_rows else 0
+    own: Any = *for_an_op(traced), shape[-2] if counts_rows else 0
     return [fused_op.matmul.dispatch(params.FusedParams(*p, *own))[0].view(shape)]
 
 
-def _for_an_op(traced: Traced) -> Any:
+def for_an_op(traced: Traced) -> Any:
     """A tensor may require a gradient and have none, as one that is only compared."""
     differentiable = traced.graph.differentiable_tensors
     tensors = [
@@ -107,7 +107,7 @@ def dual_matmul(
 def _with_activation(functions: tuple[Traced | None], *operands: Tensor) -> Any:
     if functions[0] is None:
         return op.dual_matmul(*operands)
-    return fused_op.dual_matmul(*operands, *_for_an_op(functions[0]))
+    return fused_op.dual_matmul(*operands, *for_an_op(functions[0]))
 
 
 def grouped_matmul(

@@ -190,6 +190,14 @@ inline void tma_load(uint32_t to, const void* map, const TmaCoordinates& at, Bar
   emulator::tma_load(to, emulator::map_at(map), at, done.address());
 }
 
+inline void tma_load_im2col(uint32_t to, const void* map, int /*dims*/, const TmaCoordinates& at,
+                            const int (&tap)[3], Barrier& done) {
+  const void* traversal = static_cast<const char*>(map) + abi::traversal_offset;
+  emulator::tma_load_im2col(to, emulator::map_at(map),
+                            *static_cast<const abi::Traversal*>(traversal), at, tap,
+                            done.address());
+}
+
 inline void tma_store(const void* map, const TmaCoordinates& at, uint32_t from) {
   emulator::tma_store(emulator::map_at(map), at, from, false);
 }

@@ -25,6 +25,24 @@ VIDRIAL_FN void tma_load(uint32_t to, const void* map, const TmaCoordinates& at,
 #undef VIDRIAL_TMA_LOAD
 }
 
+// In im2col mode, for a map with so many `dims` of space. `at` is (c, w, h, d, n), and `tap` is
+// added to the w, h and d of each pixel.
+VIDRIAL_FN void tma_load_im2col(uint32_t to, const void* map, int dims, const TmaCoordinates& at,
+                                const int (&tap)[3], Barrier& done) {
+#define VIDRIAL_TMA_IM2COL(rank, coordinates, offsets)                                           \
+  asm volatile(                                                                                  \
+      "cp.async.bulk.tensor." rank                                                               \
+      ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes [%0], [%1, {%3, " coordinates \
+      ", %7}], [%2], {" offsets "};" ::"r"(to),                                                  \
+      "l"(map), "r"(done.address()), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), \
+      "h"(short(tap[0])), "h"(short(tap[1])), "h"(short(tap[2]))                                 \
+      : "memory")
+  if (dims == 2) VIDRIAL_TMA_IM2COL("4d", "%4, %5", "%8, %9");
+  else if (dims == 3) VIDRIAL_TMA_IM2COL("5d", "%4, %5, %6", "%8, %9, %10");
+  else VIDRIAL_TMA_IM2COL("3d", "%4", "%8");
+#undef VIDRIAL_TMA_IM2COL
+}
+
 // Both bring memory into the L2 cache.
 VIDRIAL_FN void tma_prefetch(const void* map, const TmaCoordinates& at) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map),

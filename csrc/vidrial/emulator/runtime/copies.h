@@ -56,8 +56,10 @@ void wait_for_copy_groups(int pending) {
 }
 
 // The pieces of the box at `at`. Each has only those bytes that lie inside the map.
-inline std::vector<Copy> pieces_of(const abi::TensorMap& map, const int* at, uint32_t shared,
-                                   Access access) {
+// advance(indices) moves from one of its rows to the next.
+template <class Advance>
+std::vector<Copy> pieces_of(const abi::TensorMap& map, const int* at, uint32_t shared,
+                            Access access, Advance&& advance) {
   require_sm90("TMA");
   count_step();
   const int64_t first = int64_t(at[0]) * map.item_bytes, end = map.sizes[0] * map.item_bytes;
@@ -66,11 +68,13 @@ inline std::vector<Copy> pieces_of(const abi::TensorMap& map, const int* at, uin
   check_alignment(shared, 128);
   const int row_bytes = map.box_cols * map.item_bytes;
   std::vector<Copy> pieces;
-  for (int row = 0; row < map.box_rows; ++row) {
+  int64_t indices[abi::max_rank];
+  std::copy_n(at, abi::max_rank, indices);
+  for (int row = 0; row < map.box_rows; ++row, advance(indices)) {
     bool inside = true;
     uint64_t line = uintptr_t(map.data);  // it may wrap around, as a RaggedTma's does
     for (int axis = 1; axis < abi::max_rank; ++axis) {
-      const uint64_t index = int64_t(at[axis]) + (axis == 1 ? row : 0);
+      const uint64_t index = indices[axis];
       inside &= index < map.sizes[axis], line += index * map.strides[axis];
     }
     for (int64_t byte = first; byte < first + row_bytes;
@@ -84,6 +88,11 @@ inline std::vector<Copy> pieces_of(const abi::TensorMap& map, const int* at, uin
   return pieces;
 }
 
+inline std::vector<Copy> pieces_of(const abi::TensorMap& map, const int* at, uint32_t shared,
+                                   Access access) {
+  return pieces_of(map, at, shared, access, [](int64_t* indices) { ++indices[1]; });
+}
+
 inline void start_load(std::vector<Copy> pieces, uint32_t done) {
   for (const Copy& piece : pieces) begin_async_write(piece.to, piece_bytes);
   Mbarrier& barrier = mbarrier_at(done);
@@ -95,6 +104,29 @@ inline void start_load(std::vector<Copy> pieces, uint32_t done) {
 
 void tma_load(uint32_t to, const abi::TensorMap& map, const int* at, uint32_t done) {
   start_load(pieces_of(map, at, to, Access::read), done);
+}
+
+void tma_load_im2col(uint32_t to, const abi::TensorMap& map, const abi::Traversal& traversal,
+                     const int* at, const int* tap, uint32_t done) {
+  const auto& [dims, lower, upper, stride] = traversal;
+  int first[abi::max_rank] = {at[0], 0, 0, 0, at[4]};
+  const auto end = [&](int i) { return int64_t(map.sizes[i + 1]) + traversal.upper[i]; };
+  for (int i = 0, half = 1 << (16 / dims - 1); i < dims; ++i) {
+    if (std::min(lower[i], upper[i]) < -half || std::max(lower[i], upper[i]) >= half ||
+        stride[i] > 8 || tap[i] < 0 || tap[i] >= 2 * half)
+      fail("gives TMA's im2col mode a corner, a stride or an offset that is too large for it");
+    if (at[i + 1] < lower[i] || at[i + 1] >= end(i))
+      fail("traps: an im2col load starts outside its bounding box");
+    first[i + 1] = at[i + 1] + tap[i];
+  }
+  const auto advance = [&](int64_t* indices) {
+    for (int i = 0; i < traversal.dims; ++i) {
+      if ((indices[i + 1] += traversal.stride[i]) - tap[i] < end(i)) return;
+      indices[i + 1] = traversal.lower[i] + tap[i];
+    }
+    ++indices[4];
+  };
+  start_load(pieces_of(map, first, to, Access::read, advance), done);
 }
 
 inline void add_floats(void* to, const char* from, int bytes) {

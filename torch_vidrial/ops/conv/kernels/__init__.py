@@ -1,0 +1,1 @@
+"""The plans and the configs of the convolutions' kernels."""
