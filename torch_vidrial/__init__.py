@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 from torch_vidrial import flash_attn as flash_attn
 from torch_vidrial import nn, nvfp4, testing
 from torch_vidrial.integrations import aten_flash as _aten_flash
-from torch_vidrial.integrations.patch import patch_sdpa
+from torch_vidrial.integrations.patch import patch_conv, patch_sdpa
 from torch_vidrial.integrations.report import report
 from torch_vidrial.jit import CompileError, EmulatorError, Target, emulate
 from torch_vidrial.jit.call import Call
 from torch_vidrial.ops.attention.api import attention, varlen_attention
 from torch_vidrial.ops.attention.sdpa import scaled_dot_product_attention
+from torch_vidrial.ops.causal_conv1d.api import causal_conv1d, causal_conv1d_update
 from torch_vidrial.ops.conv.api import conv1d, conv2d, conv3d
 from torch_vidrial.ops.flex_attention.api import ScoreMod, flex_attention
 from torch_vidrial.ops.matmul.api import dual_matmul, grouped_matmul, matmul
@@ -64,6 +65,8 @@ __all__ = [
     "TuningWarning",
     "attention",
     "autotune",
+    "causal_conv1d",
+    "causal_conv1d_update",
     "choices",
     "conv1d",
     "conv2d",
@@ -76,6 +79,7 @@ __all__ = [
     "matmul",
     "nn",
     "nvfp4",
+    "patch_conv",
     "patch_sdpa",
     "power_retention",
     "power_retention_state",

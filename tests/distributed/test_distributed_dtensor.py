@@ -72,6 +72,14 @@ def test_a_convolution_splits_its_batch(mesh):
 
 
 @on_ranks()
+def test_a_causal_convolution_splits_its_batch_or_its_channels(mesh):
+    tensors = {"x": wide(4, 4, 6), "weight": wide(4, 3), "bias": wide(4)}
+    convolve = functools.partial(tv.causal_conv1d, activation="silu")
+    check(convolve, mesh, tensors, {"x": S0, "weight": R, "bias": R}, S0)
+    check(convolve, mesh, tensors, {"x": S1, "weight": S0, "bias": S0}, S1)
+
+
+@on_ranks()
 def test_attention_with_every_option(mesh):
     attend = functools.partial(
         tv.attention, causal=True, window=(3, None), softcap=5.0, return_lse=True

@@ -83,6 +83,12 @@ def inputs_of(name, device):
         q, k, v = (random(1, 2, 8, 32) for _ in "qkv")
         mods = {"score_mod": lambda x, *at: x.tanh(), "mask_mod": lambda b, h, i, j: i != j}
         return _first_call(name, lambda: tv.flex_attention(q, k, v, **mods))
+    if name == "causal_conv1d":
+        return [random(2, 16, 8).mT, random(8, 4), random(8), "silu"]
+    if name == "_causal_conv1d_backward":
+        return _of_backward(name, "causal_conv1d", device)
+    if name == "causal_conv1d_update":
+        return [random(2, 8, 1), random(2, 8, 4), random(8, 4), random(8), "silu"]
     if name == "dropout_seeds":
         return [2, random(0)]
     if name == "_dual_gradients":

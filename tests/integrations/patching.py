@@ -31,6 +31,7 @@ def patched_names():
         type(F),
         id(F.scaled_dot_product_attention),
         id(F.multi_head_attention_forward),
+        id(F.conv2d),
         id(torch._native_multi_head_attention),
         id(torch._transformer_encoder_layer_fwd),
         torch.backends.mha.get_fastpath_enabled(),

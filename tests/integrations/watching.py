@@ -1,4 +1,4 @@
-"""Tells whether our attention op ran."""
+"""Tells whether an op of ours ran."""
 
 import contextlib
 from unittest import mock
@@ -9,12 +9,12 @@ from torch_vidrial.ops.attention.op import op
 
 
 @contextlib.contextmanager
-def expect_our_op(expected=True):
+def expect_our_op(expected=True, name="vidrial::attention"):
     """Ours runs in the block, or else does not run at all."""
     with profile(activities=[ProfilerActivity.CPU], acc_events=True) as recording:
         yield
-    ran = any(event.name == "vidrial::attention" for event in recording.events())
-    assert ran == expected, f"vidrial::attention {'ran' if ran else 'did not run'}"
+    ran = any(event.name == name for event in recording.events())
+    assert ran == expected, f"{name} {'ran' if ran else 'did not run'}"
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from torch_vidrial.cli.naming import BUILT_IN
 
 SMALL = {
     "attention": {"batch": 2, "heads": 4, "key_heads": 2, "length": 150, "head_size": 64},
+    "causal": {"batch": 1, "channels": 24, "length": 300},
     "conv": {"batch": 2, "channels": 64, "size": 13},
     "matmul": {"m": 200, "n": 328, "k": 264, "groups": 3, "tokens": 200},
     "nvfp4": {"n": 200, "k": 528},

@@ -58,6 +58,8 @@ SAMPLE = [
     *((f"retention_{name}", {}) for name in ("first_queries", "last_keys")),
     *((f"retention_{name}", {}) for name in ("centers", "repair_forward", "repair_backward")),
     *((f"attention_{name}", {}) for name in ("key_tiles", "mask_mod_blocks")),
+    *((f"causal_conv1d_{name}", {}) for name in ("forward", "backward", "reaches", "update")),
+    *((f"conv_depthwise{x}", {}) for x in ("", "_input_gradient", "_weight_gradient", "_sums")),
     ("matmul_epilogue_gradients", {}),
     ("nvfp4_matmul", {"m": 16, "dual": True}),
     ("nvfp4_expand", {}),

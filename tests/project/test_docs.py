@@ -104,6 +104,12 @@ def test_the_retention_example_runs():
     assert names["next_out"].shape == (2, 1, 4, 64) and names["next_out"].isfinite().all()
 
 
+def test_the_causal_convolution_s_example_runs():
+    names = {}
+    exec(blocks("causal_conv1d.md", "python")[0], names)
+    assert names["next_out"].shape == (2, 256) and names["state"][..., -1].equal(names["x"][..., 0])
+
+
 @pytest.mark.parametrize("page", ["products.md", "nvfp4.md"])
 def test_the_products_example_runs(page):
     names = {}

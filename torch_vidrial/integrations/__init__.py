@@ -1,1 +1,1 @@
-"""Ways to run existing models on our attention."""
+"""Ways to run existing models on our kernels."""

@@ -27,7 +27,7 @@ def _generator_position(device: torch.device) -> Hashable | None:
 
 def is_ours(calls: int, device: torch.device) -> bool:
     """For an eager call with dropout, of which `state.taken()` says `calls`."""
-    position = _generator_position(device) if state.patches else None
+    position = _generator_position(device) if state.patches[state.SDPA] else None
     if position is None:
         return calls == state.ALL
     first = _first_runs.get(position)

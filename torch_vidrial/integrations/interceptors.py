@@ -1,4 +1,4 @@
-"""What would see, replace or steer a call of PyTorch's SDPA, and so must still get it."""
+"""What would see, replace or steer a call of PyTorch's function, and so must still get it."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,12 +7,15 @@ import torch
 
 from torch_vidrial import _torch_compat
 
-_BACK_ENDS: tuple[Callable[[], bool], ...] = (
-    torch.backends.cuda.flash_sdp_enabled,
-    torch.backends.cuda.mem_efficient_sdp_enabled,
-    torch.backends.cuda.cudnn_sdp_enabled,
-    torch.backends.cuda.math_sdp_enabled,
-)
+_BACK_ENDS: dict[str, list[Callable[[], bool]]] = {
+    "sdpa": [
+        torch.backends.cuda.flash_sdp_enabled,
+        torch.backends.cuda.mem_efficient_sdp_enabled,
+        torch.backends.cuda.cudnn_sdp_enabled,
+        torch.backends.cuda.math_sdp_enabled,
+    ],
+    "conv": [lambda: torch.backends.cudnn.enabled],
+}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -53,7 +56,7 @@ def pack_hooks() -> list[Any]:
     return [pack for pack, _ in pairs if _matters(pack)]
 
 
-def ambient() -> list[Any]:
+def ambient(kind: str) -> list[Any]:
     """Dispatch modes, saved-tensor hooks, and a choice of back ends as `sdpa_kernel` makes.
 
     Hooks may be a checkpoint's, which needs the same tensors saved when it recomputes.
@@ -61,5 +64,5 @@ def ambient() -> list[Any]:
     found = pack_hooks()
     if _torch_compat.count_dispatch_modes():
         found += [mode for mode in _torch_compat.dispatch_modes() if _matters(type(mode))]
-    back_ends = tuple([enabled() for enabled in _BACK_ENDS])
+    back_ends = tuple([enabled() for enabled in _BACK_ENDS[kind]])
     return found if all(back_ends) else [*found, back_ends]

@@ -1,4 +1,4 @@
-"""The names through which models reach PyTorch's attention, and how the stand-ins get them."""
+"""The names through which models reach PyTorch's functions, and how the stand-ins get them."""
 
 import contextlib
 import sys
@@ -10,12 +10,19 @@ import torch
 import torch.nn.functional as F
 
 from torch_vidrial import _torch_compat
-from torch_vidrial.integrations import fast_path, routing, stand_in
+from torch_vidrial.integrations import conv_routing, fast_path, routing, stand_in, state
 from torch_vidrial.integrations.routing import routed_multi_head_attention, routed_sdpa
 
-Alias = tuple[dict[str, Any], str]
+Alias = tuple[dict[str, Any], str, stand_in.StandIn]
+_FUNCTIONS = {state.SDPA: [routed_sdpa], state.CONV: conv_routing.STAND_INS}
 STAND_INS = {
-    x.__name__: x for x in (routed_sdpa, routed_multi_head_attention, *fast_path.STAND_INS)
+    x.__name__: x
+    for x in (
+        routed_sdpa,
+        routed_multi_head_attention,
+        *fast_path.STAND_INS,
+        *conv_routing.STAND_INS,
+    )
 }
 
 
@@ -41,13 +48,18 @@ def _attribute(ours: stand_in.StandIn, as_global: object) -> property:
 
 
 class _Functional(types.ModuleType):
-    """The class of torch.nn.functional under the patch."""
+    """The class of torch.nn.functional under a patch. It has a property for each bound name."""
 
-    # Multi-head attention calls the first of these globals, and hands the second to the modes.
-    scaled_dot_product_attention = _attribute(routed_sdpa, routed_sdpa)
-    multi_head_attention_forward = _attribute(
-        routed_multi_head_attention, routed_multi_head_attention.original
-    )
+
+@contextlib.contextmanager
+def with_attributes() -> Iterator[None]:
+    """Is to be held exactly while any names are bound."""
+    torch.overrides.get_overridable_functions()  # cached for good, so it must not see our names
+    before, F.__class__ = type(F), _Functional
+    try:
+        yield
+    finally:
+        F.__class__ = before
 
 
 def _handles_functions(names: dict[str, Any]) -> bool:
@@ -59,16 +71,18 @@ def _handles_functions(names: dict[str, Any]) -> bool:
     )
 
 
-def find_aliases() -> list[Alias]:
-    """The module globals that hold PyTorch's SDPA, bar those that it may be compared with."""
+def find_aliases(kind: str) -> list[Alias]:
+    """The module globals that hold PyTorch's functions, bar those kept for a comparison."""
     aliases: list[Alias] = []
-    theirs = _torch_compat.sdpa
+    ours = {id(x.original): x for x in _FUNCTIONS[kind]}
     for module_name, module in sys.modules.copy().items():
         if module_name.partition(".")[0] in ("torch", "torch_vidrial"):
             continue
         if issubclass(type(module), types.ModuleType):
             names = object.__getattribute__(module, "__dict__")  # vars() would load a lazy module
-            found = [(names, name) for name, value in names.copy().items() if value is theirs]
+            found = [
+                (names, name, ours[id(x)]) for name, x in names.copy().items() if id(x) in ours
+            ]
             if found and not _handles_functions(names.copy()):
                 aliases += found
     return aliases
@@ -109,18 +123,23 @@ def _causal_bias_recognised() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def bound(aliases: list[Alias]) -> Iterator[None]:
+def bound(kind: str, aliases: list[Alias]) -> Iterator[None]:
     """Dynamo guards on these names, so compiled models follow both changes."""
-    torch.compiler.allow_in_graph(routing.pinned_multi_head_attention)
-    torch.overrides.get_overridable_functions()  # cached for good, so it must not see our names
-    for ours in routed_sdpa, *fast_path.STAND_INS:  # TorchScript then takes it for the original
-        _torch_compat.register_script_builtin(ours, f"aten::{ours.__name__}")
+    places = [(vars(F), ours.__name__, ours) for ours in _FUNCTIONS[kind]]
+    attributes = {name: _attribute(ours, ours) for _, name, ours in places}
     with contextlib.ExitStack() as undo:
-        undo.enter_context(_causal_bias_recognised())
-        for names, name in [*aliases, (vars(F), routed_sdpa.__name__)]:
-            undo.enter_context(_rebound(names, name, routed_sdpa))
-        for ours in fast_path.STAND_INS:
-            undo.enter_context(_rebound(vars(torch), ours.__name__, ours))
-        undo.callback(setattr, F, "__class__", type(F))
-        F.__class__ = _Functional
+        if kind == state.SDPA:
+            torch.compiler.allow_in_graph(routing.pinned_multi_head_attention)
+            undo.enter_context(_causal_bias_recognised())
+            places += [(vars(torch), ours.__name__, ours) for ours in fast_path.STAND_INS]
+            # Multi-head attention calls SDPA's global, and hands its own to the modes.
+            multi_head = routed_multi_head_attention
+            attributes[multi_head.__name__] = _attribute(multi_head, multi_head.original)
+        for _, name, ours in places:  # TorchScript then takes it for the original
+            _torch_compat.register_script_builtin(ours, f"aten::{name}")
+        for alias in [*aliases, *places]:
+            undo.enter_context(_rebound(*alias))
+        for name, attribute in attributes.items():
+            setattr(_Functional, name, attribute)
+            undo.callback(delattr, _Functional, name)
         yield

@@ -1,5 +1,6 @@
-"""`tv.patch_sdpa`: decides when routing is on."""
+"""`tv.patch_sdpa` and `tv.patch_conv`: decides when routing is on."""
 
+import collections
 import contextlib
 import threading
 from collections.abc import Iterator
@@ -8,79 +9,89 @@ from torch_vidrial.integrations import checkpointing, dropout_history, names, st
 
 
 class _Switch:
-    """The names are bound under a patch or a report, and while a patched checkpoint recomputes."""
+    """Binds a kind's names under its patch or a report, and while a checkpoint recomputes."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._holders = 0
-        self._aliases: list[names.Alias] = []
-        self._undo: contextlib.ExitStack | None = None
+        self._holders = collections.Counter[str]()
+        self._aliases = collections.defaultdict[str, list[names.Alias]](list)
+        self._undo: dict[str, contextlib.ExitStack] = {}
+        self._shared = contextlib.ExitStack()  # open while any kind is bound
 
-    def add(self, patch: "SdpaPatch") -> None:
+    def add(self, patch: "Patch") -> None:
         with self._lock:
-            if self._undo is None:
-                self._aliases = names.find_aliases()
-            self._bind()
-            state.patches.add(patch)
+            self._bind(patch.kind, find_aliases=True)
+            state.patches[patch.kind].add(patch)
 
-    def discard(self, patch: "SdpaPatch") -> None:
+    def discard(self, patch: "Patch") -> None:
         with self._lock:
-            state.patches.discard(patch)
-            if not state.patches:
+            state.patches[patch.kind].discard(patch)
+            if not state.patches[state.SDPA]:
                 dropout_history.forget()
-            self._release()
+            self._release(patch.kind)
 
     @contextlib.contextmanager
-    def held(self, bind: bool, find_aliases: bool = False) -> Iterator[None]:
+    def held(self, kind: str, bind: bool, find_aliases: bool = False) -> Iterator[None]:
         """Keeps the names bound, which by itself routes no call."""
         with self._lock:
-            if find_aliases and self._undo is None:
-                self._aliases = names.find_aliases()
             if bind:
-                self._bind()
-            self._holders += 1
+                self._bind(kind, find_aliases)
+            self._holders[kind] += 1
         try:
             yield
         finally:
             with self._lock:
-                self._holders -= 1
-                self._release()
+                self._holders[kind] -= 1
+                self._release(kind)
 
     @contextlib.contextmanager
-    def _pinned(self, calls: int) -> Iterator[None]:
-        with self.held(bind=calls != state.NONE), state.pinned(calls):
+    def _pinned(self, taken: checkpointing.Calls) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for kind, calls in taken.items():
+                undo.enter_context(self.held(kind, bind=calls != state.NONE))
+                undo.enter_context(state.pinned(calls, kind))
             yield
 
-    def _bind(self) -> None:
-        if self._undo is None:
-            with contextlib.ExitStack() as undo:
-                undo.enter_context(checkpointing.followed(self._pinned))
-                undo.enter_context(names.bound(self._aliases))
-                self._undo = undo.pop_all()
+    def _bind(self, kind: str, find_aliases: bool) -> None:
+        if kind in self._undo:
+            return
+        if find_aliases:
+            self._aliases[kind] = names.find_aliases(kind)
+        with contextlib.ExitStack() as shared, contextlib.ExitStack() as undo:
+            if not self._undo:
+                shared.enter_context(checkpointing.followed(self._pinned))
+                shared.enter_context(names.with_attributes())
+            undo.enter_context(names.bound(kind, self._aliases[kind]))
+            self._shared.push(shared.pop_all())
+            self._undo[kind] = undo.pop_all()
 
-    def _release(self) -> None:
-        if self._undo is not None and not state.patches and not self._holders:
-            self._undo.close()
-            self._undo = None
+    def _release(self, kind: str) -> None:
+        if kind in self._undo and not state.patches[kind] and not self._holders[kind]:
+            self._undo.pop(kind).close()
+            if not self._undo:
+                self._shared.close()
 
 
 _switch = _Switch()
 
 
-class SdpaPatch:
-    """What `patch_sdpa` returns. As a context manager, it removes itself on exit."""
+class Patch:
+    """What `patch_sdpa` and `patch_conv` return. A `with` block removes it on exit."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
         self._blocks: list[contextlib.AbstractContextManager[None]] = []
 
     def remove(self) -> None:
         """Routing ends when every patch is removed, in any order. A second call does nothing."""
         _switch.discard(self)
 
-    def __enter__(self) -> "SdpaPatch":
-        if self not in state.patches:
-            raise RuntimeError("this patch has been removed: call patch_sdpa() for a new one")
-        self._blocks.append(state.within_block())
+    def __enter__(self) -> "Patch":
+        if self not in state.patches[self.kind]:
+            raise RuntimeError(
+                f"this patch has been removed: call patch_{self.kind}() for a new one"
+            )
+        self._blocks.append(state.within_block(self.kind))
         self._blocks[-1].__enter__()
         return self
 
@@ -90,17 +101,32 @@ class SdpaPatch:
         self.remove()
 
 
-def watching() -> contextlib.AbstractContextManager[None]:
-    """Lets a report see the calls of SDPA that no patch takes."""
-    return _switch.held(bind=True, find_aliases=True)
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    """Lets a report see the calls that no patch takes."""
+    with contextlib.ExitStack() as undo:
+        for kind in state.KINDS:
+            undo.enter_context(_switch.held(kind, bind=True, find_aliases=True))
+        yield
 
 
-def patch_sdpa() -> SdpaPatch:
+def patch_sdpa() -> Patch:
     """Routes the process's SDPA calls on CUDA tensors to ours, until the patch is removed.
 
     That includes `nn.MultiheadAttention` and compiled models. docs/integrations.md lists the calls
     that stay with PyTorch.
     """
-    patch = SdpaPatch()
+    patch = Patch(state.SDPA)
+    _switch.add(patch)
+    return patch
+
+
+def patch_conv() -> Patch:
+    """Routes the process's convolutions of CUDA tensors to ours, until the patch is removed.
+
+    That is `F.conv1d`, `F.conv2d` and `F.conv3d`, and so `nn.Conv2d` and compiled models too.
+    docs/integrations.md lists the calls that stay with PyTorch.
+    """
+    patch = Patch(state.CONV)
     _switch.add(patch)
     return patch

@@ -23,7 +23,7 @@ def _table(counts: collections.Counter[reporting.Calls]) -> str:
 
 @contextlib.contextmanager
 def report() -> Iterator[None]:
-    """Covers our ops and PyTorch's SDPA in every thread, and prints when the block ends."""
+    """Covers our ops, SDPA and convolutions in every thread, and prints when the block ends."""
     counts: collections.Counter[reporting.Calls] = collections.Counter()
     with patch.watching():
         reporting.sessions.append(counts)

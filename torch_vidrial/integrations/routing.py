@@ -1,6 +1,5 @@
 """Sends each call of SDPA or of multi-head attention to our kernels, or back to PyTorch."""
 
-import types
 from typing import Any
 
 import torch
@@ -16,19 +15,19 @@ from torch_vidrial.runtime import reporting
 _multi_head_attention = F.multi_head_attention_forward
 
 
-def calls_taken(first: Any, *others: Any) -> int:
+def calls_taken(first: Any, *others: Any, kind: str = state.SDPA) -> int:
     """`state.taken()`, if the first argument is on a GPU and none is of an unknown subclass."""
     if not isinstance(first, Tensor) or interceptors.subclasses((first, *others)):
         return state.NONE
-    return state.taken() if on_gpu(first) else state.NONE
+    return state.taken(kind) if on_gpu(first) else state.NONE
 
 
-def why_not_taken(query: Any, *others: Any) -> str:
+def why_not_taken(query: Any, *others: Any, kind: str = state.SDPA) -> str:
     if found := interceptors.subclasses((query, *others)):
         return f"it has a tensor subclass, {type(found[0]).__name__}"
     if not isinstance(query, Tensor) or not on_gpu(query):
         return reporting.NO_GPU
-    return state.why_not_taken()
+    return state.why_not_taken(kind)
 
 
 def reason_to_leave(
@@ -55,29 +54,38 @@ def reason_to_leave(
 def _sdpa(*args: Any, **kwargs: Any) -> Any:
     if (reason := reason_to_leave(*args, **kwargs)) is None:
         return scaled_dot_product_attention(*args, **kwargs)
+    return leave(_torch_compat.sdpa, "scaled_dot_product_attention", reason, args, kwargs)
+
+
+def leave(original: Any, name: str, reason: str, args: Any, kwargs: Any) -> Any:
+    """Calls PyTorch's function of that name, as if there were no patch."""
     if reporting.sessions:
-        reporting.note("scaled_dot_product_attention", reason)
+        reporting.note(name, reason)
     handlers = interceptors.handlers((*args, *kwargs.values()))
     if torch.compiler.is_dynamo_compiling():
-        return (_traced_without_patch if handlers else _torch_compat.sdpa)(*args, **kwargs)
-    if type(F) is types.ModuleType and F.scaled_dot_product_attention is routed_sdpa:
-        # A patch that outlived ours put us back.
-        F.scaled_dot_product_attention = _torch_compat.sdpa
+        return (
+            _traced_without_patch(original, name, args, kwargs)
+            if handlers
+            else original(*args, **kwargs)
+        )
+    if name not in vars(type(F)) and type(getattr(F, name)) is stand_in.StandIn:
+        setattr(F, name, original)  # a patch that outlived ours put us back
     stand_in.withdraw_from(handlers)
     outer, stand_in.this_thread.hidden = stand_in.this_thread.hidden, True
     try:
-        return _torch_compat.sdpa(*args, **kwargs)
+        return original(*args, **kwargs)
     finally:
         stand_in.this_thread.hidden = outer
 
 
-def _traced_without_patch(*args: Any, **kwargs: Any) -> Any:
+def _traced_without_patch(original: Any, name: str, args: Any, kwargs: Any) -> Any:
     """Dynamo only notes the assignments, so other threads do not see them."""
-    bound, F.scaled_dot_product_attention = F.scaled_dot_product_attention, _torch_compat.sdpa
+    bound = getattr(F, name)
+    setattr(F, name, original)
     try:
-        return _torch_compat.sdpa(*args, **kwargs)
+        return original(*args, **kwargs)
     finally:
-        F.scaled_dot_product_attention = bound
+        setattr(F, name, bound)
 
 
 def pinned_multi_head_attention(calls: int, *args: Any, **kwargs: Any) -> Any:

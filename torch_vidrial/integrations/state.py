@@ -1,4 +1,4 @@
-"""Which of this thread's SDPA calls the patch takes."""
+"""Which of this thread's calls a patch takes. Each kind of patch has a state of its own."""
 
 import contextlib
 import sys
@@ -14,7 +14,13 @@ from torch_vidrial.integrations import interceptors
 
 NONE, WITHOUT_DROPOUT, ALL = range(3)
 
-patches: set[object] = set()
+SDPA, CONV = KINDS = "sdpa", "conv"
+_ORIGINALS = {
+    SDPA: {"scaled_dot_product_attention": _torch_compat.sdpa},
+    CONV: {name: getattr(torch, name) for name in ("conv1d", "conv2d", "conv3d")},
+}
+
+patches: dict[str, set[object]] = {kind: set() for kind in KINDS}
 
 
 class _Pin(NamedTuple):
@@ -24,16 +30,21 @@ class _Pin(NamedTuple):
 
 
 class _Thread(threading.local):
-    pin: _Pin | None = None
+    def __init__(self) -> None:
+        self.pins: dict[str, _Pin | None] = dict.fromkeys(KINDS)
 
 
 _thread = _Thread()
 
 
-def _ambient() -> list[Any]:
-    bound = vars(F)["scaled_dot_product_attention"]
+def _ambient(kind: str) -> list[Any]:
     # Anything but PyTorch's own is another's patch.
-    return interceptors.ambient() + ([] if bound == _torch_compat.sdpa else [bound])
+    others = [vars(F)[name] for name, x in _ORIGINALS[kind].items() if vars(F)[name] != x]
+    return interceptors.ambient(kind) + others
+
+
+def _in_force(kind: str) -> _Pin:
+    return _thread.pins[kind] or _Pin(ALL if patches[kind] else NONE, [], -1)
 
 
 def _can_follow(graph_task: int) -> bool:
@@ -43,20 +54,20 @@ def _can_follow(graph_task: int) -> bool:
     return not in_function and _torch_compat.graph_task_id() == graph_task
 
 
-def _taken() -> int:
+def _taken(kind: str) -> int:
     """All that Dynamo cannot trace."""
-    calls, ignored, graph_task = _thread.pin or (ALL if patches else NONE, [], -1)
-    if calls == NONE or any(x not in ignored for x in _ambient()):
+    calls, ignored, graph_task = _in_force(kind)
+    if calls == NONE or any(x not in ignored for x in _ambient(kind)):
         return NONE
     return calls if _can_follow(graph_task) else WITHOUT_DROPOUT
 
 
 @_torch_compat.constant_under_compile
-def why_not_taken() -> str:
-    calls, ignored, _ = _thread.pin or (ALL if patches else NONE, [], -1)
-    found = [x for x in _ambient() + interceptors.function_modes() if x not in ignored]
+def why_not_taken(kind: str) -> str:
+    calls, ignored, _ = _in_force(kind)
+    found = [x for x in _ambient(kind) + interceptors.function_modes() if x not in ignored]
     if calls == NONE or not found:
-        return "tv.patch_sdpa() is not on"
+        return f"tv.patch_{kind}() is not on"
     if isinstance(found[0], tuple):
         return "the program has turned one of PyTorch's back ends off"
     return f"{getattr(found[0], '__qualname__', type(found[0]).__name__)} may look for the call"
@@ -64,55 +75,55 @@ def why_not_taken() -> str:
 
 def in_checkpoint() -> bool:
     """Whether a pin, or one that saved-tensor hooks may lead to, holds this call to `taken()`."""
-    return _thread.pin is not None or bool(_torch_compat.top_saved_tensors_hooks(True))
+    return _thread.pins[SDPA] is not None or bool(_torch_compat.top_saved_tensors_hooks(True))
 
 
 @contextlib.contextmanager
-def _pinned(calls: int, ignored: list[Any]) -> Iterator[None]:
-    outer, _thread.pin = _thread.pin, _Pin(calls, ignored, _torch_compat.graph_task_id())
+def _pinned(calls: int, ignored: list[Any], kind: str) -> Iterator[None]:
+    pins = _thread.pins
+    outer, pins[kind] = pins[kind], _Pin(calls, ignored, _torch_compat.graph_task_id())
     try:
         # With forward mode on, an autograd.Function within the block differs from one around it.
         with _torch_compat.set_forward_grad_enabled(not torch.is_inference_mode_enabled()):
             yield
     finally:
-        _thread.pin = outer
+        pins[kind] = outer
 
 
-def pinned(calls: int) -> contextlib.AbstractContextManager[None]:
+def pinned(calls: int, kind: str = SDPA) -> contextlib.AbstractContextManager[None]:
     """Repeats an earlier `taken()` in this thread, whatever has begun or ended since."""
-    return _pinned(calls, _ambient() + interceptors.function_modes())
+    return _pinned(calls, _ambient(kind) + interceptors.function_modes(), kind)
 
 
-def within_block() -> contextlib.AbstractContextManager[None]:
+def within_block(kind: str) -> contextlib.AbstractContextManager[None]:
     """For a `with patch_sdpa()`. Any checkpoint around it will run that statement again too."""
-    pin, hooks = _thread.pin, interceptors.pack_hooks()
+    pin, hooks = _thread.pins[kind], interceptors.pack_hooks()
     if pin is None and not hooks and _can_follow(-1):
         return contextlib.nullcontext()
-    return _pinned(ALL, hooks + (pin.ignored if pin else []))
+    return _pinned(ALL, hooks + (pin.ignored if pin else []), kind)
 
 
 @_torch_compat.constant_under_compile
-def _taken_while_tracing(guarded: int) -> int:
+def _taken_while_tracing(guarded: int, kind: str) -> int:
     """Unlike `guarded`, it sees an `sdpa_kernel` within the compiled function."""
-    return _taken()
+    return _taken(kind)
 
 
 def __getattr__(name: str) -> int:
     """Dynamo guards on a module's attribute by reading it again before each compiled call."""
-    if name == "guarded":
-        return _taken()
+    if name in KINDS:
+        return _taken(name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 _this_module = sys.modules[__name__]
 
 
-def taken() -> int:
+def taken(kind: str = SDPA) -> int:
     """The calls to take now, if their tensors allow it."""
     if torch.compiler.is_dynamo_compiling():
-        calls = _taken_while_tracing(_this_module.guarded)
+        calls = _taken_while_tracing(getattr(_this_module, kind), kind)
         return NONE if interceptors.function_modes() else calls
-    for mode in interceptors.function_modes():
-        if _thread.pin is None or mode not in _thread.pin.ignored:
-            return NONE
-    return _taken()
+    if any(mode not in _in_force(kind).ignored for mode in interceptors.function_modes()):
+        return NONE
+    return _taken(kind)

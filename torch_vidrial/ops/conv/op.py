@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_vidrial import jit
 from torch_vidrial.ops import built_in
 from torch_vidrial.ops.conv import layouts, params, reference
-from torch_vidrial.ops.conv.kernels import dense, forward
+from torch_vidrial.ops.conv.kernels import dense, depthwise, forward
 from torch_vidrial.ops.conv.params import AnyParams, FusedParams, GradientParams, Params
 from torch_vidrial.ops.matmul import epilogue_backward
 from torch_vidrial.ops.matmul.op import DUAL_GRADIENT
@@ -20,8 +20,8 @@ from torch_vidrial.runtime.op import Op
 from torch_vidrial.runtime.roles import Role
 
 # The first that gives a result serves a call. The forward's get Params or FusedParams.
-_FORWARD_KERNELS: list[Callable[[Any], Any]] = [dense.forward]
-_GRADIENT_KERNELS: list[Callable[[Any], Any]] = [dense.gradients]
+_FORWARD_KERNELS: list[Callable[[Any], Any]] = [depthwise.forward_if_preferred, dense.forward]
+_GRADIENT_KERNELS: list[Callable[[Any], Any]] = [depthwise.gradients_if_preferred, dense.gradients]
 
 
 def _unsupported(p: AnyParams) -> str | None:

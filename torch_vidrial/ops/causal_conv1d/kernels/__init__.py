@@ -1,0 +1,1 @@
+"""The plans of the kernels in csrc/vidrial/causal_conv1d."""
