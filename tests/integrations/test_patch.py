@@ -14,7 +14,7 @@ from support import assert_attention, bottom_right, captured, qkv, run_python
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention.bias import causal_lower_right
-from watching import expect_our_op
+from watching import expect_our_op, params_of_calls
 
 import torch_vidrial as tv
 
@@ -58,6 +58,33 @@ def test_the_function_is_routed_until_removal(device):
     patch.remove()
     with expect_our_op(False):
         assert_attention(out, q, k, v, is_causal=True)
+
+
+def test_the_latest_patch_decides_the_precision():
+    q, k, v = qkv("cpu")
+    layer = SelfAttention().bfloat16().eval()
+    with params_of_calls() as seen, tv.patch_sdpa(precision="fp8"):
+        causal(q, k, v)
+        with tv.patch_sdpa():
+            causal(q, k, v)
+        with torch.no_grad():
+            layer(tokens("cpu"))
+        with pytest.raises(NotImplementedError, match="forward only"):
+            causal(q.requires_grad_(), k, v)
+    assert [p.precision for p in seen] == ["fp8", None, "fp8", "fp8"]
+    with pytest.raises(ValueError, match="precision must be"):
+        tv.patch_sdpa(precision="fp4")
+
+
+def test_a_compiled_model_follows_the_precision():
+    graphs = []
+    compiled = torch.compile(
+        causal, backend=lambda g, _: graphs.append(g.code) or g, fullgraph=True
+    )
+    for precision in None, "fp8", None:
+        with tv.patch_sdpa(precision=precision):
+            compiled(*qkv("cpu"))
+    assert ["'fp8'" in code for code in graphs] == [False, True]
 
 
 def test_patches_nest_and_end_in_any_order():

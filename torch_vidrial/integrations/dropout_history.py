@@ -29,17 +29,17 @@ def is_ours(calls: int, device: torch.device) -> bool:
     """For an eager call with dropout, of which `state.taken()` says `calls`."""
     position = _generator_position(device) if state.patches[state.SDPA] else None
     if position is None:
-        return calls == state.ALL
-    first = _first_runs.get(position)
+        return calls >= state.ALL
+    first = _first_runs.get(position, state.NONE)
     if _torch_compat.graph_task_id() != -1:
-        return calls == state.ALL or (calls == state.WITHOUT_DROPOUT and first == state.ALL)
+        return calls >= state.ALL or (calls == state.WITHOUT_DROPOUT and first >= state.ALL)
     if first == state.WITHOUT_DROPOUT and torch.is_grad_enabled() and not state.in_checkpoint():
         return False
     _first_runs.pop(position, None)
     _first_runs[position] = calls
     if len(_first_runs) > _MOST_KEPT:
         _first_runs.popitem(last=False)
-    return calls == state.ALL
+    return calls >= state.ALL
 
 
 def forget() -> None:

@@ -38,8 +38,8 @@ def _self_attention(
     x: Tensor, heads: int, weight: Tensor, bias: Tensor, out_weight: Tensor, out_bias: Tensor
 ) -> Tensor:
     q, k, v = F.linear(x, weight, bias).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-    mixed = scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
-    return F.linear(mixed, out_weight, out_bias)
+    mixed = scaled_dot_product_attention(q, k, v, precision=routing.precision_of(state.taken()))
+    return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
 
 
 def _attention(*args: Any, **kwargs: Any) -> Any:

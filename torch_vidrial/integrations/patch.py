@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from torch_vidrial.integrations import checkpointing, dropout_history, names, state
+from torch_vidrial.ops.attention.params import check_precision
 
 
 class _Switch:
@@ -21,11 +22,11 @@ class _Switch:
     def add(self, patch: "Patch") -> None:
         with self._lock:
             self._bind(patch.kind, find_aliases=True)
-            state.patches[patch.kind].add(patch)
+            state.patches[patch.kind][patch] = patch.calls
 
     def discard(self, patch: "Patch") -> None:
         with self._lock:
-            state.patches[patch.kind].discard(patch)
+            state.patches[patch.kind].pop(patch, None)
             if not state.patches[state.SDPA]:
                 dropout_history.forget()
             self._release(patch.kind)
@@ -78,8 +79,8 @@ _switch = _Switch()
 class Patch:
     """What `patch_sdpa` and `patch_conv` return. A `with` block removes it on exit."""
 
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
+    def __init__(self, kind: str, calls: int = state.ALL) -> None:
+        self.kind, self.calls = kind, calls
         self._blocks: list[contextlib.AbstractContextManager[None]] = []
 
     def remove(self) -> None:
@@ -91,7 +92,7 @@ class Patch:
             raise RuntimeError(
                 f"this patch has been removed: call patch_{self.kind}() for a new one"
             )
-        self._blocks.append(state.within_block(self.kind))
+        self._blocks.append(state.within_block(self.calls, self.kind))
         self._blocks[-1].__enter__()
         return self
 
@@ -110,13 +111,14 @@ def watching() -> Iterator[None]:
         yield
 
 
-def patch_sdpa() -> Patch:
+def patch_sdpa(*, precision: str | None = None) -> Patch:
     """Routes the process's SDPA calls on CUDA tensors to ours, until the patch is removed.
 
     That includes `nn.MultiheadAttention` and compiled models. docs/integrations.md lists the calls
-    that stay with PyTorch.
+    that stay with PyTorch. The others get `precision`, as in `tv.attention`.
     """
-    patch = Patch(state.SDPA)
+    check_precision(precision)
+    patch = Patch(state.SDPA, state.ALL_IN_FP8 if precision else state.ALL)
     _switch.add(patch)
     return patch
 

@@ -30,31 +30,38 @@ def why_not_taken(query: Any, *others: Any, kind: str = state.SDPA) -> str:
     return state.why_not_taken(kind)
 
 
-def reason_to_leave(
+def precision_of(calls: int) -> str | None:
+    return "fp8" if calls == state.ALL_IN_FP8 else None
+
+
+def _taken(
     query: Any = None, key: Any = None, value: Any = None, attn_mask: Any = None,
     dropout_p: Any = 0.0, *rest: Any, **named: Any,
-) -> str | None:  # fmt: skip
-    """Why a call of SDPA stays with PyTorch, if it does. Only a report needs the words."""
+) -> int | str:  # fmt: skip
+    """`state.taken()`, or why the call stays with PyTorch. Only a report needs the words."""
     calls = calls_taken(query, key, value, attn_mask)
     if not isinstance(query, Tensor) or dropout_p == 0:
         ours = calls != state.NONE
     elif torch.compiler.is_compiling() or not on_gpu(query):
-        ours = calls == state.ALL
+        ours = calls >= state.ALL
     else:
         ours = dropout_history.is_ours(calls, query.device)
     if ours:
         if not all(isinstance(x, Tensor) and x.dim() > 1 for x in (query, key, value)):
-            return None  # our function names the fault
-        return standings.reason_to_leave(query, key, value, attn_mask is not None, dropout_p)
+            return calls  # our function names the fault
+        return (
+            standings.reason_to_leave(query, key, value, attn_mask is not None, dropout_p) or calls
+        )
     if calls != state.NONE:
         return "it has dropout, in what may be another library's checkpoint"
     return why_not_taken(query, key, value, attn_mask) if reporting.sessions else ""
 
 
 def _sdpa(*args: Any, **kwargs: Any) -> Any:
-    if (reason := reason_to_leave(*args, **kwargs)) is None:
-        return scaled_dot_product_attention(*args, **kwargs)
-    return leave(_torch_compat.sdpa, "scaled_dot_product_attention", reason, args, kwargs)
+    taken = _taken(*args, **kwargs)
+    if isinstance(taken, str):
+        return leave(_torch_compat.sdpa, "scaled_dot_product_attention", taken, args, kwargs)
+    return scaled_dot_product_attention(*args, **kwargs, precision=precision_of(taken))
 
 
 def leave(original: Any, name: str, reason: str, args: Any, kwargs: Any) -> Any:

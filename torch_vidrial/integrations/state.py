@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch_vidrial import _torch_compat
 from torch_vidrial.integrations import interceptors
 
-NONE, WITHOUT_DROPOUT, ALL = range(3)
+NONE, WITHOUT_DROPOUT, ALL, ALL_IN_FP8 = range(4)
 
 SDPA, CONV = KINDS = "sdpa", "conv"
 _ORIGINALS = {
@@ -20,7 +20,8 @@ _ORIGINALS = {
     CONV: {name: getattr(torch, name) for name in ("conv1d", "conv2d", "conv3d")},
 }
 
-patches: dict[str, set[object]] = {kind: set() for kind in KINDS}
+# The calls that each takes. The latest decides.
+patches: dict[str, dict[object, int]] = {kind: {} for kind in KINDS}
 
 
 class _Pin(NamedTuple):
@@ -44,7 +45,7 @@ def _ambient(kind: str) -> list[Any]:
 
 
 def _in_force(kind: str) -> _Pin:
-    return _thread.pins[kind] or _Pin(ALL if patches[kind] else NONE, [], -1)
+    return _thread.pins[kind] or _Pin([NONE, *patches[kind].values()][-1], [], -1)
 
 
 def _can_follow(graph_task: int) -> bool:
@@ -95,12 +96,12 @@ def pinned(calls: int, kind: str = SDPA) -> contextlib.AbstractContextManager[No
     return _pinned(calls, _ambient(kind) + interceptors.function_modes(), kind)
 
 
-def within_block(kind: str) -> contextlib.AbstractContextManager[None]:
+def within_block(calls: int, kind: str) -> contextlib.AbstractContextManager[None]:
     """For a `with patch_sdpa()`. Any checkpoint around it will run that statement again too."""
     pin, hooks = _thread.pins[kind], interceptors.pack_hooks()
     if pin is None and not hooks and _can_follow(-1):
         return contextlib.nullcontext()
-    return _pinned(ALL, hooks + (pin.ignored if pin else []), kind)
+    return _pinned(calls, hooks + (pin.ignored if pin else []), kind)
 
 
 @_torch_compat.constant_under_compile

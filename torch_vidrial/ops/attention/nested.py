@@ -55,9 +55,10 @@ def sdpa(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
+    precision: str | None,
 ) -> Tensor:
     if attn_mask is None and all(is_strided(x) for x in (query, key, value)):
-        return _strided_sdpa(query, key, value, dropout_p, is_causal, scale, enable_gqa)
+        return _strided_sdpa(query, key, value, dropout_p, is_causal, scale, enable_gqa, precision)
     if attn_mask is not None or not all(_is_packed(x) for x in (query, key, value)):
         if jit.on_gpu(query):
             fallback.announce(
@@ -82,7 +83,7 @@ def sdpa(
     (out,) = op(
         q, k, v, causal=is_causal, top_left=True, scale=scale, dropout_p=dropout_p,
         seeds=dropout.seeds_for(q, dropout_p, sequences), q_offsets=query.offsets(),
-        kv_offsets=key.offsets(),
+        kv_offsets=key.offsets(), precision=precision,
     )  # fmt: skip
     packed, lengths = out.squeeze(0).transpose(0, 1), _torch_compat.known_lengths(query)
     return torch.nested.nested_tensor_from_jagged(packed, query.offsets(), **lengths).transpose(

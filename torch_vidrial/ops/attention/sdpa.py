@@ -18,15 +18,18 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    precision: str | None = None,
 ) -> Tensor:
     """A replacement for `torch.nn.functional.scaled_dot_product_attention`.
 
     As there, `is_causal` aligns the first query with the first key. A mask together with
-    `is_causal` applies both.
+    `is_causal` applies both. `precision` is that of `tv.attention`.
     """
     if query.is_nested or key.is_nested or value.is_nested:
-        return nested.sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    p = op.autocast(Params(query, key, value, causal=is_causal, top_left=True, scale=scale))
+        return nested.sdpa(
+            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision
+        )
+    p = op.autocast(Params(query, key, value, is_causal, True, scale, precision=precision))
     in_op_form = _in_op_form(query, key, value, enable_gqa)
     if in_op_form and attn_mask is None and dropout_p == 0:
         out: Tensor = op.dispatch(p)[0]
@@ -54,8 +57,9 @@ def scaled_dot_product_attention(
         q, k, v = (x.flatten(0, -4) for x in (q, k, v))
     seeds = dropout.seeds_for(q, dropout_p)
     p = Params(
-        q, k, v, is_causal, top_left, scale, mask=attn_mask, dropout_p=dropout_p, seeds=seeds
-    )
+        q, k, v, is_causal, top_left, scale, mask=attn_mask, dropout_p=dropout_p, seeds=seeds,
+        precision=precision,
+    )  # fmt: skip
     out = op.dispatch(p)[0]
     return out if in_op_form else out.view(*leading, rows, v.shape[-1])
 
