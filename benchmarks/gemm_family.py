@@ -4,7 +4,7 @@ import sys
 from functools import partial
 
 from harness.tables import Table, main
-from ops.matmul import epilogues, experts, float32, mlp, narrow, nvfp4
+from ops.matmul import epilogues, experts, float32, fp8, mlp, narrow, nvfp4
 
 TABLES = {
     "skinny": Table("skinny", narrow.SKINNY, narrow.skinny_row),
@@ -28,8 +28,19 @@ TABLES = {
     ),
     "float32": Table("float32", float32.SHAPES, partial(float32.row, precision="highest")),
     "TF32": Table("float32", float32.SHAPES, partial(float32.row, precision="high")),
+    **{
+        title.format(scaling): Table(suite, shapes, partial(row, scaling=scaling))
+        for title, suite, shapes, row in (
+            ("FP8 by {}", "fp8", fp8.SHAPES, fp8.row),
+            ("FP8 by {}, unchained", "fp8", fp8.DECODE, partial(fp8.row, chained=False)),
+            ("FP8 dual by {}", "fp8-dual", fp8.DUAL, fp8.dual_row),
+            ("FP8 grouped by {}", "fp8-grouped", fp8.GROUPED, fp8.grouped_row),
+        )
+        for scaling in fp8.SCALINGS
+    },
 }
-PEERS = ("cuBLAS", "torch.compile", "eager", "F.grouped_mm")
+PEERS: tuple[str, ...] = ("cuBLAS", "torch.compile", "eager", "F.grouped_mm")
+PEERS += ("_scaled_mm", "_scaled_grouped_mm", "fast_accum")
 
 
 if __name__ == "__main__":

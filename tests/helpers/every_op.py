@@ -111,4 +111,5 @@ def inputs_of(name, device):
     case = {key: value for key, value in _SMALL.items() if key in known}
     if "retention" in name:
         case |= {"keys": False, "length": 256, "chunk_size": 128}
-    return leaves(kernel.example_inputs(device, case))
+    inputs = kernel.example_inputs(device, case)
+    return list(inputs[0]) if "fp8" in name else leaves(inputs)  # whose params hold lists

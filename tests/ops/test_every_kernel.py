@@ -25,6 +25,8 @@ FORMS = {
     "attention_mask_mod_blocks": [{"length": 1100, "document": 300}],
     "attention_mask_summary": [{"keys": 333}],
     "matmul_dual": [{"for_backward": True}],
+    "matmul_fp8": [{"live_k": 133}],
+    "matmul_fp8_grouped": [{"groups": 4}],
     "matmul_grouped": [{}, {"along_k": True}],
     "matmul_skinny": [{"m": 3, "k": 2056}],
     "nvfp4_expanded_matmul": [{"m": 100, "experts": 2, "bias": True}],

@@ -66,6 +66,7 @@ SAMPLE = [
     ("nvfp4_expanded_matmul", {"experts": 8, "bias": True}),
     ("nvfp4_expanded_matmul", {"dual": True}),
     *((f"conv{name}", {}) for name in ("", "_weight_gradient", "_bias_gradient", "_pack")),
+    *((f"matmul_fp8{name}", {}) for name in ("", "_dual", "_grouped")),
 ]
 
 

@@ -138,6 +138,13 @@ def test_the_convolution_example_runs():
     torch.testing.assert_close(names["fused"], expected, atol=0.05, rtol=0.05)
 
 
+def test_the_fp8_example_runs():
+    names = {}
+    exec(blocks("fp8_products.md", "python")[0], names)
+    exact = names["x"] @ names["weight"].T
+    assert (names["out"] - exact).norm() < 0.05 * exact.norm()
+
+
 def test_the_record_opens(tmp_path):
     (tmp_path / "shown.json").write_text(blocks("tuning.md", "json")[0])
     assert records.read(tmp_path / "shown.json")[0].kernel == "examples::softmax"

@@ -72,7 +72,7 @@ def test_a_result_that_depends_on_an_input_has_a_derivative_or_raises(name):
         "_power_retention_backward",
     )
     for position, (x, parameter) in enumerate(zip(inputs, op._schema.arguments, strict=False)):
-        floating = torch.is_tensor(x) and x.is_floating_point()
+        floating = torch.is_tensor(x) and x.is_floating_point() and x.element_size() > 1
         if not floating or (of_backward and parameter.name in FORWARD_RESULTS):
             continue
         function = of_one_input(op, inputs, position)

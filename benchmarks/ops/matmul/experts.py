@@ -38,7 +38,7 @@ SHAPES = {
 }
 
 
-def _ends(shape: Shape) -> Tensor:
+def ends(shape: Shape) -> Tensor:
     """Skewed sizes follow Zipf's law, shuffled. All are multiples of 8, which PyTorch's K needs."""
     ranks = torch.randperm(shape.experts, generator=torch.Generator().manual_seed(0)) + 1
     shares = ranks.double() ** -float(shape.skewed)
@@ -47,7 +47,7 @@ def _ends(shape: Shape) -> Tensor:
 
 def row(shape: Shape, contest: Contest, weight_gradient: bool) -> Row:
     experts, tokens, n, k, _ = shape
-    offs, x = _ends(shape), random(tokens, k)
+    offs, x = ends(shape), random(tokens, k)
     a, b = (random(tokens, n).T, x) if weight_gradient else (x, random(experts, n, k).mT)
     groups = [slice(*pair) for pair in itertools.pairwise([0, *offs.tolist()])]
 

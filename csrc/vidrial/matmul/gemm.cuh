@@ -77,11 +77,15 @@ struct Gemm {
         });
       }
       if (early) arch::wait_for_earlier_kernels(), early = false;
-      for_each_step(task.k, [&](int k) {
-        stages.push(loaded_bytes, {}, [&](Stage& stage, arch::Barrier& done) {
-          operands.load(stage, task, k, done);
+      if constexpr (requires { operands.push(stages, task); }) {  // all the task's steps
+        operands.push(stages, task);
+      } else {
+        for_each_step(task.k, [&](int k) {
+          stages.push(loaded_bytes, {}, [&](Stage& stage, arch::Barrier& done) {
+            operands.load(stage, task, k, done);
+          });
         });
-      });
+      }
     });
     stages.tail();
   }
@@ -96,6 +100,7 @@ struct Gemm {
     };
 
     arch::wait_for_earlier_kernels();
+    if constexpr (requires { Operands::start(warpgroup); }) Operands::start(warpgroup);
     epilogue.start();
     Task latest{}, earlier{};  // of the split ones
     Scheduler::for_each(products, [&](const Task& tile) {

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_vidrial import tracing
-from torch_vidrial.ops.matmul import derivatives, fused_op, op, params
+from torch_vidrial.ops.matmul import arguments, fused_op, op, params
+from torch_vidrial.ops.matmul.fp8 import api as fp8
 from torch_vidrial.tracing import Traced
 from torch_vidrial.tracing.recorder import may_require_grad
 
@@ -20,6 +21,9 @@ def matmul(
     n: Tensor | None = None,
     k: Tensor | None = None,
     epilogue: Callable[..., Any] | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`a[..., :m, :k] @ b[..., :k, :n]`, padded with zeros to the shape of `a @ b`.
 
@@ -28,35 +32,24 @@ def matmul(
 
     `epilogue(x, row, col)` is a pointwise function of each float32 sum and its place in its matrix.
     It may index tensors, as in `lambda x, row, col: F.gelu(x + bias[col])`.
+
+    Operands of `float8_e4m3fn` need float32 scales: one element each, or (M, 1) and (1, N), or for
+    blocks (M, K / 128) and (K / 128, N / 128), rounded up. They give bfloat16, or `out_dtype`.
     """
+    if fp8.is_meant(a, b, a_scale, b_scale):
+        return fp8.matmul(params.Params(a, b, m, n, k), a_scale, b_scale, out_dtype, epilogue)
     p = op.matmul.autocast(params.Params(a, b, m, n, k))
+    if out_dtype is not None:
+        _check_out_dtype(out_dtype, p.a)
     if epilogue is not None:
         traced = tracing.trace(epilogue, "epilogue", "fii", torch.float32, p.a)
         out: Tensor = _with_epilogue((traced,), *p)[0]
     elif isinstance(b, Tensor) and a.dim() == b.dim() == 2:
         out = op.matmul.dispatch(p)
     else:
-        p, shape = _with_one_batch(p)
+        p, shape = arguments.with_one_batch(p)
         out = op.matmul.dispatch(p).view(shape)
     return out
-
-
-def _with_one_batch(p: params.Params) -> tuple[params.Params, tuple[int, ...]]:
-    """Or with none, where it folds into the rows. The shape is the result's."""
-    a, b, m, n, k = p
-    params.check_operands(a, b)
-    batch = tuple(a.shape[:-2]) if b.dim() == 2 else _common_batch(a, b)
-    params.check_sizes((m, n, k), a, batch)
-    shape = (*batch, a.shape[-2], b.shape[-1])
-    # A DTensor cannot fold every sharded dimension into the rows.
-    whole = all(getattr(x, "dim", a.dim()) >= a.dim() - 1 for x in getattr(a, "placements", ()))
-    folds = b.dim() == 2 and m is None and whole
-    if folds and all(size is None or size.dim() == 0 for size in (n, k)):
-        # As one product, the gradient of b is summed in float32 and needs no copy for each batch.
-        return params.Params(a.flatten(0, -2), b, None, n, k), shape
-    a, b = (x.expand(*batch, -1, -1).flatten(0, -3) for x in (a, b))
-    sizes = (x if x is None or x.dim() < 2 else x.flatten() for x in (m, n, k))
-    return params.Params(a, b, *sizes), shape
 
 
 @tracing.takes_traced
@@ -66,10 +59,8 @@ def _with_epilogue(functions: tuple[Traced | None], *inputs: Any) -> list[Tensor
         return [matmul(p.a, p.b, m=p.m, n=p.n, k=p.k)]
     if isinstance(p.b, Tensor) and p.a.dim() == p.b.dim() == 2:
         return [fused_op.matmul.dispatch(params.FusedParams(*p, *for_an_op(traced)))[0]]
-    (p, shape), graph = _with_one_batch(p), traced.graph
-    # Each value of `matrix_rows` has a replay of its own.
-    counts_rows = p.a.dim() == 2 and any(derivatives.ROW in x for x in graph.dependencies[3:])
-    own: Any = *for_an_op(traced), shape[-2] if counts_rows else 0
+    p, shape = arguments.with_one_batch(p)
+    own: Any = *for_an_op(traced), arguments.matrix_rows(traced, p, shape)
     return [fused_op.matmul.dispatch(params.FusedParams(*p, *own))[0].view(shape)]
 
 
@@ -84,12 +75,26 @@ def for_an_op(traced: Traced) -> Any:
 
 
 def dual_matmul(
-    a: Tensor, b_gate: Tensor, b_up: Tensor, *, activation: str | Callable[..., Any] = "silu"
+    a: Tensor,
+    b_gate: Tensor,
+    b_up: Tensor,
+    *,
+    activation: str | Callable[..., Any] = "silu",
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | tuple[Tensor, Tensor] | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`activation(a @ b_gate) * (a @ b_up)` in one kernel.
 
     The activation is "silu", "gelu", "gelu_tanh", or a pointwise function of one float32 sum.
+
+    FP8 operands take scales as in `tv.matmul`. `b_scale` is the gate's and the up weight's, or one
+    tensor for both.
     """
+    if fp8.is_meant(a, b_gate, a_scale, b_scale) or fp8.is_meant(a, b_up, None, None):
+        return fp8.dual_matmul((a, b_gate, b_up), a_scale, b_scale, out_dtype, activation)
+    if out_dtype is not None:
+        _check_out_dtype(out_dtype, op.matmul.autocast(params.Params(a, a)).a)
     name = activation if isinstance(activation, str) else None
     if a.dim() != 2:  # so that an error has the caller's shapes
         p = op.dual_matmul.autocast(params.DualParams(a, b_gate, b_up))
@@ -117,6 +122,8 @@ def grouped_matmul(
     offs: Tensor | None = None,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
 ) -> Tensor:
     """The forms of `torch.nn.functional.grouped_mm`. `offs` holds each group's end, on the device.
 
@@ -125,45 +132,38 @@ def grouped_matmul(
 
     `bias` is added to the float32 sums, which `out_dtype=torch.float32` leaves unrounded. It
     broadcasts to (groups, rows, columns), except that in the first form (G, N) is a row a group.
+
+    FP8 operands take scales as in `tv.matmul`, and as in `torch._scaled_grouped_mm`.
     """
     if isinstance(bias, Tensor) and bias.dim() < 3:
         by_group = bias.dim() == a.dim() == 2 and isinstance(b, Tensor) and b.dim() == 3
         bias = bias[:, None] if by_group else bias[(None,) * (3 - bias.dim())]
+    if offs is None and isinstance(b, Tensor) and (a.dim() != 3 or a.shape[:-2] != b.shape[:-2]):
+        raise ValueError(
+            "without offs, a and b must be (G, M, K) and (G, K, N), but have shapes "
+            f"{tuple(a.shape)} and {tuple(b.shape)}"
+        )
+    if fp8.is_meant(a, b, a_scale, b_scale):
+        out: Tensor = fp8.grouped_matmul(a, b, a_scale, b_scale, out_dtype, offs, bias)
+        return out
     float_output = out_dtype == torch.float32
     if out_dtype is not None:
         a, b, *_ = op.matmul.autocast(params.Params(a, b))
         params.check_result_dtype("out_dtype", out_dtype, a)
     if offs is not None:
-        out: Tensor = op.grouped_matmul(a, b, offs, bias, float_output)
-        return out
-    if isinstance(b, Tensor) and (a.dim() != 3 or a.shape[:-2] != b.shape[:-2]):
-        raise ValueError(
-            "without offs, a and b must be (G, M, K) and (G, K, N), but have shapes "
-            f"{tuple(a.shape)} and {tuple(b.shape)}"
+        out = op.grouped_matmul(a, b, offs, bias, float_output)
+    elif bias is None and not float_output:
+        out = matmul(a, b)
+    else:
+        cast = op.grouped_matmul.autocast(params.GroupedParams(a, b, a, bias))
+        p, shape = arguments.as_equal_groups(cast.a, cast.b, cast.bias)
+        out = op.grouped_matmul.dispatch(p._replace(float_output=float_output)).view(shape)
+    return out
+
+
+def _check_out_dtype(out_dtype: torch.dtype, a: Tensor) -> None:
+    if out_dtype != a.dtype:
+        raise TypeError(
+            f"with operands of {a.dtype}, out_dtype must be the same, not {out_dtype}: only FP8 "
+            "operands, and tv.grouped_matmul, give a choice"
         )
-    if bias is None and not float_output:
-        return matmul(a, b)
-    return _as_equal_groups(a, b, bias, float_output)
-
-
-def _as_equal_groups(a: Tensor, b: Tensor, bias: Tensor | None, float_output: bool) -> Tensor:
-    count, rows = a.shape[:2]
-    offs = torch.arange(1, count + 1, device=a.device) * rows
-    p = op.grouped_matmul.autocast(params.GroupedParams(a, b, offs, bias, float_output))
-    params.check_operands(p.a, p.b)
-    shape, bias = (count, rows, b.shape[-1]), p.bias
-    if bias is not None:
-        params.check_bias(bias, p.a, shape)
-        if bias.shape[1] != 1:
-            bias = bias.expand(count, -1, -1).flatten(0, 1)[None]
-    out: Tensor = op.grouped_matmul.dispatch(p._replace(a=p.a.flatten(0, 1), bias=bias))
-    return out.view(shape)
-
-
-def _common_batch(a: Tensor, b: Tensor) -> tuple[int, ...]:
-    pairs = zip(reversed(a.shape[:-2]), reversed(b.shape[:-2]), strict=False)
-    if any(x != y and x != 1 and y != 1 for x, y in pairs):
-        raise ValueError(
-            f"the batches of a and b do not broadcast: {tuple(a.shape)} and {tuple(b.shape)}"
-        )
-    return tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))

@@ -11,6 +11,8 @@ from torch_vidrial.ops.matmul import activations, derivatives
 from torch_vidrial.runtime.roles import Role
 from torch_vidrial.tracing import Traced
 
+FP8_RESULTS = torch.bfloat16, torch.float16, torch.float32
+
 
 def _operand(dims: str) -> Role:
     return Role(dims, grad=True, autocast=True)
@@ -252,7 +254,10 @@ def check_bias(bias: Tensor, a: Tensor, shape: tuple[int, int, int]) -> None:
 
 
 def check_result_dtype(name: str, dtype: torch.dtype, a: Tensor) -> None:
-    if dtype not in (a.dtype, sums_dtype(a)):
+    if a.dtype == torch.float8_e4m3fn:
+        if dtype not in FP8_RESULTS:
+            raise TypeError(f"with FP8, {name} must be bfloat16, float16 or float32, not {dtype}")
+    elif dtype not in (a.dtype, sums_dtype(a)):
         wide = "" if a.dtype == sums_dtype(a) else " or torch.float32"
         raise TypeError(f"with operands of {a.dtype}, {name} must be the same{wide}, not {dtype}")
 

@@ -1,7 +1,7 @@
 """The matrix products in plain PyTorch. They never wait for a size on the GPU."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -133,22 +133,38 @@ def _grouped(a: Tensor, b: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
     """Each group takes a whole product, of which a mask keeps its part."""
     if a.dim() == 3:
         return _grouped(b.mT, a.mT, offs, None if bias is None else bias.mT).mT
-    along_k, rows, cols = b.dim() == 2, a.shape[0], b.shape[-1]
-    position = torch.arange(b.shape[0] if along_k else rows, device=a.device)
-    group_of = (position[:, None] >= offs).sum(1, keepdim=True)
-    factor = live_sizes.nan_if_falling("offs", offs, position.shape[0]).to(a.dtype)
-    members = (group_of == group for group in range(len(offs)))
-
-    def biased(product: Tensor, group: int) -> Tensor:
-        return product if bias is None else product + bias.expand(len(offs), -1, -1)[group]
-
-    if along_k:
-        products = [
-            biased(matmul(a.where(own.T, 0), b.where(own, 0)), group)
-            for group, own in enumerate(members)
-        ]
-        return torch.stack(products) * factor if products else a.new_zeros((0, rows, cols))
+    if b.dim() == 2:
+        return groups_of_the_sum(a, b, offs, bias)
+    (rows, _), cols = a.shape, b.shape[-1]
+    members, factor = _members(offs, rows, a.dtype)
     out = a.new_zeros((rows, cols))
     for group, (own, weight) in enumerate(zip(members, b, strict=True)):
-        out = biased(matmul(a, weight), group).where(own, out)
+        out = _biased(matmul(a, weight), bias, group).where(own, out)
     return out * factor
+
+
+def groups_of_the_sum(a: Tensor, b: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
+    """Either operand may have a matrix for each group, as FP8 with each group's scales does."""
+    members, factor = _members(offs, a.shape[-1], a.dtype)
+    products = [
+        _biased(matmul(_own(a, group).where(own.T, 0), _own(b, group).where(own, 0)), bias, group)
+        for group, own in enumerate(members)
+    ]
+    if not products:
+        return a.new_zeros((0, a.shape[-2], b.shape[-1]))
+    return torch.stack(products) * factor
+
+
+def _members(offs: Tensor, size: int, dtype: torch.dtype) -> tuple[Iterator[Tensor], Tensor]:
+    """A column of flags for each group, and a factor that is NaN if the offsets fall."""
+    group_of = (torch.arange(size, device=offs.device)[:, None] >= offs).sum(1, keepdim=True)
+    factor = live_sizes.nan_if_falling("offs", offs, size).to(dtype)
+    return (group_of == group for group in range(len(offs))), factor
+
+
+def _own(x: Tensor, group: int) -> Tensor:
+    return x if x.dim() == 2 else x[group if len(x) > 1 else 0]
+
+
+def _biased(product: Tensor, bias: Tensor | None, group: int) -> Tensor:
+    return product if bias is None else product + _own(bias, group)

@@ -42,7 +42,7 @@ def epilogue(
         keeps_sums=p.keeps_sums,
         fused_with_live_sizes=any(size is not None for size in (p.m, p.n, p.k)),
         transposed_output=transposed,
-        function=_struct(p.traced, narrow, precise=p.a.dtype == torch.float32),
+        function=_struct(p.traced, narrow, precise=outputs[0][0].dtype == torch.float32),
     )
     own = *printer.arguments(p.traced), p.matrix_rows or p.a.shape[-2]
     return vars(spec), (*outputs[0], *outputs[-1], *own, *planning.sizes_of_batch(p.k))

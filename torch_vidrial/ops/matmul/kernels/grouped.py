@@ -27,8 +27,8 @@ def _table_spec(spec: Spec) -> Spec:
     )
 
 
-def new_result(p: GroupedParams) -> Tensor:
-    rows, cols, dtype = p.a.shape[-2], p.b.shape[-1], p.out_dtype
+def new_result(p: GroupedParams, dtype: torch.dtype | None = None) -> Tensor:
+    rows, cols, dtype = p.a.shape[-2], p.b.shape[-1], dtype or p.out_dtype
     if p.a.dim() == 3:
         return p.a.new_empty_strided((rows, cols), (1, torch.sym_max(rows, 1)), dtype=dtype)
     shape = (p.offs.shape[0], rows, cols) if p.b.dim() == 2 else (rows, cols)

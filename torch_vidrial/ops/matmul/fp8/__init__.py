@@ -1,0 +1,1 @@
+"""The matrix products of e4m3 operands with scales."""

@@ -1,0 +1,1 @@
+"""Plans and configs of the FP8 products."""
