@@ -82,7 +82,6 @@ class Op(Generic[P]):
                 isinstance(x, Tensor)
                 and x.is_floating_point()
                 and x.dtype not in (dtype, torch.float64)
-                and x.element_size() > 1  # FP8 means nothing without its scale
             ):
                 values[i] = x.to(dtype)
         return self.params(*values)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_vidrial.ops.attention import dropout
 from torch_vidrial.ops.attention.op import op
 from torch_vidrial.ops.attention.params import MASK_DTYPES, Params, check_offsets
+from torch_vidrial.ops.built_in import E4M3
 
 
 def attention(
@@ -60,7 +61,7 @@ def attention(
         k_scale=_by_head(k_scale),
         v_scale=_by_head(v_scale),
     )
-    result: list[Tensor] = op.dispatch(op.autocast(p))
+    result: list[Tensor] = op.dispatch(_autocast(p))
     return (result[0], result[1]) if return_lse else result[0]
 
 
@@ -95,8 +96,11 @@ def varlen_attention(
         )
     sequences = check_offsets({"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}, q)
     left, right = window_sides(window)
-    out, *lse = op(
-        *(x.transpose(0, 1)[None] for x in (q, k, v)),
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    p = Params(
+        q,
+        k,
+        v,
         causal=causal,
         scale=scale,
         return_lse=return_lse,
@@ -113,9 +117,17 @@ def varlen_attention(
         k_scale=_by_head(k_scale),
         v_scale=_by_head(v_scale),
     )
+    out, *lse = op.dispatch(_autocast(p))
     # Unlike indexing, `squeeze` has a gradient that copies nothing.
     packed: Tensor = out.squeeze(0).transpose(0, 1)
     return (packed, lse[0].squeeze(0)) if return_lse else packed
+
+
+def _autocast(p: Params) -> Params:
+    """An FP8 cache means nothing without its scales, and so stays as it is."""
+    if E4M3 in (getattr(p.k, "dtype", None), getattr(p.v, "dtype", None)):
+        return p._replace(q=op.autocast(Params(p.q, p.q, p.q)).q)
+    return op.autocast(p)
 
 
 def window_sides(window: tuple[int | None, int | None] | None) -> tuple[int | None, int | None]:
