@@ -21,7 +21,7 @@ from torch_vidrial.ops.attention import reference
 from torch_vidrial.ops.attention.kernels import fp8
 from torch_vidrial.ops.attention.params import Params
 
-Attend = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
+Attend = Callable[[Tensor, Tensor, Tensor, bool], Any]
 CONTENDERS: dict[str, Attend] = {
     "bfloat16": lambda q, k, v, causal: tv.attention(q, k, v, causal=causal),
     'precision="fp8"': lambda q, k, v, causal: tv.attention(

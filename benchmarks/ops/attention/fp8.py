@@ -1,6 +1,7 @@
 """`precision="fp8"` with its quantising, and an FP8 cache. The peer is our own bfloat16."""
 
 import functools
+from typing import Any
 
 from harness.contest import Contest, Row
 from harness.tables import Table
@@ -41,7 +42,7 @@ def _race(ours: Params, peer: Params, largest_error: float, contest: Contest) ->
     wide = {name: getattr(peer, name).double() for name in "kv"}
     exact = reference.results(peer._replace(q=peer.q[:, :, -1:].double(), **wide))[0]
 
-    def run(p: Params) -> Tensor:
+    def run(p: Params) -> Any:
         names = "causal", "page_table", "precision", "k_scale", "v_scale"
         return tv.attention(p.q, p.k, p.v, **{name: getattr(p, name) for name in names})
 
@@ -66,6 +67,7 @@ def _prompt_row(causal: bool, shape: Shape, contest: Contest) -> Row:
 
 def _cache_row(rate: str, shape: Shape, contest: Contest) -> Row:
     p = cases.decode_example("cuda", fp8_cache=True, **shape)
+    assert p.k_scale is not None and p.v_scale is not None
     k, v = (
         (x.float() * scale[:, None, None]).to(p.q.dtype)
         for x, scale in ((p.k, p.k_scale), (p.v, p.v_scale))

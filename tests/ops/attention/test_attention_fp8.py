@@ -14,8 +14,8 @@ from torch_vidrial import jit
 from torch_vidrial.ops.attention.kernels import fp8
 from torch_vidrial.runtime import replay
 
-# Rounding a weight and a value to e4m3 each costs 2.6%, and int8 scores about 1%.
-NOISE = 0.042
+# A weight has 3.2% of noise, a value 2.6%, and a score about 1%.
+NOISE = 0.045
 on_hopper = pytest.mark.parametrize(
     "device",
     [
@@ -78,6 +78,14 @@ def test_it_has_half_the_error_of_one_scale_a_tensor(device, always, of_queries,
     found = tv.attention(q, k, v, precision="fp8")
     assert found.dtype == q.dtype
     assert error(found, exact) < error(per_tensor(q, k, v), exact) / 2
+
+
+@on_hopper
+def test_a_few_huge_keys_spoil_only_their_own_block(device, always):
+    q, k, v = qkv(device, 1, 1, 64, 128, keys=520)
+    k[:, :, 512:] *= 1e4
+    q[..., 0], k[:, :, 512:, 0] = 1, -1e7  # so that they have no weight
+    assert error(tv.attention(q, k, v, precision="fp8"), exactly(plain_attention, q, k, v)) < NOISE
 
 
 @on_hopper

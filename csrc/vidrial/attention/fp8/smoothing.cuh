@@ -18,7 +18,7 @@ struct FindSmoothing {
 
   struct Shared {
     Samples queries, keys;
-    float of_thread[groups][channels];
+    float of_group[groups][channels], of_channel[channels];
   };
 
   static VIDRIAL_FN void run(Shared& shared, const Input& q, const Input& k,
@@ -36,25 +36,30 @@ struct FindSmoothing {
     // From here on, a thread has one channel of some of the samples.
     using Column = RowMajorPartition<samples, channels, groups, channels, 1>;
     const auto [group, channel] = Column::origin();
+    // The median of the groups' means, which a few huge keys do not move.
     const auto average = [&](const Samples& tile, auto&& term) {
       Fragment<T, Column> x;
       load(x, tile.view());
-      float sum = 0;
-      for (const float own : convert<float>(x).values)
-        sum += term(fabsf(own) < infinity ? own : 0) * (1.f / samples);
+      float own = 0;
+      for (const float each : convert<float>(x).values)
+        own += term(fabsf(each) < infinity ? each : 0) * (1.f / Column::values);
+      shared.of_group[group][channel] = own = fminf(own, 1e38f);
       __syncthreads();
-      shared.of_thread[group][channel] = sum, sum = 0;
+      int rank = 0;
+      unroll<groups>([&](int other) {
+        const float its = shared.of_group[other][channel];
+        rank += its < own || (its == own && other < group);
+      });
+      if (rank == groups / 2) shared.of_channel[channel] = own;
       __syncthreads();
-      unroll<groups>([&](int other) { sum += shared.of_thread[other][channel]; });
-      return sum;
+      return shared.of_channel[channel];
     };
     // Beside the other channels. The floor bounds the harm of a sample that misses something.
     const auto relative = [&](float x) {
       float total = 0;
-      unroll<threads / warp_threads>([&](int i) {
-        total += shared.of_thread[i % groups][i / groups * warp_threads + lane_index()];
-      });
-      return x / fmaxf(sum_lanes(total) / channels, 1e-30f) + 0.125f;
+      unroll<channels / warp_threads>(
+          [&](int i) { total += shared.of_channel[i * warp_threads + lane_index()] / channels; });
+      return x / fmaxf(sum_lanes(total), 1e-30f) + 0.125f;
     };
     const float mean = average(shared.keys, [](float x) { return x; });
     const float of_keys = relative(average(shared.keys, [&](float x) { return fabsf(x - mean); }));

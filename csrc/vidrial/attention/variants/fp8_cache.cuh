@@ -134,8 +134,8 @@ class Widener {
       if (piece >= 0 && exists(piece)) {
         const auto halves = convert<typename To::value_type>(bytes[piece]);
         const uint32_t* w = halves.words();
-        *at(wide, piece, 0) = {w[0], w[1], w[2], w[3]},
-                         *at(wide, piece, 8) = {w[4], w[5], w[6], w[7]};
+        *at(wide, piece, 0) = {w[0], w[1], w[2], w[3]};
+        *at(wide, piece, 8) = {w[4], w[5], w[6], w[7]};
       }
       if (next < pieces) {
         const uint4 x = *at(narrow, exists(next) ? next : 0, 0);

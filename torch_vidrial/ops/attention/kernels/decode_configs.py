@@ -84,12 +84,10 @@ def shared_bytes(spec: Spec, tuning: Tuning, gpu: Target) -> int:
 def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     tile = tuning.key_tile
     registers = (spec.value_size // spec.warpgroups + tile) // 2 + tile // 4
-    registers *= not spec.by_warps
     return (
         shared_bytes(spec, tuning, gpu) <= gpu.shared_bytes
-        and registers <= _TILE_REGISTERS
+        and (tile == 128 if spec.by_warps else registers <= _TILE_REGISTERS)
         and (tuning.stages > 1 or not gpu.generation.has_tma)
-        and (tile == 128 or not spec.by_warps)
         and (tile >= 64 or spec.wide or spec.fp8_cache or spec.dtype == torch.float32)
         and (tile <= 64 or not spec.mask_mod)
         and (spec.warpgroups > 1 or not tuning.share_weights)

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -46,19 +47,24 @@ def spec_of(p: Params) -> configs.ForwardSpec:
     },
 )
 def forward(p: Params) -> Call[list[Tensor]]:
-    (batch, heads, rows, keys, *_), results = p.sizes, variants.new_results(p)
     if reason := variants.unsupported_reason(p):
-        return Call(results, unsupported=reason)
-    if 0 in (batch, heads, rows, keys, p.sequences):
-        return Call(_with_no_keys(results, p))
+        return Call(variants.new_results(p), unsupported=reason)
+    if 0 in (*p.sizes[:4], p.sequences):
+        return Call(_with_no_keys(variants.new_results(p), p))
 
     spec = spec_of(p)
     if spec.masked or spec.parts > 1:  # or the kernel ahead would compile alone
         forward.start_compiling(spec, p.q.get_device(), p)
     k, v, source = sequences.source_arguments(p)
-    k, v = split_operand.streamed(k, v, spec.parts, p.kv_lengths)
+    return call_of(p, spec, *split_operand.streamed(k, v, spec.parts, p.kv_lengths), source=source)
+
+
+def call_of(
+    p: Params, spec: configs.ForwardSpec, *keys_and_values: Tensor, source: tuple[Any, ...]
+) -> Call[list[Tensor]]:
+    (batch, heads, rows, *_), results = p.sizes, variants.new_results(p)
     arguments = (
-        *(variants.signed_queries(p), k, v, *(*results, None, None, None)[:4]),
+        *(variants.signed_queries(p), *keys_and_values, *(*results, None, None, None)[:4]),
         None if p.sinks is None else p.sinks.float(),
         *variants.arguments(p),
         *sequences.arguments(p, spec, batch * heads, rows),

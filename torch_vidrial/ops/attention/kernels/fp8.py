@@ -8,8 +8,9 @@ from torch import Tensor
 from torch_vidrial import settings
 from torch_vidrial.jit.call import Call
 from torch_vidrial.ops.attention import reference
-from torch_vidrial.ops.attention.kernels import cases, quantize, rules, sequences, variants
+from torch_vidrial.ops.attention.kernels import cases, quantize, variants
 from torch_vidrial.ops.attention.kernels.configs import ForwardSpec, ForwardTuning
+from torch_vidrial.ops.attention.kernels.forward import call_of
 from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.built_in import DTYPES, E4M3, example_of, kernel
 
@@ -88,20 +89,9 @@ def per_tensor(p: Params) -> list[Tensor]:
     peers={},
 )
 def forward(p: Params) -> Call[list[Tensor]]:
-    (batch, heads, rows, _, _, value), results = p.sizes, variants.new_results(p)
     padded = {"head_size": quantize.CHANNELS, "value_size": quantize.CHANNELS}
-    spec = variants.spec_of(
-        Spec, p, aligned_output=value % 8 == 0, sinks=p.sinks is not None, **padded
-    )
+    own = {"aligned_output": p.v.shape[3] % 8 == 0, "sinks": p.sinks is not None}
+    spec = variants.spec_of(Spec, p, **own, **padded)
     forward.start_compiling(spec, p.q.get_device(), p)
     k, v, source = quantize.source_arguments(p)
-    arguments = (
-        *(variants.signed_queries(p), k, v, *(*results, None, None, None)[:4]),
-        None if p.sinks is None else p.sinks.float(),
-        *variants.arguments(p),
-        *sequences.arguments(p, spec, batch * heads, rows),
-        *source,
-    )
-    typical = variants.typical(p)
-    sizes = {"queries": typical.rows, "keys": typical.keys, "heads": typical.batch * heads}
-    return Call(results, spec, arguments, rules.persistent_grid(spec, sizes["heads"], rows), sizes)
+    return call_of(p, spec, k, v, source=source)

@@ -15,7 +15,7 @@ from torch_vidrial.ops.attention.params import Params
 from torch_vidrial.ops.built_in import E4M3, example_of, kernel
 
 BLOCK_KEYS, CHANNELS, _ROWS_OF_ONES = 256, 128, 8
-_SAMPLES, _GOLDEN_RATIO = 128, 0x9E3779B9
+_SAMPLES, _GROUPS, _GOLDEN_RATIO = 128, 8, 0x9E3779B9
 
 
 @dataclass(frozen=True)
@@ -59,16 +59,19 @@ def smoothing_reference(p: Params) -> Tensor:
         x = F.pad(x, (0, 0, 0, 1)).unflatten(0, (key_heads, -1))
         return _widened(x[:, number % x.shape[1], row]).nan_to_num(0, 0, 0)
 
+    def average(x: Tensor) -> Tensor:
+        return x.unflatten(1, (-1, _GROUPS)).mean(1).sort(1).values[:, _GROUPS // 2]
+
     def relative(x: Tensor) -> Tensor:
-        sizes = x.abs().mean(1)
+        sizes = average(x.abs())
         return sizes / sizes.mean(1, keepdim=True).clamp(min=1e-30) + 1 / 8
 
     found = []
     for (batch, rows), (_, keys) in _sequences_of(p):
         q, k = sample(p.q[batch, :, rows]), sample(p.k[batch, :, keys])
         signs = 1 - 2 * (torch.arange(q.shape[2], device=q.device) ** 2 * _GOLDEN_RATIO >> 31 & 1)
-        factors = signs * (relative(q) / relative(k - k.mean(1, keepdim=True))).sqrt()
-        found.append(torch.stack([k.mean(1), factors, 1 / factors], 1))
+        factors = signs * (relative(q) / relative(k - average(k)[:, None])).sqrt()
+        found.append(torch.stack([average(k), factors, 1 / factors], 1))
     return torch.stack(found)
 
 
