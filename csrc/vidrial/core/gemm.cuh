@@ -20,6 +20,9 @@ using MmaFragment = Fragment<T, MmaPartition<mma_rows, Cols, mma_run<T>>>;
 template <int Cols>
 using Accumulator = MmaFragment<float, Cols>;
 
+template <class T>
+concept summable = is_same_v<T, float> || is_same_v<T, int>;
+
 namespace detail {
 
 // The two strides of a descriptor, for a view whose columns are K. The hardware steps over groups
@@ -87,8 +90,6 @@ VIDRIAL_FN void start_product(Fragment<C, P>& c, A& a, B b, bool keep = Add) {
   static_assert((is_half<T> || is_fp8<T> || integers || is_same_v<T, float>) &&
                     is_same_v<typename Left::T, T>,
                 "gemm's a and b must have one dtype: bfloat16, float16, e4m3, int8 or float32");
-  static_assert(is_same_v<C, conditional_t<integers, int, float>>,
-                "gemm's c must be of float, or of int for int8");
   static_assert(!integers || (Arch::has_wgmma && B::rows % 64 == 0),
                 "gemm of int8 needs WGMMA, and a b with a multiple of 64 rows");
   static_assert(sizeof(T) > 1 || (Left::k_major && B::row_major),
@@ -103,6 +104,8 @@ VIDRIAL_FN void start_product(Fragment<C, P>& c, A& a, B b, bool keep = Add) {
       "gemm's a and b must have a multiple of 16 columns, or of 8 in float32 and 32 in 8 bits");
   static_assert(B::rows % 8 == 0 && B::rows <= 256,
                 "gemm's b must have a multiple of 8 rows, up to 256");
+  static_assert(is_same_v<C, conditional_t<integers, int, float>>,
+                "gemm's c must be of float, or of int for int8");
   static_assert(is_same_v<P, MmaPartition<mma_rows, B::rows>>,
                 "gemm's c must be an Accumulator with a column for each row of b");
   if constexpr (is_same_v<T, float>) {
@@ -123,13 +126,13 @@ VIDRIAL_FN void start_product(Fragment<C, P>& c, A& a, B b, bool keep = Add) {
 // Starts c = a b^T. `a` (64 x K) is a fragment or a shared view, and `b` (N x K) a shared view;
 // either may be transposed, but for 8-bit values. All three stay in use until gemm_wait. Only
 // float32 heeds the Precision.
-template <Precision Level = Precision::highest, class C, class P, class A, class B>
+template <Precision Level = Precision::highest, summable C, class P, class A, class B>
 VIDRIAL_FN void gemm(Fragment<C, P>& c, A&& a, B b) {
   detail::start_product<false, Level>(c, a, b);
 }
 
 // Starts c += a b^T. Unless it is to `keep` them, the old values count as zero.
-template <Precision Level = Precision::highest, class C, class P, class A, class B>
+template <Precision Level = Precision::highest, summable C, class P, class A, class B>
 VIDRIAL_FN void gemm_add(Fragment<C, P>& c, A&& a, B b, bool keep = true) {
   detail::start_product<true, Level>(c, a, b, keep);
 }

@@ -8,12 +8,12 @@
 
 namespace vidrial::attention {
 
-template <int HeadSize, int ValueSize, int KeyTile>
+template <int HeadSize, int ValueSize>
 class Fp8Warps {
   static constexpr int rows = 16, warps = warpgroup_threads / warp_threads;
 
  public:
-  static constexpr int keys = KeyTile / warps;
+  static constexpr int keys = warp_threads;  // for ldmatrix takes a row from each lane
   using P = MmaPartition<rows, keys>;
   using Scores = Fragment<float, P>;
   // A thread has the four neighbouring columns that are in a word of e4m3.
@@ -107,7 +107,7 @@ class Fp8Warps {
   // Calls f(first key, first column, word) for each 8 x 16 bytes of this warp's keys.
   template <bool Transposed, class View>
   static VIDRIAL_FN void for_each_block(View tile, auto&& f) {
-    static_assert(keys == warp_threads);
+    static_assert(View::rows == warps * keys);
     const uint32_t first = tile.address_from_eighth_line(warp() * keys + lane_index(), 0);
     unroll<View::cols / 16>([&](int step) {
       uint32_t words[4];

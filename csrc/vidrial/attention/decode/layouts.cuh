@@ -26,7 +26,7 @@ struct DecodeLayouts {
   static constexpr bool few_registers = warpgroups > 1 && !Roles::trades_registers;
 
   // An FP8 cache is widened either by each warp for itself, or in shared memory for all.
-  using Warps = Fp8Warps<Config::head_size, Config::value_size, key_tile>;
+  using Warps = Fp8Warps<Config::head_size, Config::value_size>;
   static constexpr bool by_warps = Config::by_warps, widens = has_fp8_cache<Config> && !by_warps;
 
   // Such warps keep their queries in registers, and use this memory to combine their results.
