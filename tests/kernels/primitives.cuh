@@ -113,7 +113,7 @@ struct Widening {
   static constexpr int threads = warpgroup_threads;
 
   static VIDRIAL_FN void run(Global<const T, 2> from, Global<T, 2, 8> to) {
-    Fragment<T, MmaPartition<mma_rows, 48>> tile;
+    MmaFragment<T, 48> tile;
     load(tile, from.matrix());
     store(to.matrix(), widen(tile));
   }

@@ -46,7 +46,7 @@ struct Product {
         const auto a_tile = by_rows<Config::transposed_a>(as.tile());
         const auto b_tile = by_rows<Config::transposed_b>(bs.tile());
         if constexpr (Config::a_in_registers) {
-          MmaFragment<T, depth> held;
+          OperandFragment<T, depth> held;
           load(held, a_tile);
           gemm_add(sum, held, b_tile);
         } else {

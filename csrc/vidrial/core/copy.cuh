@@ -234,7 +234,7 @@ VIDRIAL_FN void transpose_four_words(uint32_t* words) {
 template <class T, class P>
 VIDRIAL_FN auto widen(const Fragment<T, P>& x) {
   static_assert(sizeof(T) <= 2 && is_same_v<P, MmaPartition<P::rows, P::cols>>,
-                "widen takes 8- or 16-bit values in the accumulator's partition");
+                "widen takes an MmaFragment of 8- or 16-bit values");
   // A word holds a pair of one row, or, of bytes, the pairs of both rows.
   constexpr int blocks = ceil_div(P::cols, 32), words_a_pair = sizeof(T);
   using PairOfRowOfBlock = Layout<Shape<Int<4>, Ints<words_a_pair, blocks>>,

@@ -15,7 +15,11 @@ inline constexpr int mma_depth_of = Arch::mma_depth<T>;
 inline constexpr int mma_depth = mma_depth_of<bfloat16>;
 
 template <class T, int Cols>
-using MmaFragment = Fragment<T, MmaPartition<mma_rows, Cols, mma_run<T>>>;
+using MmaFragment = Fragment<T, MmaPartition<mma_rows, Cols>>;
+
+// gemm's a in registers: an MmaFragment, but for 8-bit values. NVRTC cannot deduce its T.
+template <class T, int Cols>
+using OperandFragment = Fragment<T, MmaPartition<mma_rows, Cols, mma_run<T>>>;
 
 template <int Cols>
 using Accumulator = MmaFragment<float, Cols>;
@@ -43,7 +47,7 @@ VIDRIAL_FN void start_wgmma(Fragment<C, P>& c, A& a, SharedView<T, N, K, Offsets
                             bool keep) {
   using B = decltype(b);
   using Wgmma = conditional_t<is_same_v<C, int>, arch::IntegerWgmma<N>, arch::Wgmma<N>>;
-  constexpr bool a_in_registers = is_same_v<A, MmaFragment<T, K>>;
+  constexpr bool a_in_registers = is_same_v<A, OperandFragment<T, K>>;
   if constexpr (a_in_registers) pin(a);
   // Telling the compiler that the old values are dead frees their registers until here.
   for_each_element<P>([&](Element e) { Add ? arch::pin(c[e]) : arch::forget(c[e]); });
@@ -74,8 +78,9 @@ struct OperandOf {
 
 template <class Value, class P>
 struct OperandOf<Fragment<Value, P>> {
-  static_assert(is_same_v<P, MmaPartition<P::rows, P::cols, mma_run<Value>>>,
-                "a fragment that is gemm's a must be an MmaFragment");
+  static_assert(
+      is_same_v<P, MmaPartition<P::rows, P::cols, mma_run<Value>>>,
+      "a fragment that is gemm's a must be an MmaFragment, or of 8 bits an OperandFragment");
   using T = Value;
   static constexpr int rows = P::rows, cols = P::cols;
   static constexpr bool k_major = true;

@@ -57,7 +57,7 @@ struct StagedOutput {
     const auto tile = shared[warpgroup].view();
     const int warp = warp_index() % (mma_rows / warp_rows);
     store(tile.template first_cols<Cols>(), convert<T>(x));
-    Fragment<T, MmaPartition<mma_rows, 8>> padding;
+    MmaFragment<T, 8> padding;
     fill(padding, T{});
     unroll<(padded_cols - Cols) / 8>(
         [&](int i) { store(tile.template col_group<8>(Cols / 8 + i), padding); });

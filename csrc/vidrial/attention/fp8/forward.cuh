@@ -62,7 +62,7 @@ struct Fp8Forward {
 
  private:
   struct Queries {
-    MmaFragment<int8_t, channels> bytes;
+    OperandFragment<int8_t, channels> bytes;
     // Both for scores in units of log2. To save a register, a lane has the mean of one of its rows.
     Rows scales;
     float mean_score;

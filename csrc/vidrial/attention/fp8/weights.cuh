@@ -50,7 +50,7 @@ VIDRIAL_FN PerRow<float, P> weigh(Fragment<int, P>& products, const PerRow<float
 // With its keys in the order of KeyAt.
 template <class P>
 VIDRIAL_FN auto as_e4m3_operand(const Fragment<int, P>& bytes) {
-  MmaFragment<float8_e4m3, P::cols> weights;
+  OperandFragment<float8_e4m3, P::cols> weights;
   unroll<P::values / 4>([&](int word) {
     const int* own = bytes.values + word / 2 * 8 + word % 2 * 2;
     weights.words()[word] = arch::pack_bytes(own[0], own[1], own[4], own[5]);
