@@ -34,8 +34,10 @@ class BlockLoader {
   // Its blocks count from `first_row`, which must be a multiple of those that it loads in a panel.
   VIDRIAL_FN BlockLoader(View view, int first_row) {
     const int lane = lane_index(), line = lane % 8, second = lane & 8, third = lane >> 1 & 8;
-    constexpr int bytes = sizeof(typename View::value_type);
-    const int row = first_row + (IsA ? second : third), col = (IsA ? third : second) * 2 / bytes;
+    constexpr int piece = 16 / sizeof(typename View::value_type);
+    const int row = first_row + (IsA ? second : third), eight = IsA ? third : second;
+    // As eight * piece / 8, with which ptxas spills more.
+    const int col = piece > 8 ? 2 * eight : eight / cute::max(8 / piece, 1);
     first = View::row_major ? view.address_from_eighth_line(row + line, col)
                             : view.address_from_eighth_line(row, col + line);
   }
