@@ -39,7 +39,7 @@ FAULTS = [
     Fault("a tile used before it has landed", "attention/sm90/forward.cuh",
           "    values.wait();", "", "attention_values"),
     Fault("a barrier count too low", "attention/forward.cuh",
-          "values().init(L::Roles::consumer_warps)",
+          "values().init(L::fp8_cache ? L::widening_warps : L::Roles::consumer_warps)",
           "values().init(L::Roles::consumer_warps - 1)",
           "attention_values"),
     Fault("a barrier count too high", "matmul/gemm.cuh",

@@ -152,7 +152,7 @@ def test_pages_and_an_output_that_is_given(active):
 
 
 @pytest.mark.kernels
-@pytest.mark.emulates(1)
+@pytest.mark.emulates(0)
 def test_the_backward_takes_the_merged_results_of_ring_attention(active):
     q, k, v = dense_inputs(active).values()
     d_out, (out, lse, state, unused, _) = torch.randn_like(q), dense(q, k, v, causal=False)

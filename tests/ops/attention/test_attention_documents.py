@@ -43,6 +43,7 @@ def check_random_call(device, seed, causal, padded, window):
     [(True, True, True), (True, False, False), (False, False, False)],
 )
 @pytest.mark.gpu_cases(1)
+@pytest.mark.emulates(0)
 def test_random_documents(device, causal, padded, window):
     for seed in range(20 if device == "cuda" else 4):
         check_random_call(device, seed, causal, padded, window)

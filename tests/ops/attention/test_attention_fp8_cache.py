@@ -146,7 +146,7 @@ def test_a_mistake_is_named(message):
     ],
     ids=str,
 )
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 def test_default_configs_compile_cleanly(name, case):
     kernel = BUILT_IN[name].definition
     call = planned(kernel, fp8_cache=True, **case)

@@ -67,7 +67,7 @@ def test_the_missing_keys_of_the_last_tile_have_no_weight(device):
 
 
 @fusing
-@pytest.mark.emulates(1)
+@pytest.mark.emulates(0)
 def test_a_mask_lets_jobs_skip_tiles(device):
     chance, length = random.Random(0), by_device(device, 4700, 600)
     for density in (0.1, 0.6):

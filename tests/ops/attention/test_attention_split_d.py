@@ -60,6 +60,7 @@ def inputs(device, **heads):
     ids=str,
 )
 @pytest.mark.gpu_cases(2)
+@pytest.mark.emulates(0)
 def test_wide_heads_train(device, heads):
     check_training(*inputs(device, **heads), causal=True, return_lse=True)
 

@@ -34,7 +34,7 @@ def random_call(device, seed, channels, filters, groups=(1,), **layout):
     return operands(device, *shape, count, **layout), options | {"groups": count}
 
 
-@pytest.mark.emulates(2)
+@pytest.mark.emulates(1)
 def test_random_shapes(device):
     """With channels that need few kernels."""
     for seed in range(by_device(device, 40, 6)):

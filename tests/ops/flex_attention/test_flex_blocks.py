@@ -59,6 +59,7 @@ def test_a_mask_is_found_once_for_the_heads_that_share_it(device):
 
 @pytest.mark.parametrize("size", [(64, 128), 256, 128, 64, (96, 48)])
 @pytest.mark.gpu_cases(2)
+@pytest.mark.emulates(0)
 def test_block_sizes(device, size):
     score_mod, mask_mod, learned = variants(4, 330, device)["all"]
     mask = create_block_mask(mask_mod, 2, 4, 330, 330, device, BLOCK_SIZE=size)

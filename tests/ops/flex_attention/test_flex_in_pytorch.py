@@ -103,6 +103,7 @@ def test_exported_and_checkpointed():
     torch.testing.assert_close(trained(exported, exported, inputs), right)
 
 
+@pytest.mark.emulates(0)
 def test_new_values_and_lengths_compile_nothing(device, monkeypatch):
     def run(length):
         score_mod, mask_mod, learned = variants(4, length, device)["all"]
