@@ -88,8 +88,8 @@ def _unproven_dense(p: Params) -> str | None:
         return "input channels that are neither 3 nor a multiple of 32"
     if _trains(p) and outputs % 32:
         return "training with output channels that are no multiple of 32"
-    if _trains(p) and p.input.dim() == 5 and inputs > 192:
-        return "training in 3-D with over 192 channels"
+    if _trains(p) and p.input.dim() == 5 and inputs > 384:
+        return "training in 3-D with over 384 channels"
     return None
 
 
