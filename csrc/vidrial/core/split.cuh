@@ -58,7 +58,10 @@ VIDRIAL_FN void gemm_add_split(Fragment<float, P>& c, A& a, SplitView<Parts, Vie
       if constexpr (Arch::has_wgmma) {
         unroll<Count>([&](int i) { gemm_add(c, of_a(i), b[Parts - Count], keep || Count > 1); });
       } else {
-        gemm_add_each<Count>([&](int) -> auto& { return c; }, of_a, b[Parts - Count]);
+        // Products that share b take turns along K, so at full precision the largest goes alone.
+        constexpr int together = Count < 2 ? Count : 2;
+        gemm_add_each<together>([&](int) -> auto& { return c; }, of_a, b[Parts - Count]);
+        if constexpr (Count > together) gemm_add(c, a[0], b[0]);
       }
     };
     (with_part(Int<I + 1>{}), ...);
