@@ -30,7 +30,6 @@ def ragged_call(device, heads=8, key_heads=2, rows=1, size=128, **shape):
     ("heads", "key_heads", "rows"),
     [(8, 2, 1), (3, 3, 1), (10, 2, 3), (7, 1, 16), (71, 1, 1), (2, 2, 16)],
 )
-@pytest.mark.emulates(2)
 def test_any_grouping(device, heads, key_heads, rows):
     inputs, lengths = ragged_call(device, heads, key_heads, rows)
     check_inference(*inputs, causal=True, kv_lengths=lengths)

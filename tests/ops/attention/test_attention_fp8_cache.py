@@ -45,7 +45,7 @@ class Cache:
 
 
 @in_each_kernel
-@pytest.mark.emulates(3)
+@pytest.mark.emulates(2)
 def test_pages_with_scales_and_lengths_that_change_under_replay(device, rows):
     cache = Cache(device, rows)
     attend = cache.attend(page_size=16)  # which keeps the pages alive

@@ -31,7 +31,6 @@ def backward_of(*inputs, **options):
 
 
 @fusing
-@pytest.mark.emulates(2)
 def test_jobs_add_in_turn_and_give_the_same_bits(device):
     """With more jobs than blocks, grouped heads, and queries that see no key."""
     batch, heads, rows, runs = by_device(device, (5, 14, 2100, 100), (1, 4, 450, 2))

@@ -29,6 +29,7 @@ both_bands = pytest.mark.parametrize("causal", [False, True])
     [(size, torch.bfloat16, causal) for size in (64, 128, 256) for causal in (False, True)]
     + [(64, torch.float16, True), (128, torch.float16, False), (256, torch.float16, True)],
 )
+@pytest.mark.emulates(0)
 def test_usual_shapes(device, size, dtype, causal):
     check_sdpa_training(*qkv(device, rows=333, size=size, dtype=dtype), is_causal=causal)
 
@@ -65,6 +66,7 @@ def test_blocks_that_take_many_jobs(device, size, causal):
 @pytest.mark.parametrize(
     ("batch", "heads", "key_heads"), [(2, 10, 2), (2, 7, 1), (20, 12, 2), (50, 6, 3)]
 )  # on a GPU, the groups of the smaller batches are shared among blocks
+@pytest.mark.emulates(0)
 def test_grouped_heads(device, batch, heads, key_heads, causal):
     inputs = qkv(device, batch, heads, rows=70, keys=140, key_heads=key_heads)
     check_sdpa_training(*inputs, is_causal=causal, enable_gqa=True)

@@ -29,7 +29,6 @@ def ragged_call(device, size=64, **shape):
 
 
 @pytest.mark.parametrize(("size", "dtype", "causal"), KERNELS)
-@pytest.mark.emulates(2)
 @pytest.mark.gpu_cases(2)
 def test_each_sequence_trains_as_if_alone(device, size, dtype, causal):
     inputs, lengths = ragged_call(device, size, dtype=dtype)

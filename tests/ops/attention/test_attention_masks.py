@@ -52,6 +52,7 @@ def patchwork(shape, device):
     [(2, 4, 150, 203), (2, 1, 150, 203), (1, 4, 150, 203), (4, 150, 203), (150, 203),
      (2, 1, 1, 203), (1, 203), (2, 4, 150, 1), (1, 1)],
 )  # fmt: skip
+@pytest.mark.emulates(0)
 def test_broadcasting(device, shape, dtype):
     inputs = qkv(device, keys=203, key_heads=2)
     check_sdpa_training(*inputs, random_mask(shape, dtype, device), enable_gqa=True)

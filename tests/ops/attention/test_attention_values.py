@@ -35,7 +35,6 @@ def test_head_sizes(device, size, value_size):
 
 
 @both_bands
-@pytest.mark.emulates(2)
 def test_lengths_around_every_tile_edge(device, causal):
     for rows, keys in edge_lengths(longest=897, random_pairs=30):
         check_sdpa(*qkv(device, 1, 2, rows, keys=keys), is_causal=causal)

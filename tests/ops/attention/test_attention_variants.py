@@ -25,6 +25,7 @@ gpu = pytest.mark.gpu
 @pytest.mark.parametrize(
     "window", [(0, 0), (1, 0), (63, 64), (200, 0), (130, None), (None, 70), (2**40, 2**40)]
 )
+@pytest.mark.emulates(0)
 def test_windows(device, window):
     for rows, keys in [(500, 500), (100, 700), (700, 100)]:
         check_training(*qkv(device, 1, 2, rows, keys=keys), window=window, return_lse=True)

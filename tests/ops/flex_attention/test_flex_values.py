@@ -125,7 +125,6 @@ def test_every_kind_of_learned_tensor_and_a_mod_that_is_undefined_under_the_mask
     assert_trains_alike(run(tv.flex_attention, score_mod), run(formula, judged), **tensors)
 
 
-@pytest.mark.emulates(None)
 def test_decode(device):
     offset = torch.zeros(3, dtype=torch.int32, device=device)
     slopes = torch.rand(6, device=device) / 50

@@ -44,6 +44,7 @@ def check_training(given, **options):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.emulates(0)
 def test_values_and_gradients(device, activation):
     check_training(tensors(device), activation=activation)
 

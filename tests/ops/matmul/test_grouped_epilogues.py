@@ -64,7 +64,7 @@ def assert_rounded_once(out, given):
 
 
 @every_form
-@pytest.mark.emulates(1)
+@pytest.mark.emulates(0)
 def test_values_and_gradients(device, form):
     given = tensors(device, form)
     assert_rounded_once(assert_same_training(tv.grouped_matmul, by_slices, given)["out"], given)

@@ -102,7 +102,6 @@ def on_a_busy_gpu(tuning, p):
 
 
 @pytest.mark.kernels
-@pytest.mark.emulates(2)
 def test_each_way_to_split_gives_the_same_bits_on_a_busy_gpu(device):
     a, b = operands(device, 139, 107, 3083, dtype=torch.float16)
     spec = KERNEL.plan(Params(a, b)).spec

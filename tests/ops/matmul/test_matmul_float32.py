@@ -32,7 +32,6 @@ def floats(device, *shape, **options):
     return operands(device, *shape, dtype=torch.float32, **options)
 
 
-@pytest.mark.emulates(2)
 def test_shipped_configs_with_live_sizes(device, precision):
     a, b = floats(device, *WHOLE, batch=(4,))
     a[0, :, 97:], b[0, 97:] = math.nan, math.inf

@@ -70,7 +70,6 @@ def test_the_references_work_is_linear():
 
 @both_dtypes
 @pytest.mark.parametrize("chunk_size", [None, 128, 200])
-@pytest.mark.emulates(2)
 def test_output_and_gradients(place, dtype, chunk_size):
     check_training(*inputs(place, dtype=dtype), chunk_size=chunk_size)
 
