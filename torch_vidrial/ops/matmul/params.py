@@ -211,7 +211,12 @@ def check_dual(a: Tensor, b_gate: Tensor, b_up: Tensor, activation: str | None) 
             "b_gate and b_up must be matrices of one shape, but have shapes "
             f"{tuple(b_gate.shape)} and {tuple(b_up.shape)}"
         )
-    if activation is not None and activation not in activations.NAMES:
+    if activation is not None:
+        check_activation(activation)
+
+
+def check_activation(activation: str) -> None:
+    if activation not in activations.NAMES:
         raise ValueError(
             f"activation must be a function or one of {', '.join(activations.NAMES)}, "
             f"not {activation!r}"

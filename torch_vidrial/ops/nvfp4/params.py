@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_vidrial.ops import live_sizes
 from torch_vidrial.ops.matmul import activations
-from torch_vidrial.ops.matmul.params import check_result_dtype, sums_dtype
+from torch_vidrial.ops.matmul.params import check_activation, check_result_dtype, sums_dtype
 from torch_vidrial.runtime.roles import Role
 from torch_vidrial.tracing import Traced
 
@@ -135,11 +135,8 @@ def check_grouped(p: GroupedParams) -> None:
 
 def check_dual(p: DualParams | FusedDualParams) -> None:
     check_gate_and_up(p[1:4], p[4:7])
-    if isinstance(p, DualParams) and p.activation not in activations.NAMES:
-        raise ValueError(
-            f"activation must be a function or one of {', '.join(activations.NAMES)}, "
-            f"not {p.activation!r}"
-        )
+    if isinstance(p, DualParams):
+        check_activation(p.activation)
     _check_rest(p.product())
     if isinstance(p, FusedDualParams):
         if p.captured and any(hasattr(x, "placements") for x in (*p[:7], *p.captured)):

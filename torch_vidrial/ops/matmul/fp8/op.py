@@ -1,5 +1,7 @@
 """The private ops of the FP8 products."""
 
+from functools import partial
+
 from torch_vidrial.ops.matmul.fp8 import params, reference
 from torch_vidrial.ops.matmul.fp8.kernels import plans
 from torch_vidrial.runtime.op import Op
@@ -10,41 +12,36 @@ _FORWARD_ONLY = (
     "whose backward quantises as your recipe does"
 )
 
-matmul: Op[params.Params] = Op(
+_product = partial(
+    Op, results={"out": Role("---")}, forward_only=lambda p: _FORWARD_ONLY, repeatable=True
+)
+
+matmul: Op[params.Params] = _product(
     "vidrial::_fp8_matmul",
     params.Params,
-    results={"out": Role("---")},
     check=params.check,
     fake=plans.new_result,
     reference=reference.matmul,
     kernels=[plans.product],
-    forward_only=lambda p: _FORWARD_ONLY,
     flops=lambda p: 2 * p.a.numel() * p.b.shape[-1],
-    repeatable=True,
 )
 
-dual_matmul: Op[params.DualParams] = Op(
+dual_matmul: Op[params.DualParams] = _product(
     "vidrial::_fp8_dual_matmul",
     params.DualParams,
-    results={"out": Role("---")},
     check=params.check_dual,
     fake=plans.new_result,
     reference=reference.dual_matmul,
     kernels=[plans.dual],
-    forward_only=lambda p: _FORWARD_ONLY,
     flops=lambda p: 4 * p.a.numel() * p.b_gate.shape[-1],
-    repeatable=True,
 )
 
-grouped_matmul: Op[params.GroupedParams] = Op(
+grouped_matmul: Op[params.GroupedParams] = _product(
     "vidrial::_fp8_grouped_matmul",
     params.GroupedParams,
-    results={"out": Role("---")},
     check=params.check_grouped,
     fake=plans.new_grouped_result,
     reference=reference.grouped_matmul,
     kernels=[plans.grouped],
-    forward_only=lambda p: _FORWARD_ONLY,
     flops=lambda p: 2 * p.a.shape[-2] * p.a.shape[-1] * p.b.shape[-1],
-    repeatable=True,
 )
