@@ -179,7 +179,7 @@ def test_a_forward_only_op_raises_in_its_backward():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"mutates": ["x"]}, "cannot be repeatable or have a gradient"),
+        ({"mutates": ["x"]}, "cannot have a gradient"),
         ({"results": {"a": tv.Role(), "b": tv.Role(grad=True)}}, "must come first"),
     ],
 )

@@ -21,8 +21,9 @@ from torch_vidrial import _launcher, _torch_compat, jit, settings
 from torch_vidrial.emulator.launch import EmulatedKernel
 from torch_vidrial.jit.bodies import cpp
 from torch_vidrial.ops.attention.kernels.deltas import Output, with_deltas
-from torch_vidrial.ops.attention.kernels.forward import forward
 from torch_vidrial.ops.attention.op import op as attention
+from torch_vidrial.ops.causal_conv1d.kernels.update import update
+from torch_vidrial.ops.causal_conv1d.params import UpdateParams
 from torch_vidrial.runtime import lowering, replay
 from torch_vidrial.runtime.symbols import Tape
 from torch_vidrial.runtime.trace import Trace
@@ -390,6 +391,21 @@ def test_a_replay_follows_the_stream_and_the_thread():
         assert_attention(out, q, k, v)
 
 
-def test_a_kernel_that_mutates_cannot_be_repeatable():
-    with pytest.raises(ValueError, match="cannot be repeatable"):
-        dataclasses.replace(forward.definition, mutates=("q",))
+@pytest.mark.parametrize("has_result", [True, False])
+@pytest.mark.emulates(4)
+def test_a_kernel_that_mutates_does_so_once_a_call(device, counts, has_result):
+    given = update.definition
+
+    def plan(x: torch.Tensor, conv_state: torch.Tensor, weight: torch.Tensor):
+        call = given.plan(UpdateParams(x, conv_state, weight))
+        return call if has_result else dataclasses.replace(call, result=None)
+
+    plan.__annotations__["return"] = tv.Call[torch.Tensor if has_result else None]
+    names = "header", "struct", "tuning", "reference", "mutates", "repeatable"
+    step = tv.kernel("tests::step", **{name: getattr(given, name) for name in names})(plan)
+    x, state, weight = random_like(device, (2, 8, 4), (2, 8, 4), (8, 4))
+    for t in range(4):
+        version, token = state._version, x[..., t : t + 1]
+        step(token, state, weight)
+        assert state._version > version
+    assert torch.equal(state, x) and counts.planned.call_count == (0 if has_result else 4)

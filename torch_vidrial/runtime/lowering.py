@@ -33,6 +33,8 @@ def replay_of(function: Callable[[Any], Any], inputs: Any, finish: Finish) -> _l
 
 
 def _lowered(trace: Trace, result: Any, finish: Finish) -> _launcher.Replay:
+    if result is None:  # which from the launcher means that nothing was launched
+        raise NotRepeatable("no result")
     container = type(result) if type(result) in (list, tuple) else None
     returned = list(result) if container else [result]
     if trace.last_calls:

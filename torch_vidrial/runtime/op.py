@@ -46,16 +46,15 @@ class Op(Generic[P]):
     backward: Callable[..., Mapping[str, Tensor]] = field(init=False)  # of a KernelGradient
 
     def __post_init__(self) -> None:
-        if self.mutates and (self.repeatable or self.gradient):
-            raise ValueError(
-                f"{self.name} mutates its inputs: it cannot be repeatable or have a gradient"
-            )
+        if self.mutates and self.gradient:
+            raise ValueError(f"{self.name} mutates its inputs, and so cannot have a gradient")
         self.signature = registration.signature_of(self.name, self.params, self.returns)
         self.names = tuple(self.signature.parameters)
         hints = typing.get_type_hints(self.params, include_extras=True)
         self.roles = {name: _role_in(hints.get(name)) for name in self.names}
         self._casts = tuple(i for i, role in enumerate(self.roles.values()) if role.autocast)
-        self.replayed = replay.Replayed(self.plan_and_run) if self.repeatable else None
+        finish = self._mark_mutated if self.mutates else None
+        self.replayed = replay.Replayed(self.plan_and_run, finish) if self.repeatable else None
         self.run = self.replayed or self.plan_and_run
         self._replays = self.replayed and self.replayed.current
         self.op = registration.register(self)
@@ -153,6 +152,9 @@ class Op(Generic[P]):
             result = fallback.filled(self.name, self.fake(p), (formula or self.reference)(p))
         if reporting.sessions and reporting.this_thread.left_to_pytorch == earlier:
             reporting.note(self.name, None if jit.on_gpu(first_tensor(p)) else reporting.NO_GPU)
+        return self._mark_mutated(p, result)
+
+    def _mark_mutated(self, p: P, result: Any) -> Any:
         for name in self.mutates:
             torch.autograd.graph.increment_version(tensors_in(p[self.names.index(name)]))
         return result

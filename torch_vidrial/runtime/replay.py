@@ -24,11 +24,12 @@ _every: weakref.WeakSet["Replayed"] = weakref.WeakSet()
 class Replayed:
     """A function of a tuple of inputs, which depends on their layouts and numbers alone.
 
-    With a float32 tensor among them, it may also depend on whether TF32 is allowed.
+    With a float32 tensor among them, it may also depend on whether TF32 is allowed. `finish` does
+    after a replay what the function does besides allocating and launching.
     """
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._function, self._misses = function, 0
+    def __init__(self, function: Callable[[Any], Any], finish: lowering.Finish = None) -> None:
+        self._function, self._finish, self._misses = function, finish, 0
         types = torch.Tensor, torch.nn.Parameter
         self.replays, self._tf32_replays = (
             _launcher.Replays(types, _torch_compat.cuda_device, _torch_compat.cuda_stream)
@@ -61,7 +62,7 @@ class Replayed:
                 if any(x.dtype == torch.float32 for x in tensors_in(leaves(inputs))):
                     self._has_float32 = True
                 replays = self.current()
-                replays.add(*call, lowering.replay_of(function, inputs, attach))
+                replays.add(*call, lowering.replay_of(function, inputs, attach or self._finish))
                 result = replays.run(*call)
         return False if result is None else result
 

@@ -71,8 +71,6 @@ class Definition(KernelOptions):
         object.__setattr__(self, "implementation", self._implementation())
         if not (dataclasses.is_dataclass(self.tuning) and issubclass(self.tuning, Hashable)):
             raise TypeError(f"the tuning of {self.name} must be a frozen dataclass")
-        if self.repeatable and self.mutates:
-            raise ValueError(f"{self.name} mutates its inputs, and so cannot be repeatable")
         for each in dataclasses.fields(self.tuning):
             if each.default is dataclasses.MISSING:
                 raise TypeError(f"the Tuning field {each.name} needs values: use tv.choices(...)")

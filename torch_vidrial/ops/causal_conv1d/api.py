@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from torch_vidrial.ops.causal_conv1d.op import op, run_update, update_op
-from torch_vidrial.ops.causal_conv1d.params import UpdateParams
+from torch_vidrial.ops.causal_conv1d.op import op, update_op
 
 
 def _as_matrix(weight: Tensor) -> Tensor:
@@ -45,9 +44,8 @@ def causal_conv1d_update(
     each sequence's row of a larger state, and a negative one marks padding.
     """
     is_one_token = isinstance(x, Tensor) and x.dim() == 2
-    p = UpdateParams(
+    out: Tensor = update_op(
         x.unsqueeze(2) if is_one_token else x, conv_state, _as_matrix(weight), bias, activation,
         cache_seqlens, conv_state_indices,
     )  # fmt: skip
-    out: Tensor = run_update(update_op.autocast(p))
     return out.squeeze(2) if is_one_token else out

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_vidrial import jit
@@ -15,9 +14,7 @@ from torch_vidrial.ops.causal_conv1d.params import Params, UpdateParams, new_lik
 from torch_vidrial.ops.conv.kernels.depthwise_sums import sums
 from torch_vidrial.runtime.gradient import KernelGradient, Tensors
 from torch_vidrial.runtime.op import Op
-from torch_vidrial.runtime.replay import Replayed
 from torch_vidrial.runtime.roles import Role
-from torch_vidrial.runtime.shortcut import needs_gradients, unobserved
 
 WIDEST = 32  # a thread keeps the weights, their gradients and a halo in registers
 
@@ -92,22 +89,5 @@ update_op: Op[UpdateParams] = Op(
         "or train with causal_conv1d"
     ),
     flops=_flops,
+    repeatable=True,
 )
-
-
-def _to_replay(p: UpdateParams) -> Any:
-    params.check_update(p)
-    return update_op.on_kernels(p) and update(p)
-
-
-_replayed = Replayed(_to_replay)
-
-
-def run_update(p: UpdateParams) -> Any:
-    """A `tv.Op` that mutates has no replays, so this has them, and marks the state as changed."""
-    if torch.compiler.is_compiling() or not unobserved() or needs_gradients(p):
-        return update_op.dispatch(p)
-    if (out := _replayed.attempt(p, _to_replay)) is False:
-        return update_op.dispatch(p)
-    torch.autograd.graph.increment_version(p.conv_state)
-    return out

@@ -71,7 +71,7 @@ _replayed = Replayed(_to_replay)
 def run(p: Params) -> tuple[Tensor, ...]:
     """The output as (batch, heads, length, head size), and the log-sum-exp.
 
-    A `tv.Op` that mutates is never replayed, so this replays it and marks the caches as changed.
+    It has replays of its own, for the op's would mark the caches as changed with no `k` too.
     """
     eager = not torch.compiler.is_compiling() and unobserved()
     if eager and (results := _replayed.attempt(p, _to_replay)):

@@ -21,11 +21,11 @@ class Spec:
     silu: bool
 
 
-# The op declares the mutation. A kernel that did so too could not be replayed.
 @kernel(
     "_causal_conv1d_update",
     "causal_conv1d/update.cuh",
     "causal_conv1d::Update",
+    mutates=("conv_state",),
     reference=reference.update,
     example=example_of(cases.update_params),
 )

@@ -43,11 +43,11 @@ def _example(
     )  # fmt: skip
 
 
-# The op declares the mutation. A kernel that did so too could not be replayed.
 @kernel(
     "_attention_kvcache",
     "kvcache/append.cuh",
     "kvcache::Append",
+    mutates=("k_cache", "v_cache"),
     reference=reference.append,
     scaled_by=("q",),
     example=example_of(_example),
