@@ -26,6 +26,12 @@ def check_integers(name: str, integers: Tensor, first_name: str, first: Tensor) 
         raise TypeError(f"{name} must be int32 or int64, not {integers.dtype}")
 
 
+def check_float32(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
+    check_device(name, tensor, first_name, first)
+    if tensor.dtype != torch.float32:
+        raise TypeError(f"{name} must be float32, not {tensor.dtype}")
+
+
 def nan_if_falling(name: str, offsets: Tensor, capacity: int) -> Tensor:
     """A factor for a reference's results: 1, or NaN. Where the host can tell, it raises instead."""
     falls = offsets.long().clamp(0, capacity).diff() < 0

@@ -46,6 +46,13 @@ def is_largest(tuning: Any, name: str, valid: Callable[[Any], bool]) -> bool:
     return not any(valid(dataclasses.replace(tuning, **{name: value})) for value in larger)
 
 
+def with_largest(tuning: Any, name: str, valid: Callable[[Any], bool]) -> Any:
+    """With this field's largest valid value, or None if it has none."""
+    (field,) = (field for field in dataclasses.fields(tuning) if field.name == name)
+    each = (dataclasses.replace(tuning, **{name: x}) for x in sorted(values_of(field))[::-1])
+    return next(filter(valid, each), None)
+
+
 def fields_of(config: Any) -> dict[str, Any]:
     """A Spec, a Tuning or a mapping, as JSON values."""
     if not isinstance(config, Mapping):

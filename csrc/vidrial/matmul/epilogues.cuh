@@ -117,27 +117,22 @@ struct Biased : Plain {
   }
 };
 
-// Into an output with any strides, times 2^Power and `factor`, if there is one.
-template <class Config, int Power = 0>
+// Into an output with any strides.
+template <class Config>
 struct ByElements {
   using T = typename Config::dtype;
   using Tensor = Global<T, 3>;
   using Shared = Absent;
   static constexpr int group_cols = 32;
   const Tensor& out;
-  const Global<const float, 1>& factor;
-  float loaded;
 
-  static VIDRIAL_FN ByElements assemble(const Tensor& out, const Global<const float, 1>& factor) {
-    return {out, factor};
-  }
+  static VIDRIAL_FN ByElements assemble(const Tensor& out) { return {out}; }
   VIDRIAL_FN auto global() const { return out; }
-  VIDRIAL_FN void start() { loaded = factor ? factor.row()[{0, 0}] : 1; }  // long before its use
+  VIDRIAL_FN void start() {}
   static VIDRIAL_FN void finish() {}
 
   template <class P>
-  VIDRIAL_FN void write(const Task& task, Fragment<float, P>& sums, Shared&, int) const {
-    scale_rows(sums, PerRow<float, P>(loaded * (1 << Power)));
+  VIDRIAL_FN void write(const Task& task, const Fragment<float, P>& sums, Shared&, int) const {
     store(out.matrix_at({task.batch, task.corner.row, task.corner.col}), convert<T>(sums));
   }
 };

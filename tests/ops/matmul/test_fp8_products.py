@@ -297,7 +297,7 @@ def test_a_backward_to_a_captured_tensor_raises():
         ({"b_scale": None}, ValueError, "needs b_scale"),
         ({"a_scale": None, "b_scale": None}, ValueError, "needs a_scale"),
         ({"a_scale": 1.0}, TypeError, "a_scale must be a tensor, not float"),
-        ({"b_scale": torch.ones((), dtype=torch.half)}, TypeError, "b_scale must be torch.float32"),
+        ({"b_scale": torch.ones((), dtype=torch.half)}, TypeError, "b_scale must be float32"),
         ({"b_scale": torch.ones((), device="meta")}, ValueError, "b_scale is on meta"),
         ({"a_scale": torch.ones(M, 2)}, ValueError, r"a_scale must .* \(200, 3\) .* \(200, 2\)"),
         ({"a_scale": torch.ones(1, M)}, ValueError, r"a_scale must .* \(200, 1\) for each row"),

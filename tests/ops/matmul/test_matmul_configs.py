@@ -18,7 +18,7 @@ import torch_vidrial as tv
 from torch_vidrial import jit
 from torch_vidrial.cli.naming import BUILT_IN
 from torch_vidrial.emulator.launch import EmulatedKernel
-from torch_vidrial.ops.matmul.kernels import configs
+from torch_vidrial.ops.matmul.kernels import configs, skinny
 from torch_vidrial.ops.matmul.kernels.product import product
 from torch_vidrial.ops.matmul.kernels.product_configs import Tuning
 from torch_vidrial.ops.matmul.params import Params
@@ -61,8 +61,8 @@ def test_the_variations_compile_cleanly(name, case):
     tuning = selection.choose(kernel, call, HOPPER).tuning
     binary = jit.build(kernel.template.program(HOPPER, call.spec, tuning))
     assert binary.slowdowns == []
-    if space := getattr(kernel.valid, "__self__", None):
-        assert binary.facts["shared_bytes"] == space.shared_bytes(call.spec, tuning)
+    if name == "matmul_skinny":
+        assert binary.facts["shared_bytes"] == skinny.shared_bytes(call.spec, tuning)
 
 
 @pytest.mark.parametrize("name", ["matmul", "matmul_dual", "matmul_grouped"])

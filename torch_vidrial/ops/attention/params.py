@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_vidrial.ops.attention import dropout
 from torch_vidrial.ops.attention.mods import Mods
 from torch_vidrial.ops.built_in import E4M3
-from torch_vidrial.ops.live_sizes import check_device, check_integers
+from torch_vidrial.ops.live_sizes import check_device, check_float32, check_integers
 from torch_vidrial.runtime.roles import Role
 
 # A scale beyond this overflows float32 once the kernel has multiplied it by log2(e).
@@ -206,9 +206,7 @@ def _check_fp8(p: Params) -> None:
             continue
         if p.k.dtype != E4M3:
             raise ValueError(f"{name} is for a {tensor} of {E4M3}, not of {p.k.dtype}")
-        check_device(name, scale, "query", p.q)
-        if scale.dtype != torch.float32:
-            raise TypeError(f"{name} must be float32, not {scale.dtype}")
+        check_float32(name, scale, "query", p.q)
         if scale.dim() != 1 or (scale.shape[0] != 1 and scale.shape[0] != p.k.shape[1]):
             raise ValueError(
                 f"{name} must be one number, or one for each of the {p.k.shape[1]} key heads, "
@@ -217,10 +215,8 @@ def _check_fp8(p: Params) -> None:
 
 
 def _check_slopes(slopes: Tensor, p: Params) -> None:
-    check_device("alibi_slopes", slopes, "query", p.q)
+    check_float32("alibi_slopes", slopes, "query", p.q)
     shape, heads = slopes.shape, p.q.shape[1]
-    if slopes.dtype != torch.float32:
-        raise TypeError(f"alibi_slopes must be float32, not {slopes.dtype}")
     if len(shape) != 2 or shape[1] != heads or (shape[0] != 1 and shape[0] != p.sequences):
         raise ValueError(
             f"alibi_slopes must have one slope for each of the {heads} query heads, once or for "

@@ -161,7 +161,7 @@ def _check_rest(p: Product) -> None:
     if p.a.dim() != 2:
         raise ValueError(f"a must be a matrix here, not {tuple(p.a.shape)}")
     if (scale := p.a_global_scale) is not None:
-        _check_float32("a_global_scale", scale, "a", p.a)
+        live_sizes.check_float32("a_global_scale", scale, "a", p.a)
         if scale.shape != p.a.shape[:1]:
             raise ValueError(
                 f"a_global_scale must hold one number for each row, {tuple(p.a.shape[:1])}, "
@@ -175,15 +175,9 @@ def _check_rest(p: Product) -> None:
             raise ValueError(f"bias must be ({p.lines},){each}, not {tuple(p.bias.shape)}")
 
 
-def _check_float32(name: str, scale: Tensor, first_name: str, first: Tensor) -> None:
-    live_sizes.check_device(name, scale, first_name, first)
-    if scale.dtype != torch.float32:
-        raise TypeError(f"{name} must be float32, not {scale.dtype}")
-
-
 def check_global_scale(scale: Tensor, first_name: str, first: Tensor, of: str = "") -> None:
     """For the matrices of `first`."""
-    _check_float32(f"{of}global_scale", scale, first_name, first)
+    live_sizes.check_float32(f"{of}global_scale", scale, first_name, first)
     batch = tuple(first.shape[:-2])
     if scale.shape != batch and (scale.dim() > 1 or scale.numel() != 1):
         each = f", or one for each matrix, {batch}" if batch else ""

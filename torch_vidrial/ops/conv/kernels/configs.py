@@ -15,12 +15,11 @@ from torch_vidrial.jit import Target
 from torch_vidrial.ops import registers
 from torch_vidrial.ops.conv.kernels.planning import round_up
 from torch_vidrial.ops.matmul.kernels import configs, fused, planning
-from torch_vidrial.tuning.space import choices, is_largest
+from torch_vidrial.tuning.space import choices, is_largest, with_largest
 
 # Raise it when a change to the kernels or to Tuning outdates measured records.
 REVISION = 1
 
-_STAGES = (4, 3, 5, 6, 8)
 _BESIDE_SUMS = 48  # registers
 _MOST_SPLIT_TILE = 256, 320  # as the scheduler sees it
 
@@ -41,7 +40,7 @@ class Tuning:
     mma_m: int = choices(1, 2)  # groups of 64 rows for each warpgroup
     cols: int = choices(256, 192, 160, 128, 96, 64, 32)
     depth: int = choices(64, 32)  # channels, or pixels for the weight's gradient, a step
-    stages: int = choices(*_STAGES)
+    stages: int = choices(4, 3, 5, 6, 8)
     lead: int = choices(0, 1, 2, 3)  # steps by which the first of two warpgroups is ahead
     multistage: bool = choices(False, True)
 
@@ -83,11 +82,6 @@ def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     return fits_its_loop and shared_bytes(spec, tuning) <= gpu.shared_bytes
 
 
-def _with_most_stages(spec: Spec, tuning: Tuning, gpu: Target) -> Tuning:
-    every = (replace(tuning, stages=n) for n in sorted(_STAGES, reverse=True))
-    return next(each for each in every if valid(spec, each, gpu))
-
-
 def promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     if tuning.multistage:
         return not (spec.im2col and gpu.generation.has_wgmma) and tuning.stages <= 4
@@ -104,7 +98,10 @@ def heuristic(spec: Spec, gpu: Target) -> list[Tuning]:
         tiles = [(2, 2, cols) for cols in (32, 64, 96, 128, 160)]
         tiles[3] = tiles[3] if spec.halo else (3, 1, 128)
     depth = 32 if spec.half_lines else 64
-    tunings = [_with_most_stages(spec, Tuning(*tile, depth), gpu) for tile in tiles]
+    tunings = [
+        with_largest(Tuning(*tile, depth), "stages", lambda other: valid(spec, other, gpu))
+        for tile in tiles
+    ]
     return [replace(x, lead=min(x.stages - 3, 3)) if spec.halo else x for x in tunings]
 
 

@@ -92,9 +92,7 @@ def check_types(x: Tensor, name: str, scale: Tensor | None, scale_name: str) -> 
         )
     if scale is None:
         raise ValueError(f"{name} is {x.dtype}, and so needs {scale_name}")
-    live_sizes.check_device(scale_name, scale, name, x)
-    if scale.dtype != torch.float32:
-        raise TypeError(f"{scale_name} must be torch.float32, not {scale.dtype}")
+    live_sizes.check_float32(scale_name, scale, name, x)
 
 
 def check_shape(x: Scaled, name: str, scale_name: str) -> None:

@@ -3,19 +3,15 @@
 The long operand takes the tensor cores' side of 64 rows, and the narrow one their side of `cols`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
-from torch_vidrial.jit import Target
 from torch_vidrial.ops import built_in
 from torch_vidrial.ops.matmul.kernels import planning
-from torch_vidrial.tuning.space import choices, is_largest
+from torch_vidrial.tuning.space import choices
 
-# Raise it when a change to either kernel or to Tuning outdates measured records.
-REVISION = 1
 _MOST_ROWS = 128
 
 
@@ -28,31 +24,6 @@ class Tuning:
     @property
     def rows(self) -> int:
         return 64 * self.warpgroups
-
-
-@dataclass(frozen=True)
-class Space:
-    stage_bytes: Callable[[Any, Tuning], int]
-    deepest: int
-    preferred: Sequence[tuple[int, int, int]]  # the fastest first, as measured on cold weights
-
-    def options(self) -> dict[str, Any]:
-        """For `tv.kernel`."""
-        rules = {"valid": self.valid, "promising": self.promising, "heuristic": self.heuristic}
-        return rules | {"tuning": Tuning, "revision": REVISION}
-
-    def shared_bytes(self, spec: Any, tuning: Tuning) -> int:
-        return tuning.stages * self.stage_bytes(spec, tuning) + 1024
-
-    def valid(self, spec: Any, tuning: Tuning, gpu: Target) -> bool:
-        return tuning.depth <= self.deepest and self.shared_bytes(spec, tuning) <= gpu.shared_bytes
-
-    def promising(self, spec: Any, tuning: Tuning, gpu: Target) -> bool:
-        return is_largest(tuning, "stages", lambda other: self.valid(spec, other, gpu))
-
-    def heuristic(self, spec: Any, gpu: Target) -> Tuning:
-        tunings = (Tuning(*fields) for fields in self.preferred)
-        return next(tuning for tuning in tunings if self.valid(spec, tuning, gpu))
 
 
 def tile_cols(lines: int, offered: Sequence[int]) -> int:

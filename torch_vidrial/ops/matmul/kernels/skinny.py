@@ -1,7 +1,7 @@
 """Products with up to 32 rows or columns, which are as fast as their other operand can be read."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,11 +11,17 @@ from torch_vidrial.jit.call import Call, tensors_in
 from torch_vidrial.ops.built_in import example_of, kernel, unsupported_dtype
 from torch_vidrial.ops.matmul import reference
 from torch_vidrial.ops.matmul.kernels import cases, fused, narrow_configs, planning
+from torch_vidrial.ops.matmul.kernels.narrow_configs import Tuning
 from torch_vidrial.ops.matmul.kernels.product import new_result
 from torch_vidrial.ops.matmul.params import FusedParams, Params
+from torch_vidrial.tuning.space import is_largest
 
 _COLS = (16, 32)
 _LEAST_K = 256
+# The fastest first, as measured on cold weights.
+_PREFERRED = [(1, 256, 5), (1, 256, 4), (1, 256, 3), (1, 128, 4)]
+# One warpgroup cannot split float32 as fast as it arrives.
+_PREFERRED_FOR_FLOAT32 = [(2, 128, 3), (2, 128, 2), (1, 128, 2)]
 
 
 @dataclass(frozen=True)
@@ -27,17 +33,21 @@ class Spec(fused.Spec):
     tf32: bool = False
 
 
-SPACE = narrow_configs.Space(
-    stage_bytes=lambda spec, tuning: spec.dtype.itemsize * (tuning.rows + spec.cols) * tuning.depth,
-    deepest=256,
-    preferred=[(1, 256, 5), (1, 256, 4), (1, 256, 3), (1, 128, 4)],
-)
-# One warpgroup cannot split float32 as fast as it arrives.
-_OF_FLOAT32 = replace(SPACE, preferred=[(2, 128, 3), (2, 128, 2), (1, 128, 2)])
+def shared_bytes(spec: Spec, tuning: Tuning) -> int:
+    return tuning.stages * spec.dtype.itemsize * (tuning.rows + spec.cols) * tuning.depth + 1024
 
 
-def _heuristic(spec: Spec, gpu: Target) -> narrow_configs.Tuning:
-    return (_OF_FLOAT32 if spec.dtype == torch.float32 else SPACE).heuristic(spec, gpu)
+def _valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
+    return tuning.depth <= 256 and shared_bytes(spec, tuning) <= gpu.shared_bytes
+
+
+def _promising(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
+    return is_largest(tuning, "stages", lambda other: _valid(spec, other, gpu))
+
+
+def _heuristic(spec: Spec, gpu: Target) -> Tuning:
+    preferred = _PREFERRED_FOR_FLOAT32 if spec.dtype == torch.float32 else _PREFERRED
+    return next(t for fields in preferred if _valid(spec, t := Tuning(*fields), gpu))
 
 
 def if_preferred(p: Params | FusedParams) -> Any:
@@ -60,7 +70,11 @@ def if_preferred(p: Params | FusedParams) -> Any:
     "matmul/matmul.cuh",
     "matmul::Skinny",
     listed_as="matmul_skinny",
-    **SPACE.options() | {"heuristic": _heuristic},
+    tuning=Tuning,
+    valid=_valid,
+    promising=_promising,
+    heuristic=_heuristic,
+    revision=1,
     reference=reference.product,
     example=example_of(cases.skinny_example),
     cases=cases.SKINNY_CASES,
@@ -79,7 +93,7 @@ def skinny(p: Params | FusedParams) -> Call[Any]:
     if call := planning.without_launch(result, a, count, rows, cols, depth, takes_float32=True):
         return call
 
-    outputs = [(planning.as_stored(x, transposed), None) for x in tensors_in(result)]
+    outputs = [(planning.as_stored(x, transposed),) for x in tensors_in(result)]
     fields, written = fused.epilogue(p, outputs, narrow=True, transposed=transposed)
     spec = Spec(
         a.dtype,

@@ -11,13 +11,12 @@ from torch_vidrial.jit import Target
 from torch_vidrial.ops import registers
 from torch_vidrial.ops.matmul.fp8.scales import BLOCK
 from torch_vidrial.ops.matmul.kernels import fused
-from torch_vidrial.tuning.space import choices
+from torch_vidrial.tuning.space import choices, with_largest
 
 # Raise it when a change to the kernel or to Tuning outdates measured records.
 REVISION = 1
 
 SKINNY_COLS = 16
-_STAGES = 4, 2, 3, 5, 6, 8
 _BESIDE_SUMS = 32  # registers
 
 
@@ -44,7 +43,7 @@ class Tuning:
     warpgroups: int = choices(2, 1)  # each takes 64 rows
     cols: int = choices(256, 192, 128, 96, 64, 32, 16)
     depth: int = choices(128, 256, 512)  # of K, a step
-    stages: int = choices(*_STAGES)
+    stages: int = choices(4, 2, 3, 5, 6, 8)
     staged_cols: int = choices(64, 32, 0)  # of the output; 0 stores from registers
     blocks_per_cluster: int = choices(1, 2, 3, 8)  # each takes a part of K
     stream_k: bool = choices(False, True)
@@ -109,12 +108,6 @@ def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     return all(conditions)
 
 
-def _with_most_stages(spec: Spec, tuning: Tuning, gpu: Target) -> list[Tuning]:
-    """It, or nothing if it cannot run."""
-    each = (replace(tuning, stages=n) for n in sorted(_STAGES, reverse=True))
-    return [t for t in each if valid(spec, t, gpu)][:1]
-
-
 def heuristic(spec: Spec, gpu: Target) -> list[Tuning]:
     """For `cost` to choose from, and for a sweep to try."""
     tunings = []
@@ -129,7 +122,8 @@ def heuristic(spec: Spec, gpu: Target) -> list[Tuning]:
     tunings.append(Tuning(1, SKINNY_COLS, 256, staged_cols=0, stream_k=True))
     largest = gpu.multiprocessors if gpu.generation.has_clusters else 1
     fitting = (tuning for tuning in tunings if tuning.blocks_per_cluster <= largest)
-    return [t for tuning in fitting for t in _with_most_stages(spec, tuning, gpu)]
+    found = (with_largest(x, "stages", lambda other: valid(spec, other, gpu)) for x in fitting)
+    return list(filter(None, found))
 
 
 def cost(spec: Spec, tuning: Tuning, sizes: Mapping[str, int], gpu: Target) -> float:

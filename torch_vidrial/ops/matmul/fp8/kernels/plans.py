@@ -85,8 +85,7 @@ def product(p: Params) -> Call[Tensor]:
     if transposed := skinny and bool(rows < cols):
         a, b, m, n, rows, cols = b, a, n, m, cols, rows
     out = planning.as_stored(result, transposed)
-    outputs = [(out, None) if skinny else (out,)]
-    fields, written = fused.epilogue(p.unscaled, outputs, narrow=skinny, transposed=transposed)
+    fields, written = fused.epilogue(p.unscaled, [(out,)], narrow=skinny, transposed=transposed)
     fields["transposed_output"] = transposed
     spec = configs.Spec(
         result.dtype,
