@@ -16,6 +16,7 @@ TABLES = {
     )
     for train in (False, True)
 }
+TABLES["causal, a decode step"] = Table("causal", causal.STEPS, causal.step_row)
 
 if __name__ == "__main__":
     sys.exit(main("depthwise", __doc__, TABLES, depthwise.PEERS + causal.PEERS))

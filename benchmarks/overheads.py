@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from harness.machine import prepare
 from ops.attention.peers import CONTENDERS, OURS, Attention, Problem
 from ops.attention.workloads import peak_bytes
+from ops.causal_conv1d.rows import step_in_pytorch
 from tabulate import tabulate
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -65,6 +66,14 @@ def _cases() -> dict[str, Case]:
     def cache(length: int) -> Sequence[Any]:
         return q, k[:, :, :length], v[:, :, :length], torch.tensor([length], device="cuda")
 
+    def image(height: int) -> Sequence[Any]:
+        return q.new_ones((1, height, 8, 64)).movedim(-1, 1), filters, bias
+
+    def step(batch: int) -> Sequence[Any]:
+        return q.new_ones((batch, 64)), q.new_ones((batch, 64, 4)), taps, bias
+
+    filters, taps, bias = q.new_ones((64, 3, 3, 64)).movedim(-1, 1), b[:64, :4], b[0, :64]
+    convs = [functools.partial(each, padding=1) for each in (tv.conv2d, F.conv2d)]
     return {
         "forward": Case(causal[0], causal[1], tokens, 64),
         "forward with a padding mask": Case(
@@ -87,6 +96,13 @@ def _cases() -> dict[str, Case]:
         "`tv.matmul`": Case(tv.matmul, torch.matmul, lambda m: (a[:m], b), 64),
         "`tv.matmul` with `k`": Case(
             lambda a, b: tv.matmul(a, b, k=depth), lambda a, b: a @ b, lambda m: (a[:m], b), 64
+        ),
+        "`tv.conv2d`": Case(convs[0], convs[1], image, 64),
+        "`tv.conv2d` and its backward": Case(
+            functools.partial(_train, convs[0]), functools.partial(_train, convs[1]), image, 64
+        ),
+        "`tv.causal_conv1d_update`": Case(
+            functools.partial(tv.causal_conv1d_update, activation="silu"), step_in_pytorch, step, 64
         ),
     }
 

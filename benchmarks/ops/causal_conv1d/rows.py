@@ -10,7 +10,7 @@ from torch import Tensor
 import torch_vidrial as tv
 from ops.attention.peers import OURS
 from ops.conv.depthwise import judge_of, results
-from ops.matmul.common import random
+from ops.matmul.common import bytes_of, cold, judge_by, random
 from torch_vidrial.ops.causal_conv1d import reference
 from torch_vidrial.ops.causal_conv1d.kernels import cases
 from torch_vidrial.ops.causal_conv1d.params import Params, new_like
@@ -72,3 +72,31 @@ def row(shape: Shape, contest: Contest, train: bool) -> Row:
 
     judge = judge_of(packed if sequences else _in_pytorch, *inputs)
     return {"bytes": moved, **contest.run(lambda found: found and judge(found))}
+
+
+STEPS = {f"batch {batch}, 8192 channels": (batch, 8192) for batch in (1, 16, 64, 256)}
+
+
+def step_in_pytorch(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """As Mamba's own fallback has it."""
+    state.copy_(state.roll(-1, 2))[..., -1] = x
+    return F.silu((state * weight).sum(2) + bias)
+
+
+def step_row(shape: tuple[int, int], contest: Contest) -> Row:
+    """The states take turns, so that as in a model none is in the L2 cache."""
+    x, weight, bias = random(*shape), random(shape[1], WIDTH, scale=0.5), random(shape[1])
+    # A step leaves a state like this as it is, so every call has the same result.
+    state = x[..., None].repeat(1, 1, WIDTH)
+    moved = 2 * bytes_of(x, state)
+    inputs, copies = cold(x, state, weight, bias), cold(*random(2, moved // 4))
+
+    def copy() -> None:
+        source, target = next(copies)
+        target.copy_(source)
+
+    ours = partial(tv.causal_conv1d_update, activation="silu")
+    contest.enter({OURS: lambda: ours(*next(inputs)), "copy": copy})
+    contest.enter({"PyTorch": lambda: step_in_pytorch(*next(inputs))})
+    judge = judge_by(step_in_pytorch, x, state, weight, bias)
+    return {"bytes": moved, **contest.run(lambda found: None if found is None else judge(found))}

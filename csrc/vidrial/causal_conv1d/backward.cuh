@@ -22,19 +22,31 @@ struct Backward {
   struct Inputs {
     Window<Config, Tokens> x;
     Tile<Config, Tokens> d_out;
-    StepReaches<Config, Tokens + halo> step;
 
+    // Adds one channel's terms to its `totals`, and to the d_x of the halo's tokens and the tile's.
+    // Token by token, so that each mask is soon done with.
     template <class R>
-    VIDRIAL_FN float d_sum(const F& filter, const R& reach, int c, int t) const {
-      const auto back = [&](int k) { return x(c, t - k); };
-      const float sum = R::packed ? filter.sum(back, reach.of[t]) : filter.sum(back);
-      return reach.masked(t, d_out(c, t) * F::derivative(sum));
+    VIDRIAL_FN void scatter(int c, const F& filter, const R& reach, F& totals, float* d_x) const {
+      unroll<Tokens>([&](int t) {
+        const auto back = [&](int k) { return x(c, t - k); };
+        const float sum = R::packed ? filter.sum(back, reach.of[t]) : filter.sum(back);
+        const float d_sum = reach.masked(t, d_out(c, t) * F::derivative(sum));
+        totals.bias += d_sum;
+        unroll<width>([&](int k) {
+          if (k < reach.of[t]) totals.taps[k] += d_sum * back(k);
+          if (!R::packed || k < reach.of[t]) d_x[halo + t - k] += d_sum * filter.taps[k];
+        });
+      });
     }
   };
 
+  struct Step : Inputs<C::tokens> {
+    StepReaches<Config> reaches;
+  };
+
   static VIDRIAL_FN void run(Global<const T, 3> x, typename F::Weight weight, typename F::Bias bias,
-                             Global<const int8_t, 1> reaches, Global<const T, 3> d_out,
-                             Global<T, 3> d_x, Global<float, 3> parts, int chunk_tokens) {
+                             AllReaches reaches, Global<const T, 3> d_out, Global<T, 3> d_x,
+                             Global<float, 3> parts, int chunk_tokens) {
     const C chunk = C::of_warp(x, chunk_tokens);
     arch::wait_for_earlier_kernels();
     if (chunk.batch >= x.size(0) || chunk.channel >= x.size(1)) return;
@@ -43,55 +55,48 @@ struct Backward {
     };
     const auto load = [&]<int Tokens>(Int<Tokens>, int token) {
       return Inputs<Tokens>{Window<Config, Tokens>::load(own(x), token),
-                            Tile<Config, Tokens>::load(own(d_out), token),
-                            StepReaches<Config, Tokens + halo>::load(reaches, x.size(2), token)};
+                            Tile<Config, Tokens>::load(own(d_out), token)};
+    };
+    const auto load_step = [&](int start) {
+      return Step{load(Int<C::tokens>{}, start + chunk.lane_offset),
+                  StepReaches<Config>::load(reaches, x.size(2), start)};
     };
     F filters[channels], totals[channels] = {};
     unroll<channels>(
         [&](int c) { filters[c] = F::of(min(chunk.channel + c, x.size(1) - 1), weight, bias); });
 
     int start = chunk.begin + round_up(chunk.end - chunk.begin, C::step);
-    float later[channels][C::halo_tokens];  // the first d_sums of the step before
+    float carried[channels][C::halo_tokens];  // what the step before gave to its halo's d_x
     const auto after = load(Int<C::halo_tokens>{}, start);
     const auto its_reach = Reaches<Config, C::halo_tokens>::load(reaches, x.size(2), start);
-    unroll<channels * halo>([&](int i) {
-      const int c = i % channels, t = i / channels;
-      later[c][t] = after.d_sum(filters[c], its_reach, c, t);
+    unroll<channels>([&](int c) {
+      F unused = {};
+      float sums[halo + C::halo_tokens] = {};
+      after.scatter(c, filters[c], its_reach, unused, sums);
+      unroll<halo>([&](int t) { carried[c][t] = sums[t]; });
     });
 
-    Inputs<C::tokens> next;
-    if (Config::double_buffer) next = load(Int<C::tokens>{}, start - C::step + chunk.lane_offset);
+    Step next;
+    if (Config::double_buffer) next = load_step(start - C::step);
 #pragma unroll 1
     while ((start -= C::step) >= chunk.begin) {
       const int token = start + chunk.lane_offset;
-      const auto in = Config::double_buffer ? next : load(Int<C::tokens>{}, token);
-      if (Config::double_buffer && start > chunk.begin)
-        next = load(Int<C::tokens>{}, token - C::step);
+      const Step in = Config::double_buffer ? next : load_step(start);
+      if (Config::double_buffer && start > chunk.begin) next = load_step(start - C::step);
       chunk.prefetch(own(x), token, -1), chunk.prefetch(own(d_out), token, -1);
-      in.step.with_all(reaches, x.size(2), token, [&]<class R>(const R& reach) {
-        float d_sums[channels][C::tokens + halo];
-        unroll<channels * C::tokens>([&](int i) {
-          const int c = i % channels, t = i / channels;
-          const float d_sum = d_sums[c][t] = in.d_sum(filters[c], reach, c, t);
-          totals[c].bias += d_sum;
-          unroll<width>([&](int k) {
-            if (k < reach.of[t]) totals[c].taps[k] += d_sum * in.x(c, t - k);
+      Tile<Config, C::tokens> tile;
+      in.reaches.with_all(reaches, x.size(2), token, [&](const auto& reach) {
+        float sums[channels][halo + C::tokens] = {};
+        unroll<channels>([&](int c) {
+          in.scatter(c, filters[c], reach, totals[c], sums[c]);
+          unroll<halo>([&](int t) {
+            sums[c][C::tokens + t] += from_next_tile(sums[c][t], carried[c][t]);
+            carried[c][t] = sums[c][t];
           });
         });
-        unroll<channels * halo>([&](int i) {
-          const int c = i % channels, t = i / channels;
-          d_sums[c][C::tokens + t] = from_next_tile(d_sums[c][t], later[c][t]);
-          later[c][t] = d_sums[c][t];
-        });
-        if (!d_x) return;
-        Tile<Config, C::tokens>::of([&](int c, int t) {
-          float total = 0;
-          unroll<width>([&](int k) {
-            if (!R::packed || k < reach.of[t + k]) total += filters[c].taps[k] * d_sums[c][t + k];
-          });
-          return total;
-        }).store(own(d_x), token);
+        tile = tile.of([&](int c, int t) { return sums[c][halo + t]; });
       });
+      if (d_x) tile.store(own(d_x), token);
     }
 
     const auto part = parts.matrix(chunk.batch * chunk.count + chunk.index).from(0, chunk.channel);

@@ -15,7 +15,7 @@ struct Forward {
   static constexpr bool starts_early = true;
 
   static VIDRIAL_FN void run(Global<const T, 3> x, typename F::Weight weight, typename F::Bias bias,
-                             Global<const int8_t, 1> reaches, Global<T, 3> out, int chunk_tokens) {
+                             AllReaches reaches, Global<T, 3> out, int chunk_tokens) {
     const C chunk = C::of_warp(x, chunk_tokens);
     arch::wait_for_earlier_kernels();
     if (chunk.batch >= x.size(0) || chunk.channel >= x.size(1)) return;
@@ -29,7 +29,7 @@ struct Forward {
     for (int token = chunk.begin + chunk.lane_offset; token < chunk.end; token += C::step) {
       const auto window = Window<Config, C::tokens>::load(from, token);
       chunk.prefetch(from, token, 1);
-      const auto step = StepReaches<Config, C::tokens>::load(reaches, x.size(2), token);
+      const auto step = StepReaches<Config>::load(reaches, x.size(2), token - chunk.lane_offset);
       step.with_all(reaches, x.size(2), token, [&]<class R>(const R& reach) {
         Tile<Config, C::tokens>::of([&](int c, int t) {
           const auto back = [&](int k) { return window(c, t - k); };

@@ -38,13 +38,17 @@ struct Update {
     float back[F::width];
     unroll<F::width - 1>(
         [&](int k) { back[k] = state[{0, next - 1 - k + (next > k ? 0 : size)}]; });
+    const float first = from[{0, 0}];  // ahead of any store, so that all these loads overlap
     if (!circular) {
-      for (int i = tokens; i < size; ++i) state[{0, i - tokens}] = state[{0, i}];
+      for (int i = tokens; i < size - (F::width - 1); ++i) state[{0, i - tokens}] = state[{0, i}];
       next = size - tokens;
+      unroll<F::width - 1>([&](int k) {
+        if (next > k) state[{0, next - 1 - k}] = S(back[k]);
+      });
     }
     for (int t = 0; t < tokens; ++t) {
       unroll<F::width - 1>([&](int i) { back[F::width - 1 - i] = back[F::width - 2 - i]; });
-      back[0] = from[{0, t}];
+      back[0] = t == 0 ? first : float(from[{0, t}]);
       to[{0, t}] = T(F::activate(filter.sum([&](int k) { return back[k]; })));
       if (next >= 0) state[{0, next}] = S(back[0]);
       if (++next == size) next = 0;

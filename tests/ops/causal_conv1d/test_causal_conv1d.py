@@ -92,6 +92,15 @@ def test_packed_sequences_are_kept_apart(device, channels_last):
         assert torch.equal(found[name][..., begin:end], clean[name][..., begin:end])
 
 
+@BOTH_ORDERS
+@pytest.mark.emulates(4)
+def test_only_steps_deep_within_a_sequence_skip_their_masks(device, channels_last):
+    """At an odd length each channel's steps start elsewhere, so some start at every distance."""
+    tensors = inputs(device, 1, 8, 2593, last=channels_last)
+    tensors["x"].uniform_(1, 2), tensors["weight"].uniform_(1, 2)  # so that every tap shows
+    check(tensors, offsets=[0, 250, 1019, 1540, 1566, 2055, 2590])
+
+
 def test_offsets_that_fall(device):
     tensors, counts = inputs(device, batch=1), torch.tensor([0, 50, 20], device=device)
     ours = functools.partial(tv.causal_conv1d, activation="silu", cu_seqlens=counts)

@@ -22,8 +22,8 @@ _WARPS = 4  # of a block
 # By whether channels are last, and whether it is the backward.
 _WARPS_AN_SM_AND_MOST_STEPS = {
     (True, False): (16, 16),
-    (True, True): (8, 64),
-    (False, False): (48, 16),
+    (True, True): (8, 128),
+    (False, False): (48, 8),
     (False, True): (32, 32),
 }
 
@@ -42,8 +42,8 @@ class Spec:
 @dataclass(frozen=True)
 class Tuning:
     channels: int = choices(4, 1, 2)  # of a thread
-    prefetch_steps: int = choices(2, 4)  # how far ahead the L2 cache is filled
-    blocks_per_sm: int = choices(1, 8)
+    prefetch_steps: int = choices(2, 1)  # how far ahead the L2 cache is filled
+    blocks_per_sm: int = choices(1, 8, 12)
 
 
 @dataclass(frozen=True)
@@ -62,18 +62,26 @@ def _valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     return tuning.channels * spec.dtype.itemsize >= 4 and tuning.blocks_per_sm == 1
 
 
-def _heuristic(spec: Spec, gpu: Target) -> Tuning:
+def _channels(spec: Spec) -> int:
     words = 2 if spec.width <= 4 and spec.aligned else 1
-    return Tuning(4 * words // spec.dtype.itemsize if spec.channels_last else 1)
+    return 4 * words // spec.dtype.itemsize
+
+
+def _needs_few_registers(spec: Spec, gpu: Target) -> bool:
+    """With tokens contiguous, whether many blocks fit an SM with no spills."""
+    return spec.width <= 4 and spec.dtype.itemsize == 2 and gpu.generation.has_tma
+
+
+def _heuristic(spec: Spec, gpu: Target) -> Tuning:
+    if spec.channels_last:
+        return Tuning(_channels(spec), prefetch_steps=1 if spec.packed else 2)
+    return Tuning(1, blocks_per_sm=12 if _needs_few_registers(spec, gpu) else 1)
 
 
 def _backward_heuristic(spec: Spec, gpu: Target) -> BackwardTuning:
-    channels, narrow = _heuristic(spec, gpu).channels, spec.width <= 4
     if spec.channels_last:
-        return BackwardTuning(channels, double_buffer=narrow)
-    fits_64_registers = narrow and spec.dtype.itemsize == 2 and not spec.packed
-    blocks = 8 if fits_64_registers and gpu.generation.has_tma else 1
-    return BackwardTuning(channels, blocks_per_sm=blocks)
+        return BackwardTuning(_channels(spec), double_buffer=spec.width <= 4)
+    return BackwardTuning(1, blocks_per_sm=8 if _needs_few_registers(spec, gpu) else 1)
 
 
 def _is_aligned(x: Tensor) -> bool:
@@ -166,14 +174,14 @@ def backward(
     "_causal_conv1d_reaches",
     "causal_conv1d/reaches.cuh",
     "causal_conv1d::FindReaches",
-    reference=lambda offsets, x: reference.reaches(offsets, x.shape[2]).clamp_max(127),
+    reference=lambda offsets, x: reference.reaches(offsets, x.shape[2]).clamp_max(32767),
     example=lambda device, length=32768, sequences=16: (
         cases.offsets(device, length, sequences),
         torch.zeros(1, 1, length, device=device),
     ),
 )
 def find_reaches(offsets: Tensor, x: Tensor) -> Call[Tensor]:
-    reaches, blocks = x.new_empty(x.shape[2], dtype=torch.int8), -(-x.shape[2] // 256)
+    reaches, blocks = x.new_empty(x.shape[2], dtype=torch.int16), -(-x.shape[2] // 256)
     # Each warp checks all the offsets, so the grid is persistent.
     return Call(
         reaches,
