@@ -27,7 +27,7 @@ def _named(layers: list[tuple[int, int]], rows: tuple[int, ...]) -> dict[str, Sh
     return {f"m{m} n{n} k{k}": (m, n, k) for m in rows for n, k in layers}
 
 
-SHAPES = _named(_LAYERS, (16, 32, 64, 96, 128, 192, 256, 512, 1024, 8192))
+SHAPES = _named(_LAYERS, (16, 32, 64, 96, 128, 160, 192, 256, 384, 512, 1024, 8192))
 DECODE = _named(_LAYERS, (16,))
 DUAL = _named([(14336, 4096), (2048, 7168)], (16, 256, 4096))
 GROUPED = {name: shape for name, shape in experts.SHAPES.items() if shape.skewed}

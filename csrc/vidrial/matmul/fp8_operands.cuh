@@ -239,10 +239,9 @@ struct Fp8Operands {
       if (live.begin <= k + i && k + i < live.end) kept[i / 4] |= 0xffu << i % 4 * 8;
     });
     const auto zero = [&](auto view) {
-      static_assert(decltype(view)::rows % together == 0);
 #pragma unroll 1
-      for (int line = 0; line < view.rows; line += together) {
-        uint32_t words[4], *at = detail::shared_pointer<uint32_t>(view, {line + own[1], k});
+      for (int line = own[1]; line < view.rows; line += together) {
+        uint32_t words[4], *at = detail::shared_pointer<uint32_t>(view, {line, k});
         detail::read_vector<4>(words, at);
         unroll<4>([&](int i) { words[i] &= kept[i]; });
         detail::write_vector<4>(at, words);

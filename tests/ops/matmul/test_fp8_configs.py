@@ -5,8 +5,10 @@ import itertools
 import pytest
 import torch
 from config_checks import assert_shipped_configs_are_right, planned
+from devices import gpu_of
 from support import HOPPER
 
+import torch_vidrial as tv
 from torch_vidrial import jit
 from torch_vidrial.cli.naming import BUILT_IN
 from torch_vidrial.ops.matmul.fp8.kernels import configs
@@ -15,7 +17,7 @@ from torch_vidrial.tuning import selection
 pytestmark = pytest.mark.emulates(0)
 SCALINGS = "block", "row", "tensor"
 CASES = [
-    *(("matmul_fp8", {"m": m, "live_k": 1031}) for m in (300, 5, 40, 90)),
+    *(("matmul_fp8", {"m": m, "live_k": 1031}) for m in (300, 5, 40, 90, 170)),
     ("matmul_fp8_dual", {"m": 300}),
     ("matmul_fp8_grouped", {"groups": 3, "tokens": 500}),
 ]
@@ -37,6 +39,19 @@ def test_a_product_of_several_waves_of_the_widest_tile(scaling):
     kernel, case = BUILT_IN["matmul_fp8"], {"m": 4000, "n": 4088, "k": 2000, "scaling": scaling}
     inputs = kernel.definition.example_inputs("cuda", case)
     assert_shipped_configs_are_right(kernel, *inputs, all_of_them=False)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_three_warpgroups(device, scaling):
+    if not gpu_of(device).generation.has_wgmma:
+        pytest.skip("only WGMMA has such tiles")
+    kernel = BUILT_IN["matmul_fp8"]
+    case = {"m": 170, "n": 200, "k": 1200, "live_k": 1031, "scaling": scaling}
+    inputs = kernel.definition.example_inputs(device, case)
+    tunings = configs.heuristic(kernel.definition.plan(*inputs).spec, gpu_of(device))
+    tall = [tuning for tuning in tunings if tuning.warpgroups == 3]
+    assert tv.testing.check_configs(kernel, *inputs, tunings=tall) >= 2
 
 
 @pytest.mark.sampled(0)
@@ -69,4 +84,5 @@ def test_the_estimate_fills_the_gpu():
 
     assert chosen(8192, 8192, 8192).cols == 256 and chosen(512, 6144, 4096).cols == 192
     assert chosen(1, 512, 16384).stream_k and not chosen(1, 8192, 4096).stream_k
+    assert chosen(192, 8192, 8192).rows == 192 and chosen(64, 6144, 4096).cols == 64
     assert chosen(128, 128, 65536).blocks_per_cluster == 8

@@ -40,7 +40,7 @@ class Spec(fused.Spec):
 
 @dataclass(frozen=True)
 class Tuning:
-    warpgroups: int = choices(2, 1)  # each takes 64 rows
+    warpgroups: int = choices(2, 1, 3)  # each takes 64 rows
     cols: int = choices(256, 192, 128, 96, 64, 32, 16)
     depth: int = choices(128, 256, 512)  # of K, a step
     stages: int = choices(4, 2, 3, 5, 6, 8)
@@ -54,7 +54,10 @@ class Tuning:
 
 
 # By the rows, columns and depth of a tile: the microseconds that an H200 takes for 128 of K.
+# Of two that cost about the same, a call gets the earlier.
 _TILES = {
+    (192, 128, 128): 0.6,
+    (192, 64, 128): 0.31,
     (128, 256, 128): 0.69,
     (128, 192, 128): 0.53,
     (128, 128, 128): 0.37,
@@ -62,10 +65,17 @@ _TILES = {
     (128, 64, 256): 0.215,
     (64, 128, 256): 0.26,
     (64, 64, 256): 0.14,
+    (64, 96, 256): 0.19,
     (64, 32, 512): 0.105,
     (64, SKINNY_COLS, 512): 0.1,
 }
-_CLUSTER_PARTS = {(128, 128): (2, 3), (64, 64): (2,), (64, 32): (2, 8)}
+_CLUSTER_PARTS = {
+    (192, 64): (2,),
+    (128, 128): (2, 3),
+    (128, 64): (2,),
+    (64, 64): (2,),
+    (64, 32): (2, 8),
+}
 
 
 def stage_bytes(spec: Spec, tuning: Tuning) -> int:
@@ -82,10 +92,10 @@ def shared_bytes(spec: Spec, tuning: Tuning) -> int:
 
 
 def _registers(spec: Spec, tuning: Tuning) -> int:
-    """The sums, a part's products, and two steps' scales if each column has its own."""
+    """The sums, a part's products, K's mask, and two steps' scales if each column has its own."""
     blocks, part_cols = tuning.depth // BLOCK, tuning.cols // (1 + (tuning.cols > 192))
     scales = blocks * tuning.cols // 2 * (spec.b_block_lines == 1)
-    return tuning.cols // 2 + blocks * part_cols // 2 + scales + _BESIDE_SUMS
+    return tuning.cols // 2 + blocks * part_cols // 2 + scales + _BESIDE_SUMS + 8 * spec.live_k
 
 
 def _can_stage(spec: Spec, gpu: Target) -> bool:
@@ -100,6 +110,7 @@ def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
     conditions = [
         (tuning.rows, cols) == (64, SKINNY_COLS) if spec.skinny else cols % 32 == 0,
         spec.skinny or not tuning.stream_k,
+        is_plain or tuning.warpgroups < 3,
         not staged or (_can_stage(spec, gpu) and cols % staged == 0),
         parts == 1 or (is_plain and sums <= tuning.stages * stage_bytes(spec, tuning)),
         _registers(spec, tuning) <= registers.of_consumers(tuning.warpgroups, gpu),

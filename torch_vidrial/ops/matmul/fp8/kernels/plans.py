@@ -48,7 +48,7 @@ def _kinds_of_scales(a: Scaled, *weights: Scaled) -> tuple[int, int, bool]:
 
 def _short_rows(rows: int) -> int:
     """In steps of 16, for each has its kernels."""
-    return next((most for most in range(16, 128, 16) if rows <= most), 0)
+    return next((most for most in range(16, 192, 16) if rows <= most), 0)
 
 
 def _without_launch(result: Tensor, *sizes: int) -> Call[Tensor] | None:
