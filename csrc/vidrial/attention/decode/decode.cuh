@@ -83,20 +83,19 @@ struct Decode : DecodeLayouts<Config> {
     const auto consume = [&](int warpgroup) {
       PipelineConsumer<typename L::KeyPipeline> keys(shared.keys());
       PipelineConsumer<typename L::ValuePipeline> values(shared.values());
-      DecodeConsumer<Config> consumer{q,
-                                      out,
-                                      lse,
-                                      partial,
-                                      tasks,
-                                      source,
-                                      mods,
-                                      {sinks},
-                                      exponent_scale,
-                                      shared.queries(),
-                                      keys,
-                                      values,
-                                      {shared.exchange(), warpgroup},
-                                      L::warpgroups > 1 ? warpgroup : 0};
+      const int own = L::warpgroups > 1 ? warpgroup : 0;
+      DecodeConsumer<Config> consumer{
+          q,
+          {out, lse, partial, tasks, source, {sinks}, exponent_scale, own},
+          tasks,
+          source,
+          mods,
+          exponent_scale,
+          shared.queries(),
+          keys,
+          values,
+          {shared.exchange(), warpgroup},
+          own};
       tasks.for_each([&](const DecodeTask& task) { consumer.run(task), __syncwarp(); });
     };
     L::Roles::split(produce, consume, assist);
