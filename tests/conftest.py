@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import random
 import shutil
@@ -79,6 +80,10 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
     start_with_the_slow(items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection visits every module and test again
 
 
 def start_with_the_slow(items):

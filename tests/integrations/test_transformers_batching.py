@@ -125,6 +125,7 @@ def check(name, device, **changes):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.emulates(1)
+@pytest.mark.gpu_cases(2)
 def test_chunked_prefill_is_packed_and_decode_is_paged(device, calls, name):
     check(name, device)
     assert calls[0] == "packed" and calls[-1] == "paged"

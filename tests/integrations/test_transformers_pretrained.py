@@ -15,6 +15,7 @@ PROMPTS = ["Monday, Tuesday, Wednesday,", "The first ten numbers are 1, 2, 3, 4,
 @pytest.mark.slow
 @pytest.mark.kernels
 @torch.no_grad()
+@pytest.mark.emulates(0)
 def test_logits_and_greedy_text(device):
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")

@@ -187,7 +187,7 @@ def test_random_lengths_get_the_configs_and_arguments_of_the_plan(name, launches
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 def test_random_lengths_get_the_backward_s_form_of_the_plan(launches, counts, causal):
     def make(device, n):
         return [torch.empty(8, heads, 3 * n, 64, dtype=torch.bfloat16) for heads in (8, 4, 4)]

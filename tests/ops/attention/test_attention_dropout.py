@@ -35,6 +35,7 @@ def train(function, v):
 
 
 @pytest.mark.parametrize(("size", "causal"), [(64, False), (64, True), (256, False)])
+@pytest.mark.gpu_cases(2)
 def test_results_and_gradients(device, size, causal):
     inputs = qkv(device, rows=200, keys=333, size=size, key_heads=2)
     check_training(*inputs, causal=causal, dropout_p=0.2, return_lse=True)

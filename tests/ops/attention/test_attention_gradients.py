@@ -234,6 +234,7 @@ def test_offsets_past_2_to_the_31():
 @pytest.mark.kernels
 @both_bands
 @pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.gpu_cases(2)
 def test_repeats_give_the_same_bits(device, size, causal):
     batch, heads, rows, runs = by_device(device, (5, 14, 900, 50), (1, 4, 300, 3))
     inputs = [

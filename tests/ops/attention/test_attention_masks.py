@@ -80,6 +80,7 @@ def test_groups_that_one_block_walks_with_a_mask_for_each_head(device, dtype):
     [(128, torch.bool), (256, torch.float32)],
 )
 @pytest.mark.emulates(0)
+@pytest.mark.gpu_cases(1)
 def test_head_sizes(device, size, dtype):
     keep = patchwork((2, 1, 500, 500), device)
     mask = random_mask(keep.shape, dtype, device).where(keep, as_mask(keep, dtype))

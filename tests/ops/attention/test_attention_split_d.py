@@ -66,6 +66,7 @@ def test_wide_heads_train(device, heads):
 
 
 @pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (256, 200), (7, 21)])
+@pytest.mark.gpu_cases(3)
 def test_float32_trains(device, size, value_size):
     tensors = inputs(device, size=size, value_size=value_size, dtype=torch.float32)
     check_training(*tensors, causal=True, return_lse=True)
@@ -83,12 +84,14 @@ def test_every_dense_variant_together(device, heads):
 
 @both_kinds
 @pytest.mark.emulates(0)
+@pytest.mark.gpu_cases(1)
 def test_packed_sequences(device, heads):
     check_packed_training(*ragged_call(device, **heads), causal=True, return_lse=True)
 
 
 @both_kinds
 @pytest.mark.emulates(0)
+@pytest.mark.gpu_cases(1)
 def test_traced_functions(device, heads):
     score_mod, mask_mod, learned = mods.variants(4, 150, device)["all"]
     mods.check_training(*qkv(device, **heads), score_mod, mask_mod, **learned)

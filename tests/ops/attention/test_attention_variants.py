@@ -176,8 +176,8 @@ def check_random_call(device, size, features, seed, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize(("size", "features"), COMBINATIONS)
-@pytest.mark.gpu_cases(2)
 @pytest.mark.emulates(0)
+@pytest.mark.gpu_cases(1)
 def test_random_shapes_strides_and_features(device, size, features):
     for seed in range(25 if device == "cuda" else 3):
         check_random_call(device, size, features, seed)

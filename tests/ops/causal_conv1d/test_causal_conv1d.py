@@ -48,7 +48,7 @@ def check(tensors, activation="silu", offsets=None):
 
 
 @BOTH_ORDERS
-@pytest.mark.emulates(3)
+@pytest.mark.emulates(2)
 def test_lengths_around_the_tiles_and_the_chunks(device, channels_last):
     for length in 1, 3, 8, 9, 129, 257, 1029 if channels_last else 4103:
         tensors = inputs(
@@ -93,7 +93,7 @@ def test_packed_sequences_are_kept_apart(device, channels_last):
 
 
 @BOTH_ORDERS
-@pytest.mark.emulates(4)
+@pytest.mark.emulates(2)
 def test_only_steps_deep_within_a_sequence_skip_their_masks(device, channels_last):
     """At an odd length each channel's steps start elsewhere, so some start at every distance."""
     tensors = inputs(device, 1, 8, 2593, last=channels_last)

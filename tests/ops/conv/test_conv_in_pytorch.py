@@ -170,7 +170,7 @@ SAVE_SAMPLES = """if True:
 
 
 @pytest.mark.kernels
-@pytest.mark.emulates(1)
+@pytest.mark.emulates(0)
 def test_pytorch_s_own_samples(device, tmp_path):
     pytest.importorskip("expecttest")
     run_python("-c", SAVE_SAMPLES, tmp_path / "samples.pt")

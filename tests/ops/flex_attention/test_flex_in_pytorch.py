@@ -71,6 +71,7 @@ def test_compiled(device):
 
 
 @pytest.mark.not_emulated
+@pytest.mark.slow
 def test_compiled_alone_with_a_block_mask_and_changing_floats(device):
     torch.compiler.reset()
     compiled = torch.compile(

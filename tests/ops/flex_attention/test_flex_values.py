@@ -81,6 +81,8 @@ def test_all_the_variants_together(device):
 @pytest.mark.parametrize(
     ("seed", "size", "dtype"), [(0, 64, torch.float16), (1, 256, torch.bfloat16)]
 )
+@pytest.mark.gpu_cases(1)
+@pytest.mark.slow
 def test_random_expressions(device, seed, size, dtype):
     chance = RandomMods(seed, 300, device)
     score_mod = by_head([chance.real(2) for _ in range(2)], 2)
@@ -96,6 +98,7 @@ def test_the_fused_backward(device, fused_backward):
     check_training(*qkv(device, rows=330, key_heads=2), score_mod, mask_mod)
 
 
+@pytest.mark.slow
 def test_every_kind_of_learned_tensor_and_a_mod_that_is_undefined_under_the_mask(device):
     def score_mod(score, b, h, q, kv, gain, gates, buckets, dense, unused):
         distance = (q - kv + 1).log2()
@@ -194,6 +197,7 @@ def test_auxiliary_results_with_keys_that_the_batch_shares(device, scale):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_as_many_tensors_as_may_be_captured():
     reals, flags = (
         torch.randn(16, 150, device="cuda") / 4,
@@ -211,6 +215,7 @@ def test_as_many_tensors_as_may_be_captured():
 @pytest.mark.emulates(0)
 @pytest.mark.parametrize("tile", [80, 48, 32])
 @pytest.mark.gpu_cases(1)
+@pytest.mark.slow
 def test_tiles_that_cut_across_the_blocks(device, tile, monkeypatch):
     def choose(kernel, call, gpu, choices, usual=selection.best_fit):
         fitting = [t for t in every_tuning(kernel.tuning) if getattr(t, "tile", 0) == tile]

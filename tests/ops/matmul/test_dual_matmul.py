@@ -77,6 +77,7 @@ def test_a_shipped_graph_is_that_of_its_function(name):
     torch.testing.assert_close(shipped, fresh, rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.emulates(0)
 def test_a_named_activation_is_not_traced(device, monkeypatch):
     activations.traced.cache_clear()
     monkeypatch.setattr(tv.tracing, "trace", None)

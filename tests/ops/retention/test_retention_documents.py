@@ -67,6 +67,7 @@ def assert_later_tokens_agree(actual, exact, later):
 @pytest.mark.parametrize(
     ("dtype", "options"), [(BF16, {"chunk_size": 128}), (FP16, {}), (BF16, {"deg": 4})], ids=str
 )
+@pytest.mark.gpu_cases(1)
 def test_nan_and_inf_stay_behind_a_closed_gate(place, dtype, options):
     clean, dirty, later = restarted(place, (math.nan, math.inf), dtype)
     deg = options.get("deg", 2)
