@@ -82,8 +82,9 @@ def pytest_collection_modifyitems(config, items):
     start_with_the_slow(items)
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
     gc.freeze()  # or each full collection visits every module and test again
+    session.config.add_cleanup(gc.unfreeze)  # or Triton reports leaks at exit
 
 
 def start_with_the_slow(items):
