@@ -39,17 +39,21 @@ def every_tuning(tuning_type: type) -> list[Any]:
     return [tuning_type(**dict(zip(names, row, strict=True))) for row in itertools.product(*axes)]
 
 
+def _values_named(tuning: Any, name: str) -> tuple[Any, ...]:
+    (field,) = (field for field in dataclasses.fields(tuning) if field.name == name)
+    return values_of(field)
+
+
 def is_largest(tuning: Any, name: str, valid: Callable[[Any], bool]) -> bool:
     """Whether no larger value of this field is valid, with the others as they are."""
-    (field,) = (field for field in dataclasses.fields(tuning) if field.name == name)
-    larger = (value for value in values_of(field) if value > getattr(tuning, name))
+    larger = (value for value in _values_named(tuning, name) if value > getattr(tuning, name))
     return not any(valid(dataclasses.replace(tuning, **{name: value})) for value in larger)
 
 
 def with_largest(tuning: Any, name: str, valid: Callable[[Any], bool]) -> Any:
     """With this field's largest valid value, or None if it has none."""
-    (field,) = (field for field in dataclasses.fields(tuning) if field.name == name)
-    each = (dataclasses.replace(tuning, **{name: x}) for x in sorted(values_of(field))[::-1])
+    values = sorted(_values_named(tuning, name), reverse=True)
+    each = (dataclasses.replace(tuning, **{name: value}) for value in values)
     return next(filter(valid, each), None)
 
 

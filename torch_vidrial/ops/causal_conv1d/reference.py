@@ -18,6 +18,11 @@ def reaches(offsets: Tensor, length: int) -> Tensor:
     return (tokens + 1 - offsets[following - 1]).where(inside, 0)
 
 
+def stored_reaches(offsets: Tensor, x: Tensor) -> Tensor:
+    """As the kernels keep them, in 16 bits."""
+    return reaches(offsets, x.shape[2]).clamp_max(32767).to(torch.int16)
+
+
 def _convolved(p: Params | UpdateParams, padded: Tensor, reach: Tensor | None = None) -> Tensor:
     """`padded` has width - 1 tokens ahead of those of x."""
     wide = torch.promote_types(torch.promote_types(p.x.dtype, p.weight.dtype), torch.float32)

@@ -37,7 +37,7 @@ def params(
 def with_reaches(p: Params) -> tuple[Params, Tensor | None]:
     if p.cu_seqlens is None:
         return p, None
-    return p, reference.reaches(p.cu_seqlens, p.x.shape[2]).clamp_max(32767).to(torch.int16)
+    return p, reference.stored_reaches(p.cu_seqlens, p.x)
 
 
 def for_backward(p: Params) -> tuple[Params, Tensor | None, Tensor]:

@@ -174,7 +174,7 @@ def backward(
     "_causal_conv1d_reaches",
     "causal_conv1d/reaches.cuh",
     "causal_conv1d::FindReaches",
-    reference=lambda offsets, x: reference.reaches(offsets, x.shape[2]).clamp_max(32767),
+    reference=reference.stored_reaches,
     example=lambda device, length=32768, sequences=16: (
         cases.offsets(device, length, sequences),
         torch.zeros(1, 1, length, device=device),
