@@ -38,13 +38,22 @@ def test_python_repeats_its_traits(generation):
     assert repeated and repeated.items() <= flags_of(generation.name).items()
 
 
+@pytest.mark.parametrize(
+    ("real", "runs_as", "name"),
+    [(80, 80, "sm80"), (87, 87, "sm80"), (89, 89, "sm89"), (90, 90, "sm90"), (120, 120, "sm89"),
+     (90, 86, "sm80"), (90, 100, "sm89"), (86, 100, "sm80")],
+)  # fmt: skip
+def test_a_gpu_gets_the_latest_that_it_can_run(real, runs_as, name):
+    assert jit.Target("", runs_as, 132, 99 * 1024, real).generation.name == name
+
+
 def test_our_kernels_ask_for_capabilities():
     sources = [*(ROOT / "csrc/vidrial").rglob("*.*h"), *(ROOT / "torch_vidrial/ops").rglob("*.py")]
     asking = [path.name for path in sources if re.search(r"\bhopper\b", path.read_text())]
     assert asking == ["types.cuh"]  # which defines it for users
 
 
-def test_a_third_needs_no_edit_to_the_two(tmp_path, monkeypatch):
+def test_another_needs_no_edit_to_the_present_ones(tmp_path, monkeypatch):
     """Its folder lies beside the kernel's header, which is searched after ours."""
     folder = tmp_path / "vidrial/arch/sm120"
     folder.mkdir(parents=True)
@@ -53,8 +62,8 @@ def test_a_third_needs_no_edit_to_the_two(tmp_path, monkeypatch):
     header = shutil.copy(softmax.softmax.definition.header, tmp_path)
     with open(header, "a") as file:
         file.write("static_assert(Arch::has_stmatrix && !Arch::has_wgmma && !hopper);\n")
-    third = generations.Generation("sm120", only_for=120)
-    monkeypatch.setattr(generations, "GENERATIONS", [third, *generations.GENERATIONS])
+    another = generations.Generation("sm120", only_for=120)
+    monkeypatch.setattr(generations, "GENERATIONS", [another, *generations.GENERATIONS])
 
     kernel = tv.Kernel(dataclasses.replace(softmax.softmax.definition, header=header))
     x, gpu = torch.randn(3, 300), jit.target.named("sm_120")

@@ -25,7 +25,7 @@ class Target:
 
     @property
     def generation(self) -> Generation:
-        return generation_of(self.capability)
+        return generation_of(self.capability, self.real_capability)
 
     @property
     def hopper(self) -> bool:

@@ -24,6 +24,10 @@ VIDRIAL_FN uint32_t round_to_e4m3(float x) {
   return sign | (bits - (120 << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
 }
 
+VIDRIAL_FN uint32_t round_to_e4m3(float a, float b, float c, float d) {
+  return round_to_e4m3(a) | round_to_e4m3(b) << 8 | round_to_e4m3(c) << 16 | round_to_e4m3(d) << 24;
+}
+
 // The highest byte of each word, with a's lowest.
 VIDRIAL_FN uint32_t top_bytes(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
   return __byte_perm(__byte_perm(a, b, 0x73), __byte_perm(c, d, 0x73), 0x5410);

@@ -5,6 +5,7 @@
 #include <vidrial/arch/bits.cuh>
 #include <vidrial/arch/sm80/async_copy.cuh>
 #include <vidrial/arch/sm80/atomic.cuh>
+#include <vidrial/arch/sm80/fp8.cuh>
 #include <vidrial/arch/sm80/math.cuh>
 #include <vidrial/arch/sm80/matrix_copy.cuh>
 #include <vidrial/arch/sm80/mma.cuh>

@@ -74,15 +74,17 @@ def test_every_spec_has_a_config_with_a_cost(arch):
     for dtype, kinds, form in itertools.product((torch.half, torch.float), scales, forms):
         spec = configs.Spec(dtype, *kinds, "skinny" not in form, **form)
         tunings = configs.heuristic(spec, gpu)
-        assert len(tunings) == 1 or min(configs.cost(spec, t, sizes, gpu) for t in tunings) > 0
+        assert min(configs.cost(spec, t, sizes, gpu) for t in tunings) > 0
 
 
 def test_the_estimate_fills_the_gpu():
-    def chosen(m, n, k):
+    def chosen(m, n, k, gpu=HOPPER):
         kernel = BUILT_IN["matmul_fp8"].definition
-        return selection.choose(kernel, planned(kernel, m=m, n=n, k=k), HOPPER).tuning
+        return selection.choose(kernel, planned(kernel, m=m, n=n, k=k), gpu).tuning
 
     assert chosen(8192, 8192, 8192).cols == 256 and chosen(512, 6144, 4096).cols == 192
     assert chosen(1, 512, 16384).stream_k and not chosen(1, 8192, 4096).stream_k
     assert chosen(192, 8192, 8192).rows == 192 and chosen(64, 6144, 4096).cols == 64
     assert chosen(128, 128, 65536).blocks_per_cluster == 8
+    ada = jit.target_named("sm_89")
+    assert [chosen(m, 8192, 8192, ada).rows for m in (64, 128, 8192)] == [64, 128, 128]

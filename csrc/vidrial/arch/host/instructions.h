@@ -54,14 +54,6 @@ inline uint32_t multiply_pairs(uint32_t a, uint32_t b) {
                         unpack<bfloat16>(a, true) * unpack<bfloat16>(b, true));
 }
 
-inline uint32_t pack_e4m3(float a, float b, float c, float d) {
-  return round_to_e4m3(a) | round_to_e4m3(b) << 8 | round_to_e4m3(c) << 16 | round_to_e4m3(d) << 24;
-}
-
-inline uint32_t widen_e4m3(uint32_t word, bool high) {
-  return emulator::widen_pair(word >> 16 * high);
-}
-
 inline uint32_t pack_bytes(int a, int b, int c, int d) {
   const auto byte = [](int x) -> uint32_t { return min(max(x, 0), 255); };
   return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
@@ -76,6 +68,14 @@ inline uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewher
 }
 
 inline uint64_t join_words(uint32_t low, uint32_t high) { return uint64_t(high) << 32 | low; }
+
+// fp8.cuh
+
+inline uint32_t pack_e4m3(float a, float b, float c, float d) { return round_to_e4m3(a, b, c, d); }
+
+inline uint32_t widen_e4m3(uint32_t word, bool high) {
+  return emulator::widen_pair(word >> 16 * high);
+}
 
 // thread.cuh
 

@@ -28,22 +28,6 @@ VIDRIAL_FN uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return product;
 }
 
-// Rounds four floats into one register of e4m3. A size past 448 becomes 448.
-VIDRIAL_FN uint32_t pack_e4m3(float a, float b, float c, float d) {
-  return round_to_e4m3(a) | round_to_e4m3(b) << 8 | round_to_e4m3(c) << 16 | round_to_e4m3(d) << 24;
-}
-
-// Two of a register's four e4m3 as a register of float16, which holds each exactly.
-VIDRIAL_FN uint32_t widen_e4m3(uint32_t word, bool high) {
-  constexpr uint32_t times_256 = 0x5c005c00;
-  const uint32_t pair = __byte_perm(word, 0, high ? 0x3424 : 0x1404),
-                 sizes = pair >> 1 & 0x3f803f80;
-  // Only a NaN carries into the exponent's top bit.
-  uint32_t halves = select_bits(0x40004000, sizes + 0x00800080, sizes | (pair & 0x80008000));
-  asm("mul.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(times_256));
-  return halves;
-}
-
 // Only TMA counts bytes. Other copies hold the barrier open themselves.
 VIDRIAL_FN void Barrier::arrive_expecting(int /*bytes*/) { arrive(); }
 

@@ -1,4 +1,4 @@
-// The generation of every GPU from Ampere on that has none of its own: mma.sync and cp.async.
+// Ampere's generation, from which the others derive: mma.sync and cp.async.
 #pragma once
 
 namespace vidrial::arch {
@@ -16,6 +16,7 @@ struct Sm80 {
   static constexpr bool has_wgmma = false;  // asynchronous products, straight from shared memory
   static constexpr bool has_tma = false;    // one thread copies a tile, and barriers count bytes
   static constexpr bool has_stmatrix = false;
+  static constexpr bool has_fp8_conversion = false;
   static constexpr bool has_setmaxnreg = false;        // warpgroups can trade registers
   static constexpr bool has_dependent_launch = false;  // for a kernel that `starts_early`
   static constexpr bool has_clusters = false;          // with multicast, and distributed memory

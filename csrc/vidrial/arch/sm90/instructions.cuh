@@ -31,22 +31,6 @@ VIDRIAL_FN uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return product;
 }
 
-VIDRIAL_FN uint32_t pack_e4m3(float a, float b, float c, float d) {
-  uint32_t word;
-  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
-      " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
-      : "=r"(word)
-      : "f"(a), "f"(b), "f"(c), "f"(d));
-  return word;
-}
-
-VIDRIAL_FN uint32_t widen_e4m3(uint32_t word, bool high) {
-  unsigned short pairs[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(word));
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(pairs[high]));
-  return word;
-}
-
 VIDRIAL_FN void Barrier::arrive_expecting(int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                : "memory");

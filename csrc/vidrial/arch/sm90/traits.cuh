@@ -1,11 +1,11 @@
 // Hopper's generation.
 #pragma once
 
-#include <vidrial/arch/sm80/traits.cuh>
+#include <vidrial/arch/sm89/traits.cuh>
 
 namespace vidrial::arch {
 
-struct Sm90 : Sm80 {
+struct Sm90 : Sm89 {
   static constexpr int compute_capability = 90;
   static constexpr bool has_wgmma = true;
   static constexpr bool has_tma = true;

@@ -69,6 +69,7 @@ _TILES = {
     (64, 32, 512): 0.105,
     (64, SKINNY_COLS, 512): 0.1,
 }
+_MMA_SYNC_TILES = {(128, 64, 128): 0.87, (64, 64, 128): 0.53}  # with it running as sm_89
 _CLUSTER_PARTS = {
     (192, 64): (2,),
     (128, 128): (2, 3),
@@ -76,6 +77,10 @@ _CLUSTER_PARTS = {
     (64, 64): (2,),
     (64, 32): (2, 8),
 }
+
+
+def _tiles(gpu: Target) -> dict[tuple[int, int, int], float]:
+    return _TILES if gpu.generation.has_wgmma else _MMA_SYNC_TILES
 
 
 def stage_bytes(spec: Spec, tuning: Tuning) -> int:
@@ -122,7 +127,7 @@ def valid(spec: Spec, tuning: Tuning, gpu: Target) -> bool:
 def heuristic(spec: Spec, gpu: Target) -> list[Tuning]:
     """For `cost` to choose from, and for a sweep to try."""
     tunings = []
-    for rows, cols, depth in _TILES if gpu.generation.has_wgmma else [(128, 64, 128)]:
+    for rows, cols, depth in _tiles(gpu):
         staged_cols = math.gcd(cols // spec.weights, 64) * _can_stage(spec, gpu)
         tunings.append(Tuning(rows // 64, cols, depth, staged_cols=staged_cols))
     tunings += [
@@ -156,7 +161,7 @@ def cost(spec: Spec, tuning: Tuning, sizes: Mapping[str, int], gpu: Target) -> f
     ending = 5e-3 * cols + (parts > 1) * (1.3 + 1.2e-4 * rows * cols)
 
     def wave(active: int) -> Any:
-        step = torch.sym_max(_TILES[rows, cols, tuning.depth], active * shared)
+        step = torch.sym_max(_tiles(gpu)[rows, cols, tuning.depth], active * shared)
         return -(-steps // parts) * per_step * step + ending
 
     tasks = batch * down * across * parts
