@@ -35,7 +35,7 @@ def _taken(
     if chooses and weight.dim() == dims + 2 and (reason := standings.too_small(input, weight)):
         return reason
     p = api.params_of(dims, *tensors, *rest, **named)
-    return (chooses and standings.reason_to_leave(p)) or p
+    return (chooses and standings.unmeasured(p)) or p
 
 
 def _routed(dims: int) -> StandIn:

@@ -102,12 +102,16 @@ def _unproven(p: Params) -> str | None:
     return _unproven_depthwise(p) if depthwise.is_depthwise(p) else _unproven_dense(p)
 
 
-def reason_to_leave(p: Params) -> str | None:
-    """Of a call on a GPU, with no epilogue, outside strict mode. It has not been checked yet."""
-    if unsupported(p.input) or min(p.groups, *p.stride) < 1:
+def unmeasured(p: Params) -> str | None:
+    """The slow answer, for a call that is neither unsupported nor too small."""
+    if min(p.groups, *p.stride) < 1:
         return None  # the op says what is wrong
-    device = p.input.device.index if p.input.is_cuda else -1
-    if reason := too_small(p.input, p.weight) or _unmeasured_gpu(device):
+    if reason := _unmeasured_gpu(p.input.device.index if p.input.is_cuda else -1):
         return reason
     kind = _unproven(p)
     return kind and _UNPROVEN + kind
+
+
+def reason_to_leave(p: Params) -> str | None:
+    """Of a call on a GPU, with no epilogue, outside strict mode. It has not been checked yet."""
+    return None if unsupported(p.input) else too_small(p.input, p.weight) or unmeasured(p)
