@@ -28,6 +28,7 @@ _KERNEL_FLAGS = (
     *("--param=asan-globals=0", "-fstack-clash-protection", "-fno-stack-protector"),
     *("-fno-extern-tls-init", "-fno-threadsafe-statics", "-fno-exceptions", "-fno-plt"),
     *("-fno-builtin-printf", "-fno-optimize-sibling-calls", "-gdwarf-4", "-DVIDRIAL_EMULATED"),
+    "--param=ggc-min-heapsize=1048576",  # in KiB. GCC's collections take a tenth, and free little.
 )
 _LINK_RUNTIME = ("-Wl,-Bsymbolic-functions", f"-Wl,-soname,lib{RUNTIME}.so", "-ldl", "-lrt")
 _LINK_KERNEL = ("-Wl,-z,defs,--wrap=memcpy,--wrap=memset,--wrap=printf", f"-l{RUNTIME}")
