@@ -8,11 +8,12 @@ import sys
 import pytest
 import retention_formula
 import torch
-from convolutions import operands
+from convolutions import channels_last, operands
 from ragged import integers, paged
 from support import qkv
 
 import torch_vidrial as tv
+from torch_vidrial.ops.matmul.fp8.kernels.cases import operand
 
 
 def trained(function, *inputs, **options):
@@ -113,6 +114,41 @@ def convolutions():
     return results
 
 
+def depthwise():
+    results, offsets = [], integers([0, 1, 1, 130, 333], "cuda")
+    for layout in channels_last, torch.Tensor.contiguous:
+        tensors = operands("cuda", 2, 37, 37, (9, 11), (7, 7), 37, layout=layout).values()
+        results += trained(tv.conv2d, *tensors, padding=3, groups=37)
+        tensors = operands("cuda", 1, 37, 37, (333,), (4,), 37, layout=layout).values()
+        results += trained(tv.causal_conv1d, *tensors, activation="silu", cu_seqlens=offsets)
+    return results
+
+
+def fp8_attention():
+    os.environ["TORCH_VIDRIAL_ALWAYS_FP8"] = "1"
+    q, k, v = qkv("cuda", 3, 4, 90, 128, keys=1001, key_heads=2)
+    options = {"kv_lengths": integers([0, 5000, 700], "cuda"), "causal": True}
+    cache = [x.to(torch.float8_e4m3fn) for x in (k, v)]
+    scales = dict.fromkeys(("k_scale", "v_scale"), torch.ones(2, device="cuda"))
+    return [
+        tv.attention(q, k, v, precision="fp8", **options),
+        *(tv.attention(q[:, :, :rows], *cache, **scales, **options) for rows in (3, 20, 90)),
+    ]
+
+
+def fp8_products():
+    results, live = [], integers([-1, 70, 9999], "cuda")
+    for rows, scaling in (3, "row"), (170, "block"), (333, "row"):
+        a, a_scale = operand("cuda", 3, rows, 1200, scaling=scaling, is_b=False)
+        b, b_scale = operand("cuda", 3, 333, 1200, scaling=scaling, is_b=True)
+        results += [
+            tv.matmul(a, b, a_scale=a_scale, b_scale=b_scale, m=live, n=live, k=live),
+            tv.grouped_matmul(a[0], b, a_scale=a_scale[0], b_scale=b_scale, offs=live),
+            tv.dual_matmul(a[0], b[0], b[1], a_scale=a_scale[0], b_scale=tuple(b_scale[:2])),
+        ]
+    return results
+
+
 PROGRAMS = {
     f.__name__: f
     for f in (
@@ -125,6 +161,9 @@ PROGRAMS = {
         variations,
         head_sizes,
         convolutions,
+        depthwise,
+        fp8_attention,
+        fp8_products,
     )
 }
 
